@@ -1,1 +1,20 @@
-//! Topology.
+//! Where things are: cores, memory and adapters within a host, and ranks within a job.
+//!
+//! - [`Machine`] is one host's processor hierarchy, as hwloc sees it. It gives each rank a core.
+//! - [`Locality`] is a rank's view of its host: the nearest adapter, and the nearest memory.
+//! - [`Hosts`] says which ranks of a job share a host.
+//! - [`Tree`] is the radix tree along which ranks broadcast and gather.
+
+#![forbid(unsafe_code)]
+
+mod cpus;
+mod hosts;
+mod locality;
+mod machine;
+mod tree;
+
+pub use cpus::Cpus;
+pub use hosts::Hosts;
+pub use locality::Locality;
+pub use machine::{Census, Error, Machine};
+pub use tree::Tree;
