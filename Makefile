@@ -1,0 +1,43 @@
+# The commands a newcomer needs. Each installs the Debian packages that it lacks.
+
+export PATH := $(PATH):$(HOME)/.cargo/bin
+TARGET := $(or $(CARGO_TARGET_DIR),target)
+RELEASE := $(TARGET)/release
+RING := "$(RELEASE)/examples/ring"
+SCRIPTS = $(shell grep -rlE '^.!/.*sh$$' .ci benches driver tools)
+
+.PHONY: build demo demo-rxe ring test lint test-native test-guest setup
+.NOTPARALLEL:
+
+build:
+	@tools/setup build
+	cargo build --release
+
+# The ring, on an adapter if there is one, else on shared memory.
+demo: ring
+	"$(RELEASE)/portcullis" run -n 4 $(RING)
+
+# The ring on soft-RoCE, in a guest.
+demo-rxe: ring
+	tools/vm "$(RELEASE)/portcullis" run -n 4 --fabric verbs $(RING)
+
+ring:
+	@tools/setup build
+	cargo build --release -p portcullis-tools -p portcullis --bin portcullis --example ring
+
+test: lint test-native test-guest
+
+lint: setup
+	cargo fmt --all --check
+	cargo clippy --workspace --all-targets -- -D warnings
+	RUSTDOCFLAGS="-D warnings" cargo doc --workspace --no-deps
+	shellcheck $(SCRIPTS)
+
+test-native: setup
+	cargo test --workspace
+
+test-guest: setup
+	tools/test-guest
+
+setup:
+	@tools/setup build guest test
