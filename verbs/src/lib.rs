@@ -1,1 +1,40 @@
-//! Verbs.
+//! Owned RDMA verbs objects, over a real or a simulated adapter.
+//!
+//! This crate knows no protocol. [`Adapter`] is the thin layer that a device provides, and the
+//! owned types above it ([`Device`], [`Domain`], [`Region`], [`CompletionQueue`], [`QueuePair`]
+//! and the rest) keep each other alive, so that they are destroyed in the order verbs demands.
+//!
+//! Soft-RoCE forgives much that hardware punishes. The types here follow the hardware's rules:
+//!
+//! - A send-queue slot is free only once a later signalled completion has been polled.
+//!   [`QueuePair`] counts slots, and signals often enough that they always come back.
+//! - A completion queue that overruns is dead. Every queue reserves its depth in its
+//!   [`CompletionQueue`], which grows or refuses.
+//! - A request may overtake an earlier read or atomic unless it is [fenced](SendRequest::fenced).
+//! - The bytes of one message land in any order, so only a completion says that they have.
+//! - Relaxed ordering is never asked for: it would let one write pass another.
+//! - Inline size, read depth, path MTU and GID are probed or negotiated, never assumed.
+//!
+//! It is the lower half of the `portcullis` crate, and changes with it.
+
+mod adapter;
+mod completion;
+mod description;
+mod device;
+mod error;
+mod hardware;
+mod queue_pair;
+mod region;
+mod request;
+mod shared_queue;
+
+pub use adapter::{Adapter, AsyncEvent, Handle, Object, Path, PostError, QueuePairShape, ReceiveQueue};
+pub use completion::{Channel, Completion, CompletionQueue, Status};
+pub use description::{Atomics, Capabilities, Description, Gid, GidKind, LinkLayer, Port};
+pub use device::{Device, Domain};
+pub use error::{Error, Result, memlock_limit};
+pub use hardware::Hardware;
+pub use queue_pair::{Endpoint, QueuePair, QueuePairOptions};
+pub use region::{Access, Keys, Region, Registration};
+pub use request::{LocalSlice, Operation, ReceiveRequest, RemoteAddress, SendRequest};
+pub use shared_queue::SharedReceiveQueue;

@@ -1,0 +1,83 @@
+//! What can go wrong in a verbs call, worded with its cure.
+
+use std::io;
+
+use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
+
+/// The result of a verbs call.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// A failed verbs call.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The machine has no RDMA device.
+    #[error("no RDMA device was found; `portcullis info` says how to set one up")]
+    NoDevice,
+    /// No device has the given name.
+    #[error("no RDMA device is named {name:?}; this machine has: {}", .present.join(", "))]
+    UnknownDevice {
+        /// The name that was asked for.
+        name: String,
+        /// The names that exist.
+        present: Vec<String>,
+    },
+    /// The device has no port that can carry reliable connections.
+    #[error("RDMA device {device} is unusable: {reason}")]
+    Unusable {
+        /// The device's name.
+        device: String,
+        /// What is wrong with it.
+        reason: String,
+    },
+    /// The kernel refused to pin more memory.
+    #[error(
+        "cannot pin memory for {call}: the memlock limit of {} KiB is used up; raise it with \
+         `ulimit -l unlimited`, or `* - memlock unlimited` in /etc/security/limits.conf", .limit / 1024
+    )]
+    Memlock {
+        /// The call that needed the memory.
+        call: &'static str,
+        /// The limit, in bytes.
+        limit: u64,
+    },
+    /// The device's largest completion queue cannot serve one more queue.
+    #[error("too many connections: the device's completion queue holds at most {limit} entries")]
+    CompletionQueueFull {
+        /// The device's limit.
+        limit: u32,
+    },
+    /// More requests were posted than the queue has free slots.
+    #[error("the work queue is full")]
+    QueueFull,
+    /// The device refused a call.
+    #[error("{call} failed: {source}")]
+    Call {
+        /// The verbs function.
+        call: &'static str,
+        /// What the device answered.
+        source: io::Error,
+    },
+}
+
+impl Error {
+    #[cold]
+    pub(crate) fn call(call: &'static str, source: io::Error) -> Self {
+        Self::Call { call, source }
+    }
+
+    /// As [`Self::call`], for a call that pins memory and so can meet the memlock limit.
+    #[cold]
+    pub(crate) fn pinning(call: &'static str, source: io::Error) -> Self {
+        match (source.raw_os_error(), memlock_limit()) {
+            // A limit of zero gives EPERM.
+            (Some(libc::ENOMEM | libc::EPERM), Some(limit)) => Self::Memlock { call, limit },
+            _ => Self::call(call, source),
+        }
+    }
+}
+
+/// How many bytes this process may pin, or `None` if there is no limit.
+pub fn memlock_limit() -> Option<u64> {
+    getrlimit(Resource::RLIMIT_MEMLOCK).ok().map(|(soft, _)| soft).filter(|&soft| soft != RLIM_INFINITY)
+}

@@ -1,0 +1,146 @@
+//! The data path: requests become linked lists on the stack, and go to the provider.
+
+use std::mem::MaybeUninit;
+use std::ptr;
+
+use ibverbs_sys::{self as sys, ibv_send_flags as Flags, ibv_wr_opcode as Opcode};
+
+use super::{checked, pointer, unsupported};
+use crate::{LocalSlice, Operation, PostError, ReceiveQueue, ReceiveRequest, RemoteAddress, SendRequest};
+
+/// The most requests behind one doorbell.
+const CHAIN: usize = 64;
+
+/// A work request and its one scatter-gather entry. The request comes first, so that a pointer
+/// to it is a pointer to the whole.
+#[repr(C)]
+struct Element<W> {
+    work: W,
+    slice: sys::ibv_sge,
+}
+
+/// Builds each piece of `chain` with `build`, which is given the addresses of the element's
+/// scatter-gather entry and of the next request, and hands its head to `post`.
+#[inline]
+fn post_chain<R, W>(
+    chain: &[R],
+    build: impl Fn(&R, *mut sys::ibv_sge, *mut W) -> Element<W>,
+    post: impl Fn(*mut W, &mut *mut W) -> Option<i32>,
+) -> Result<(), PostError> {
+    let mut storage = MaybeUninit::<[Element<W>; CHAIN]>::uninit();
+    let first = storage.as_mut_ptr().cast::<Element<W>>();
+    for (number, piece) in chain.chunks(CHAIN).enumerate() {
+        for (index, request) in piece.iter().enumerate() {
+            // SAFETY: `index` is below `CHAIN`, and so is `index + 1` where it is used.
+            unsafe {
+                let element = first.add(index);
+                let next = if index + 1 < piece.len() { element.add(1).cast() } else { ptr::null_mut() };
+                element.write(build(request, &raw mut (*element).slice, next));
+            }
+        }
+        let mut refused = first.cast();
+        if let Err(cause) = post(first.cast(), &mut refused).map_or_else(|| Err(unsupported()), checked) {
+            // A provider whose doorbell fails may name no request.
+            let taken = refused.addr().saturating_sub(first.addr()) / size_of::<Element<W>>();
+            return Err(PostError { posted: number * CHAIN + taken.min(piece.len()), cause });
+        }
+    }
+    Ok(())
+}
+
+#[inline]
+fn entry(local: LocalSlice) -> sys::ibv_sge {
+    sys::ibv_sge { addr: local.address, length: local.length, lkey: local.key }
+}
+
+#[inline]
+fn send_element(
+    request: &SendRequest,
+    slice: *mut sys::ibv_sge,
+    next: *mut sys::ibv_send_wr,
+) -> Element<sys::ibv_send_wr> {
+    let flag = |set: bool, flag: Flags| if set { flag.0 } else { 0 };
+    let mut work = sys::ibv_send_wr {
+        wr_id: request.id,
+        next,
+        sg_list: slice,
+        // To some adapters an entry of length 0 means 2 GiB.
+        num_sge: (request.local.length != 0).into(),
+        send_flags: flag(request.signalled, Flags::IBV_SEND_SIGNALED)
+            | flag(request.inline, Flags::IBV_SEND_INLINE)
+            | flag(request.fenced, Flags::IBV_SEND_FENCE),
+        ..Default::default()
+    };
+    let mut transfer = |opcode, remote: RemoteAddress| {
+        (work.wr.rdma.remote_addr, work.wr.rdma.rkey) = (remote.address, remote.key);
+        opcode
+    };
+    work.opcode = match request.operation {
+        Operation::Send => Opcode::IBV_WR_SEND,
+        Operation::Write(remote) => transfer(Opcode::IBV_WR_RDMA_WRITE, remote),
+        Operation::Read(remote) => transfer(Opcode::IBV_WR_RDMA_READ, remote),
+        Operation::WriteWithImmediate(remote, value) => {
+            work.__bindgen_anon_1.imm_data = value.to_be();
+            transfer(Opcode::IBV_WR_RDMA_WRITE_WITH_IMM, remote)
+        }
+        Operation::FetchAdd(word, addend) => {
+            set_atomic(&mut work, word, addend, 0);
+            Opcode::IBV_WR_ATOMIC_FETCH_AND_ADD
+        }
+        Operation::CompareSwap { word, expected, new } => {
+            set_atomic(&mut work, word, expected, new);
+            Opcode::IBV_WR_ATOMIC_CMP_AND_SWP
+        }
+    };
+    Element { work, slice: entry(request.local) }
+}
+
+#[inline]
+fn set_atomic(work: &mut sys::ibv_send_wr, word: RemoteAddress, compare_or_add: u64, swap: u64) {
+    work.wr.atomic.remote_addr = word.address;
+    work.wr.atomic.rkey = word.key;
+    work.wr.atomic.compare_add = compare_or_add;
+    work.wr.atomic.swap = swap;
+}
+
+/// # Safety
+///
+/// As for [`Adapter::post_send`](crate::Adapter::post_send).
+#[inline]
+pub(super) unsafe fn sends(
+    provider: &sys::ibv_context_ops,
+    queue_pair: *mut sys::ibv_qp,
+    chain: &[SendRequest],
+) -> Result<(), PostError> {
+    // SAFETY: the caller's promise, and the list lives until the call returns.
+    post_chain(chain, send_element, |head, refused| {
+        Some(unsafe { provider.post_send?(queue_pair, head, refused) })
+    })
+}
+
+/// # Safety
+///
+/// As for [`Adapter::post_receive`](crate::Adapter::post_receive).
+#[inline]
+pub(super) unsafe fn receives(
+    provider: &sys::ibv_context_ops,
+    queue: ReceiveQueue,
+    chain: &[ReceiveRequest],
+) -> Result<(), PostError> {
+    let build = |request: &ReceiveRequest, sg_list, next| Element {
+        work: sys::ibv_recv_wr {
+            wr_id: request.completion_id(),
+            next,
+            sg_list,
+            num_sge: (request.local.length != 0).into(),
+        },
+        slice: entry(request.local),
+    };
+    // SAFETY: the caller's promise, and the list lives until the call returns.
+    post_chain(chain, build, |head, refused| unsafe {
+        Some(match queue {
+            ReceiveQueue::Own(handle) => provider.post_recv?(pointer(handle), head, refused),
+            ReceiveQueue::Shared(handle) => provider.post_srq_recv?(pointer(handle), head, refused),
+        })
+    })
+}

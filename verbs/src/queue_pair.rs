@@ -1,0 +1,269 @@
+//! Reliable queue pairs, and the count of their send-queue slots.
+
+use std::net::{Ipv4Addr, Ipv6Addr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::completion::Reservation;
+use crate::device::Owned;
+use crate::{
+    Adapter, Completion, CompletionQueue, Domain, Error, LinkLayer, Object, Path, Port, QueuePairShape,
+    ReceiveQueue, ReceiveRequest, Result, SendRequest, SharedReceiveQueue,
+};
+
+/// No call reports the inline limit, and asking for too much fails, so these are tried in turn.
+const INLINE_SIZES: [u32; 6] = [220, 128, 96, 64, 48, 0];
+
+/// Seven would mean "for ever" on soft-RoCE.
+const RETRIES: u8 = 6;
+
+/// How to make a [`QueuePair`].
+pub struct QueuePairOptions<'a, A: Adapter> {
+    /// The port that it uses.
+    pub port: &'a Port,
+    /// The peer's IP address if it is known, which picks among the port's GIDs.
+    pub towards: Option<Ipv4Addr>,
+    /// Slots in its send queue.
+    pub send_depth: u32,
+    /// The most receives that the peer can complete between two polls.
+    pub receive_depth: u32,
+    /// The queue that its receives come from, in place of one of its own.
+    pub shared_receives: Option<&'a SharedReceiveQueue<A>>,
+    /// Its first packet sequence number. A random one keeps an old connection's packets out.
+    pub sequence: u32,
+}
+
+/// What a peer must know to connect to a queue pair.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Endpoint {
+    /// The port's GID.
+    pub gid: Ipv6Addr,
+    /// The queue pair's number.
+    pub number: u32,
+    /// Its first packet sequence number.
+    pub sequence: u32,
+    /// The port's LID.
+    pub lid: u16,
+    /// The port's MTU, in bytes.
+    pub mtu: u16,
+    /// How many reads and atomics it serves at once.
+    pub reads_served: u8,
+    /// Whether packets to it must carry a global route header.
+    pub global: bool,
+}
+
+/// A reliable queue pair.
+///
+/// Requests are numbered from 0 in the order of posting, and complete in that order: one
+/// completion retires all the unsignalled requests before it.
+pub struct QueuePair<A: Adapter> {
+    owned: Owned<A>,
+    _room: Reservation,
+    endpoint: Endpoint,
+    port: u8,
+    gid_index: u8,
+    inline: u32,
+    depth: u64,
+    posted: u64,
+    retired: u64,
+    /// The value of `posted` after the latest signalled request.
+    signalled: u64,
+}
+
+impl<A: Adapter> QueuePair<A> {
+    /// Creates a queue pair that takes receives, but is not yet connected.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Memlock`], [`Error::CompletionQueueFull`], or if the device refuses.
+    ///
+    /// # Panics
+    ///
+    /// If the arguments belong to different devices.
+    pub fn new(
+        domain: &Domain<A>,
+        completions: &mut CompletionQueue<A>,
+        options: &QueuePairOptions<'_, A>,
+    ) -> Result<Self> {
+        let (device, port) = (domain.device(), options.port);
+        let shared = options.shared_receives.map(|queue| Arc::clone(&queue.owned));
+        assert!(
+            shared.iter().chain([&completions.owned]).all(|it| std::ptr::eq(it.adapter(), device.adapter()))
+        );
+        let capabilities = device.description().capabilities;
+        let gid = port.gid_towards(options.towards).ok_or_else(|| Error::Unusable {
+            device: device.description().name.clone(),
+            reason: format!("port {} has no GID", port.number),
+        })?;
+        let mut shape = QueuePairShape {
+            domain: domain.0.handle,
+            completions: completions.owned.handle,
+            shared_receives: shared.as_ref().map(|queue| queue.handle),
+            port: port.number,
+            send_depth: options.send_depth.min(capabilities.max_queue_depth),
+            receive_depth: if shared.is_some() { 0 } else { options.receive_depth },
+            inline: 0,
+        };
+        let room = completions.reserve(shape.send_depth + options.receive_depth)?;
+        let mut created = Err(std::io::ErrorKind::InvalidInput.into());
+        for inline in INLINE_SIZES {
+            shape.inline = inline;
+            // SAFETY: the three handles are this device's, and are kept alive below.
+            created = unsafe { device.adapter().create_queue_pair(&shape) };
+            if created.is_ok() {
+                break;
+            }
+        }
+        let (handle, number) = created.map_err(|cause| Error::pinning("ibv_create_qp", cause))?;
+        let parents = (domain.clone(), Arc::clone(&completions.owned), shared);
+        Ok(Self {
+            owned: device.own(Object::QueuePair, handle, parents),
+            _room: room,
+            endpoint: Endpoint {
+                gid: gid.address,
+                number,
+                sequence: options.sequence & 0xff_ffff,
+                lid: port.lid,
+                mtu: port.mtu,
+                reads_served: capabilities.max_reads_served,
+                global: port.link_layer == LinkLayer::Ethernet || port.needs_global_route,
+            },
+            port: port.number,
+            gid_index: gid.index,
+            inline: shape.inline,
+            depth: shape.send_depth.into(),
+            posted: 0,
+            retired: 0,
+            signalled: 0,
+        })
+    }
+
+    /// What the peer must know to connect.
+    #[inline]
+    pub fn endpoint(&self) -> &Endpoint {
+        &self.endpoint
+    }
+
+    /// Connects to `peer`. A request fails once the peer has been silent for at most `patience`.
+    ///
+    /// # Errors
+    ///
+    /// If the peer's address cannot be resolved, or the device refuses.
+    pub fn connect(&mut self, peer: &Endpoint, patience: Duration) -> Result<()> {
+        let (ours, capabilities) = (&self.endpoint, self.owned.device.description().capabilities);
+        let other_subnet = ours.gid.octets()[..8] != peer.gid.octets()[..8];
+        let units_per_try = patience.as_nanos() / 4096 / u128::from(RETRIES + 1);
+        let path = Path {
+            port: self.port,
+            lid: peer.lid,
+            global: (ours.global || peer.global || other_subnet).then_some((self.gid_index, peer.gid)),
+            number: peer.number,
+            send_sequence: ours.sequence,
+            receive_sequence: peer.sequence,
+            mtu: ours.mtu.min(peer.mtu),
+            reads_issued: capabilities.max_reads_issued.min(peer.reads_served),
+            reads_served: ours.reads_served,
+            timeout_exponent: units_per_try.max(2).ilog2().min(31) as u8,
+            retries: RETRIES,
+        };
+        // SAFETY: the queue pair is alive, and `&mut self` keeps other threads out.
+        unsafe { self.owned.adapter().connect(self.owned.handle, &path) }
+            .map_err(|cause| Error::call("ibv_modify_qp", cause))
+    }
+
+    /// Stops all traffic. Outstanding requests complete as flushed.
+    ///
+    /// # Errors
+    ///
+    /// If the device is gone.
+    pub fn disconnect(&mut self) -> Result<()> {
+        // SAFETY: as in `connect`.
+        unsafe { self.owned.adapter().disconnect(self.owned.handle) }
+            .map_err(|cause| Error::call("ibv_modify_qp", cause))
+    }
+
+    /// The most bytes that a request may carry inline.
+    #[inline]
+    pub fn max_inline(&self) -> usize {
+        self.inline as usize
+    }
+
+    /// How many more requests fit in the send queue.
+    #[inline]
+    pub fn room(&self) -> usize {
+        (self.depth - (self.posted - self.retired)) as usize
+    }
+
+    /// How many requests have been posted: the number of the next one.
+    #[inline]
+    pub fn posted(&self) -> u64 {
+        self.posted
+    }
+
+    /// How many requests are known to be done.
+    #[inline]
+    pub fn retired(&self) -> u64 {
+        self.retired
+    }
+
+    /// Whether a completion will come for the latest request.
+    pub fn last_is_signalled(&self) -> bool {
+        self.signalled == self.posted
+    }
+
+    /// Posts a chain of requests with one doorbell. One in each half of the queue's depth is
+    /// signalled even if it did not ask to be, so that slots come back.
+    ///
+    /// # Safety
+    ///
+    /// Local memory that is not inline must stay valid until its request is retired or the queue
+    /// pair is dropped, and no reference may point into memory that a read or an atomic fills.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::QueueFull`] if the chain is longer than [`Self::room`], and nothing was posted.
+    /// After any other error a part of it may have been, and the queue pair should be dropped.
+    #[inline]
+    pub unsafe fn post(&mut self, chain: &mut [SendRequest]) -> Result<()> {
+        if chain.len() > self.room() {
+            return Err(Error::QueueFull);
+        }
+        for request in chain.iter_mut() {
+            self.posted += 1;
+            request.id = self.posted;
+            request.signalled |= (self.posted - self.signalled) * 2 >= self.depth;
+            if request.signalled {
+                self.signalled = self.posted;
+            }
+        }
+        // SAFETY: the queue pair is alive and ours alone, and the caller answers for the memory.
+        unsafe { self.owned.adapter().post_send(self.owned.handle, chain) }.map_err(|error| {
+            self.posted -= (chain.len() - error.posted) as u64;
+            self.signalled = self.signalled.min(self.retired);
+            Error::call("ibv_post_send", error.cause)
+        })
+    }
+
+    /// Frees the slots of the request that `completion` ends, and of all before it.
+    /// It must be a send-side completion of this queue pair.
+    #[inline]
+    pub fn retire(&mut self, completion: &Completion) {
+        self.retired = completion.id().clamp(self.retired, self.posted);
+    }
+
+    /// Posts receives on a queue pair that has a receive queue of its own.
+    ///
+    /// # Safety
+    ///
+    /// No reference may point into a buffer until its completion is polled or the queue pair is dropped.
+    ///
+    /// # Errors
+    ///
+    /// If the queue is full, or the queue pair uses a shared one.
+    #[inline]
+    pub unsafe fn post_receive(&mut self, chain: &[ReceiveRequest]) -> Result<()> {
+        // SAFETY: as in `post`.
+        unsafe { self.owned.adapter().post_receive(ReceiveQueue::Own(self.owned.handle), chain) }
+            .map_err(|error| Error::call("ibv_post_recv", error.cause))
+    }
+}
