@@ -18,6 +18,7 @@
 //! It is the lower half of the `portcullis` crate, and changes with it.
 
 mod adapter;
+mod any;
 mod completion;
 mod description;
 mod device;
@@ -29,6 +30,7 @@ mod request;
 mod shared_queue;
 
 pub use adapter::{Adapter, AsyncEvent, Handle, Object, Path, PostError, QueuePairShape, ReceiveQueue};
+pub use any::AnyAdapter;
 pub use completion::{Channel, Completion, CompletionQueue, Status};
 pub use description::{Atomics, Capabilities, Description, Gid, GidKind, LinkLayer, Port};
 pub use device::{Device, Domain};

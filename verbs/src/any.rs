@@ -1,0 +1,72 @@
+//! One type for every adapter, so that code above need not be generic.
+
+use std::io;
+use std::os::fd::RawFd;
+
+use crate::{
+    Adapter, AsyncEvent, Completion, Description, Handle, Hardware, Keys, Object, Path, PostError,
+    QueuePairShape, ReceiveQueue, ReceiveRequest, Registration, SendRequest,
+};
+
+/// A real or a simulated adapter. Without the `sim` feature it has one variant, and costs nothing.
+#[non_exhaustive]
+pub enum AnyAdapter {
+    /// A device that libibverbs drives.
+    Hardware(Hardware),
+}
+
+impl From<Hardware> for AnyAdapter {
+    fn from(adapter: Hardware) -> Self {
+        Self::Hardware(adapter)
+    }
+}
+
+macro_rules! dispatch {
+    ($any:ident.$method:ident($($argument:ident),*)) => {
+        match $any {
+            AnyAdapter::Hardware(adapter) => adapter.$method($($argument),*),
+        }
+    };
+}
+
+macro_rules! forward {
+    ($(fn $method:ident($($argument:ident: $type:ty),*) -> $result:ty;)*) => {$(
+        #[inline]
+        fn $method(&self, $($argument: $type),*) -> $result {
+            dispatch!(self.$method($($argument),*))
+        }
+    )*};
+    ($(unsafe fn $method:ident($($argument:ident: $type:ty),*) -> $result:ty;)*) => {$(
+        #[inline]
+        unsafe fn $method(&self, $($argument: $type),*) -> $result {
+            // SAFETY: the caller's promise is the one that the inner adapter needs.
+            unsafe { dispatch!(self.$method($($argument),*)) }
+        }
+    )*};
+}
+
+impl Adapter for AnyAdapter {
+    forward! {
+        fn description() -> &Description;
+        fn create_domain() -> io::Result<Handle>;
+        fn create_channel() -> io::Result<(Handle, Option<RawFd>)>;
+        fn event_descriptor() -> Option<RawFd>;
+        fn next_event() -> Option<AsyncEvent>;
+    }
+
+    forward! {
+        unsafe fn register(domain: Handle, memory: &Registration<'_>) -> io::Result<(Handle, Keys)>;
+        unsafe fn drain_channel(channel: Handle) -> bool;
+        unsafe fn create_completion_queue(depth: u32, channel: Option<Handle>) -> io::Result<Handle>;
+        unsafe fn resize_completion_queue(queue: Handle, depth: u32) -> io::Result<()>;
+        unsafe fn arm(queue: Handle) -> io::Result<()>;
+        unsafe fn poll(queue: Handle, completions: &mut [Completion]) -> io::Result<usize>;
+        unsafe fn create_shared_receive_queue(domain: Handle, depth: u32) -> io::Result<Handle>;
+        unsafe fn create_queue_pair(shape: &QueuePairShape) -> io::Result<(Handle, u32)>;
+        unsafe fn connect(queue_pair: Handle, path: &Path) -> io::Result<()>;
+        unsafe fn disconnect(queue_pair: Handle) -> io::Result<()>;
+        unsafe fn post_send(queue_pair: Handle, chain: &[SendRequest]) -> Result<(), PostError>;
+        unsafe fn post_receive(queue: ReceiveQueue, chain: &[ReceiveRequest]) -> Result<(), PostError>;
+        unsafe fn destroy(kind: Object, handle: Handle) -> ();
+    }
+}
