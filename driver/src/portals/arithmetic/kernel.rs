@@ -1,0 +1,137 @@
+//! The loops. The operation and the type are chosen once, outside a loop simple enough to vectorise.
+
+use std::hint::black_box;
+use std::ops::{Add, BitAnd, BitOr, BitXor, Mul, Not, Sub};
+
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::long_double::LongDouble;
+use super::{Complex, Datatype, Operation};
+
+/// Combines `source` into `target`, element by element. Neither need be aligned.
+///
+/// Only whole elements that both slices hold are touched. `operand` is read only by operations that take
+/// one. An operation that the datatype does not accept, or that lacks its operand, changes nothing.
+pub(crate) fn apply(
+    operation: Operation,
+    datatype: Datatype,
+    target: &mut [u8],
+    source: &[u8],
+    operand: &[u8],
+) {
+    let work = Work { operation, target, source, operand };
+    match datatype {
+        Datatype::I8 => work.integer(i8::wrapping_add, i8::wrapping_mul),
+        Datatype::U8 => work.integer(u8::wrapping_add, u8::wrapping_mul),
+        Datatype::I16 => work.integer(i16::wrapping_add, i16::wrapping_mul),
+        Datatype::U16 => work.integer(u16::wrapping_add, u16::wrapping_mul),
+        Datatype::I32 => work.integer(i32::wrapping_add, i32::wrapping_mul),
+        Datatype::U32 => work.integer(u32::wrapping_add, u32::wrapping_mul),
+        Datatype::I64 => work.integer(i64::wrapping_add, i64::wrapping_mul),
+        Datatype::U64 => work.integer(u64::wrapping_add, u64::wrapping_mul),
+        Datatype::F32 => work.ordered(f32::add, f32::mul),
+        Datatype::F64 => work.ordered(f64::add, f64::mul),
+        Datatype::LongDouble => work.ordered(LongDouble::add, LongDouble::mul),
+        Datatype::ComplexF32 => work.complex::<f32>(),
+        Datatype::ComplexF64 => work.complex::<f64>(),
+        Datatype::ComplexLongDouble => work.complex::<LongDouble>(),
+    }
+}
+
+trait Plain: FromBytes + IntoBytes + Immutable + Copy + PartialEq {}
+impl<T: FromBytes + IntoBytes + Immutable + Copy + PartialEq> Plain for T {}
+
+struct Work<'a> {
+    operation: Operation,
+    target: &'a mut [u8],
+    source: &'a [u8],
+    operand: &'a [u8],
+}
+
+/// Each kind of number handles the operations that it adds, and hands the rest to the next kind down.
+impl Work<'_> {
+    fn integer<T>(self, add: impl Fn(T, T) -> T, multiply: impl Fn(T, T) -> T)
+    where
+        T: Plain + PartialOrd + From<bool>,
+        T: BitOr<Output = T> + BitAnd<Output = T> + BitXor<Output = T> + Not<Output = T>,
+    {
+        let truth = |value: T| value != T::from(false);
+        match self.operation {
+            Operation::LogicalOr => self.each(|old, new| T::from(truth(old) | truth(new))),
+            Operation::LogicalAnd => self.each(|old, new| T::from(truth(old) & truth(new))),
+            Operation::LogicalXor => self.each(|old, new| T::from(truth(old) ^ truth(new))),
+            Operation::BitwiseOr => self.each(T::bitor),
+            Operation::BitwiseAnd => self.each(T::bitand),
+            Operation::BitwiseXor => self.each(T::bitxor),
+            Operation::MaskedSwap => {
+                if let Some(mask) = first::<T>(self.operand) {
+                    self.each(|old: T, new: T| (old & !mask) | (new & mask));
+                }
+            }
+            _ => self.ordered(add, multiply),
+        }
+    }
+
+    fn ordered<T: Plain + PartialOrd>(self, add: impl Fn(T, T) -> T, multiply: impl Fn(T, T) -> T) {
+        match self.operation {
+            Operation::Min => self.each(|old: T, new| if new < old { new } else { old }),
+            Operation::Max => self.each(|old: T, new| if new > old { new } else { old }),
+            Operation::CompareSwapLessOrEqual => self.swap_if(T::le),
+            Operation::CompareSwapLess => self.swap_if(T::lt),
+            Operation::CompareSwapGreaterOrEqual => self.swap_if(T::ge),
+            Operation::CompareSwapGreater => self.swap_if(T::gt),
+            _ => self.number(add, multiply),
+        }
+    }
+
+    fn complex<T>(self)
+    where
+        T: Plain + Add<Output = T> + Sub<Output = T> + Mul<Output = T>,
+        Complex<T>: Plain,
+    {
+        self.number(
+            |a: Complex<T>, b| Complex::new(a.real + b.real, a.imaginary + b.imaginary),
+            |a, b| {
+                Complex::new(
+                    a.real * b.real - a.imaginary * b.imaginary,
+                    a.real * b.imaginary + a.imaginary * b.real,
+                )
+            },
+        );
+    }
+
+    fn number<T: Plain>(self, add: impl Fn(T, T) -> T, multiply: impl Fn(T, T) -> T) {
+        match self.operation {
+            Operation::Sum => self.each(add),
+            Operation::Product => self.each(multiply),
+            // A plain copy would be compiled to `memcpy`, which may write an element in pieces.
+            Operation::Swap => self.each(|_, new: T| black_box(new)),
+            Operation::CompareSwap => self.swap_if(T::eq),
+            Operation::CompareSwapNotEqual => self.swap_if(T::ne),
+            _ => {}
+        }
+    }
+
+    fn each<T: Plain>(self, combine: impl Fn(T, T) -> T) {
+        let sources = self.source.chunks_exact(size_of::<T>());
+        for (target, source) in self.target.chunks_exact_mut(size_of::<T>()).zip(sources) {
+            if let (Some(old), Some(new)) = (first(target), first(source)) {
+                target.copy_from_slice(combine(old, new).as_bytes());
+            }
+        }
+    }
+
+    /// A swap that fails writes nothing, so it cannot undo a store that the word's owner makes meanwhile.
+    fn swap_if<T: Plain>(self, holds: impl Fn(&T, &T) -> bool) {
+        if let (Some(operand), Some(old), Some(new)) =
+            (first(self.operand), first(self.target), first::<T>(self.source))
+            && holds(&operand, &old)
+        {
+            self.target[..size_of::<T>()].copy_from_slice(new.as_bytes());
+        }
+    }
+}
+
+fn first<T: Plain>(bytes: &[u8]) -> Option<T> {
+    T::read_from_prefix(bytes).ok().map(|(value, _)| value)
+}

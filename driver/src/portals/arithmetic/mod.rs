@@ -1,0 +1,195 @@
+//! What an atomic does to the target's memory: the operations, the element types, and [`apply`].
+//!
+//! Nothing here synchronises. Atomics are atomic with respect to each other because an interface applies
+//! one at a time. Each element is written by a single store, so a thread that spins on a word never sees
+//! half of a result.
+
+mod element;
+mod kernel;
+mod long_double;
+#[cfg(test)]
+mod tests;
+
+pub use element::{Complex, Element};
+pub(crate) use kernel::apply;
+
+/// How an atomic combines the initiator's value with the target's.
+///
+/// Integer arithmetic wraps. The logical operations take any value but zero as true, and leave 0 or 1.
+/// The conditional swaps compare the *operand* (on the left) with the target's value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(u8)]
+#[non_exhaustive]
+pub enum Operation {
+    /// The smaller value.
+    Min = 0,
+    /// The larger value.
+    Max = 1,
+    /// The sum.
+    Sum = 2,
+    /// The product.
+    Product = 3,
+    /// Whether either value is true.
+    LogicalOr = 4,
+    /// Whether both values are true.
+    LogicalAnd = 5,
+    /// The bits set in either value.
+    BitwiseOr = 6,
+    /// The bits set in both values.
+    BitwiseAnd = 7,
+    /// Whether exactly one value is true.
+    LogicalXor = 8,
+    /// The bits set in exactly one value.
+    BitwiseXor = 9,
+    /// The initiator's value.
+    Swap = 10,
+    /// Swaps if `operand == target`.
+    CompareSwap = 11,
+    /// Swaps if `operand != target`.
+    CompareSwapNotEqual = 12,
+    /// Swaps if `operand <= target`.
+    CompareSwapLessOrEqual = 13,
+    /// Swaps if `operand < target`.
+    CompareSwapLess = 14,
+    /// Swaps if `operand >= target`.
+    CompareSwapGreaterOrEqual = 15,
+    /// Swaps if `operand > target`.
+    CompareSwapGreater = 16,
+    /// Swaps the bits that are set in the operand.
+    MaskedSwap = 17,
+}
+
+impl Operation {
+    /// The operation with this Portals value.
+    #[doc(hidden)]
+    pub fn from_code(code: u8) -> Option<Self> {
+        use Operation::*;
+        const ALL: [Operation; 18] = [
+            Min,
+            Max,
+            Sum,
+            Product,
+            LogicalOr,
+            LogicalAnd,
+            BitwiseOr,
+            BitwiseAnd,
+            LogicalXor,
+            BitwiseXor,
+            Swap,
+            CompareSwap,
+            CompareSwapNotEqual,
+            CompareSwapLessOrEqual,
+            CompareSwapLess,
+            CompareSwapGreaterOrEqual,
+            CompareSwapGreater,
+            MaskedSwap,
+        ];
+        ALL.get(usize::from(code)).copied()
+    }
+
+    /// Whether the operation is defined on `datatype`: only integers have bits and truth, and complex
+    /// numbers have no order.
+    pub fn accepts(self, datatype: Datatype) -> bool {
+        use Operation::*;
+        match self {
+            Sum | Product | Swap | CompareSwap | CompareSwapNotEqual => true,
+            Min | Max => !datatype.is_complex(),
+            CompareSwapLessOrEqual | CompareSwapLess | CompareSwapGreaterOrEqual | CompareSwapGreater => {
+                !datatype.is_complex()
+            }
+            LogicalOr | LogicalAnd | LogicalXor | BitwiseOr | BitwiseAnd | BitwiseXor | MaskedSwap => {
+                datatype.is_integer()
+            }
+        }
+    }
+
+    /// Whether this is one of the swaps, which always return the target's old value.
+    pub fn is_swap(self) -> bool {
+        self as u8 >= Self::Swap as u8
+    }
+
+    /// Whether the operation needs an operand. Those that do work on a single element.
+    pub fn takes_operand(self) -> bool {
+        self as u8 >= Self::CompareSwap as u8
+    }
+}
+
+/// The type of the elements that an atomic works on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(u8)]
+#[non_exhaustive]
+pub enum Datatype {
+    /// `i8`.
+    I8 = 0,
+    /// `u8`.
+    U8 = 1,
+    /// `i16`.
+    I16 = 2,
+    /// `u16`.
+    U16 = 3,
+    /// `i32`.
+    I32 = 4,
+    /// `u32`.
+    U32 = 5,
+    /// `f32`.
+    F32 = 6,
+    /// `i64`.
+    I64 = 7,
+    /// `u64`.
+    U64 = 8,
+    /// `f64`.
+    F64 = 9,
+    /// [`Complex<f32>`].
+    ComplexF32 = 10,
+    /// [`Complex<f64>`].
+    ComplexF64 = 11,
+    /// C's `long double`.
+    LongDouble = 12,
+    /// C's `long double _Complex`.
+    ComplexLongDouble = 13,
+}
+
+impl Datatype {
+    /// The datatype with this Portals value.
+    #[doc(hidden)]
+    pub fn from_code(code: u8) -> Option<Self> {
+        use Datatype::*;
+        const ALL: [Datatype; 14] = [
+            I8,
+            U8,
+            I16,
+            U16,
+            I32,
+            U32,
+            F32,
+            I64,
+            U64,
+            F64,
+            ComplexF32,
+            ComplexF64,
+            LongDouble,
+            ComplexLongDouble,
+        ];
+        ALL.get(usize::from(code)).copied()
+    }
+
+    /// The size of one element, in bytes.
+    pub fn size(self) -> usize {
+        match self {
+            Self::I8 | Self::U8 => 1,
+            Self::I16 | Self::U16 => 2,
+            Self::I32 | Self::U32 | Self::F32 => 4,
+            Self::I64 | Self::U64 | Self::F64 | Self::ComplexF32 => 8,
+            Self::ComplexF64 | Self::LongDouble => 16,
+            Self::ComplexLongDouble => 32,
+        }
+    }
+
+    fn is_integer(self) -> bool {
+        !self.is_complex() && !matches!(self, Self::F32 | Self::F64 | Self::LongDouble)
+    }
+
+    fn is_complex(self) -> bool {
+        matches!(self, Self::ComplexF32 | Self::ComplexF64 | Self::ComplexLongDouble)
+    }
+}

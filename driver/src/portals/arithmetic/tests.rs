@@ -1,0 +1,137 @@
+//! Every operation on every datatype, against a model that works on wide integers.
+
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::Operation::*;
+use super::*;
+
+/// A real and an imaginary part. Floating types are given small whole numbers, on which they are exact.
+type Value = (i128, i128);
+
+fn operations() -> impl Iterator<Item = Operation> {
+    (0..=u8::MAX).filter_map(Operation::from_code)
+}
+
+fn datatypes() -> impl Iterator<Item = Datatype> {
+    (0..=u8::MAX).filter_map(Datatype::from_code)
+}
+
+fn model(operation: Operation, old: Value, new: Value, operand: Value) -> Value {
+    let swap_if = |condition| if condition { new } else { old };
+    let (a, b) = (old.0, new.0);
+    match operation {
+        Min => old.min(new),
+        Max => old.max(new),
+        Sum => (a + b, old.1 + new.1),
+        Product => (a.wrapping_mul(b) - old.1 * new.1, a * new.1 + old.1 * b),
+        LogicalOr => ((a != 0 || b != 0).into(), 0),
+        LogicalAnd => ((a != 0 && b != 0).into(), 0),
+        LogicalXor => (((a != 0) != (b != 0)).into(), 0),
+        BitwiseOr => (a | b, 0),
+        BitwiseAnd => (a & b, 0),
+        BitwiseXor => (a ^ b, 0),
+        Swap => new,
+        CompareSwap => swap_if(operand == old),
+        CompareSwapNotEqual => swap_if(operand != old),
+        CompareSwapLessOrEqual => swap_if(operand <= old),
+        CompareSwapLess => swap_if(operand < old),
+        CompareSwapGreaterOrEqual => swap_if(operand >= old),
+        CompareSwapGreater => swap_if(operand > old),
+        MaskedSwap => (a ^ ((a ^ b) & operand.0), 0),
+    }
+}
+
+/// Brings random bits into the range of `datatype`.
+fn narrow(datatype: Datatype, (real, imaginary): (i64, i64)) -> Value {
+    let spare = 128 - 8 * datatype.size().min(8);
+    match datatype {
+        Datatype::I8 | Datatype::I16 | Datatype::I32 | Datatype::I64 => {
+            (i128::from(real) << spare >> spare, 0)
+        }
+        _ if datatype.is_integer() => (i128::from(real) & (u128::MAX >> spare) as i128, 0),
+        _ if datatype.is_complex() => (i128::from(real % 1000), i128::from(imaginary % 1000)),
+        _ => (i128::from(real % 1000), 0),
+    }
+}
+
+/// A whole number as a float of `size` bytes. The widest is x87's on x86-64, and binary128 elsewhere.
+fn float(size: usize, value: i128) -> Vec<u8> {
+    match size {
+        4 => (value as f32).to_ne_bytes().to_vec(),
+        8 => (value as f64).to_ne_bytes().to_vec(),
+        _ if value == 0 => vec![0; 16],
+        _ => {
+            let (magnitude, power) = (value.unsigned_abs(), value.unsigned_abs().ilog2());
+            let head = u128::from(value < 0) << 15 | u128::from(16383 + power);
+            let x87 = head << 64 | magnitude << (63 - power);
+            let binary128 = head << 112 | (magnitude - (1 << power)) << (112 - power);
+            if cfg!(target_arch = "x86_64") { x87 } else { binary128 }.to_ne_bytes().to_vec()
+        }
+    }
+}
+
+fn encode(datatype: Datatype, values: &[Value]) -> Vec<u8> {
+    let size = datatype.size();
+    let one = |&(real, imaginary): &Value| match datatype {
+        _ if datatype.is_integer() => real.to_le_bytes()[..size].to_vec(),
+        _ if datatype.is_complex() => [float(size / 2, real), float(size / 2, imaginary)].concat(),
+        _ => float(size, real),
+    };
+    values.iter().flat_map(one).collect()
+}
+
+fn bits() -> impl Strategy<Value = (i64, i64)> {
+    // Small values make ties and zeros common.
+    prop_oneof![(-1i64..2, 0i64..2), any::<(i64, i64)>()]
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 48, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+    #[test]
+    fn every_pair_agrees_with_the_model(pairs in vec((bits(), bits()), 1..40), operand in bits(), skew in 0..8usize) {
+        for (operation, datatype) in operations().flat_map(|o| datatypes().map(move |d| (o, d))) {
+            let pairs = if operation.takes_operand() { &pairs[..1] } else { &pairs };
+            let operand = narrow(datatype, operand);
+            let (old, new): (Vec<_>, Vec<_>) =
+                pairs.iter().map(|&(old, new)| (narrow(datatype, old), narrow(datatype, new))).unzip();
+            let expected: Vec<_> = match operation.accepts(datatype) {
+                true => old.iter().zip(&new).map(|(&old, &new)| model(operation, old, new, operand)).collect(),
+                false => old.clone(),
+            };
+            let mut target = [vec![0; skew], encode(datatype, &old)].concat();
+            let source = [vec![0; 7 - skew], encode(datatype, &new)].concat();
+            apply(operation, datatype, &mut target[skew..], &source[7 - skew..], &encode(datatype, &[operand]));
+            if !datatype.is_integer() {
+                // The model has no negative zero, and adding zero removes it.
+                apply(Sum, datatype, &mut target[skew..], &vec![0; source.len()], &[]);
+            }
+            prop_assert_eq!(&target[skew..], encode(datatype, &expected), "{:?} on {:?}", operation, datatype);
+        }
+    }
+}
+
+#[test]
+fn codes_are_the_discriminants() {
+    assert!(operations().map(|operation| operation as u8).eq(0..18));
+    assert!(datatypes().map(|datatype| datatype as u8).eq(0..14));
+}
+
+#[test]
+fn a_partial_element_is_left_alone() {
+    let mut target = [1, 1, 1, 1, 1, 1];
+    apply(Sum, Datatype::U32, &mut target, &[1; 8], &[]);
+    assert_eq!(target, [2, 2, 2, 2, 1, 1]);
+}
+
+#[test]
+fn not_a_number_equals_nothing() {
+    let nan = f64::NAN.to_ne_bytes();
+    let mut target = nan;
+    apply(CompareSwap, Datatype::F64, &mut target, &[0; 8], &nan);
+    assert_eq!(target, nan);
+    apply(CompareSwapNotEqual, Datatype::F64, &mut target, &[0; 8], &nan);
+    assert_eq!(target, [0; 8]);
+}
