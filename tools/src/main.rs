@@ -1,3 +1,14 @@
 //! The `portcullis` command.
 
-fn main() {}
+mod command;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+fn main() -> ExitCode {
+    command::Command::parse().execute().unwrap_or_else(|error| {
+        eprintln!("portcullis: {error:#}");
+        ExitCode::FAILURE
+    })
+}

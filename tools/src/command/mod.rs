@@ -1,0 +1,20 @@
+//! The subcommands, one module each.
+
+mod run;
+
+use std::process::ExitCode;
+
+/// Starts and examines Portcullis jobs.
+#[derive(Debug, clap::Parser)]
+#[command(name = "portcullis", version)]
+pub enum Command {
+    Run(run::Run),
+}
+
+impl Command {
+    pub fn execute(self) -> anyhow::Result<ExitCode> {
+        match self {
+            Self::Run(run) => run.execute(),
+        }
+    }
+}
