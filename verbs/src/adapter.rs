@@ -127,6 +127,11 @@ pub trait Adapter: Send + Sync + 'static {
     /// The device, as it was when opened.
     fn description(&self) -> &Description;
 
+    /// How many bytes may be pinned through it, or `None` if there is no limit.
+    fn memlock_limit(&self) -> Option<u64> {
+        crate::memlock_limit()
+    }
+
     /// `ibv_alloc_pd`.
     fn create_domain(&self) -> io::Result<Handle>;
 

@@ -3,6 +3,8 @@
 use std::io;
 use std::os::fd::RawFd;
 
+#[cfg(feature = "sim")]
+use crate::sim::Simulated;
 use crate::{
     Adapter, AsyncEvent, Completion, Description, Handle, Hardware, Keys, Object, Path, PostError,
     QueuePairShape, ReceiveQueue, ReceiveRequest, Registration, SendRequest,
@@ -13,6 +15,9 @@ use crate::{
 pub enum AnyAdapter {
     /// A device that libibverbs drives.
     Hardware(Hardware),
+    /// A device on a simulated network.
+    #[cfg(feature = "sim")]
+    Simulated(Simulated),
 }
 
 impl From<Hardware> for AnyAdapter {
@@ -21,10 +26,19 @@ impl From<Hardware> for AnyAdapter {
     }
 }
 
+#[cfg(feature = "sim")]
+impl From<Simulated> for AnyAdapter {
+    fn from(adapter: Simulated) -> Self {
+        Self::Simulated(adapter)
+    }
+}
+
 macro_rules! dispatch {
     ($any:ident.$method:ident($($argument:ident),*)) => {
         match $any {
             AnyAdapter::Hardware(adapter) => adapter.$method($($argument),*),
+            #[cfg(feature = "sim")]
+            AnyAdapter::Simulated(adapter) => adapter.$method($($argument),*),
         }
     };
 }
@@ -48,6 +62,7 @@ macro_rules! forward {
 impl Adapter for AnyAdapter {
     forward! {
         fn description() -> &Description;
+        fn memlock_limit() -> Option<u64>;
         fn create_domain() -> io::Result<Handle>;
         fn create_channel() -> io::Result<(Handle, Option<RawFd>)>;
         fn event_descriptor() -> Option<RawFd>;

@@ -175,7 +175,8 @@ impl<A: Adapter> CompletionQueue<A> {
         // SAFETY: the channel is this device's, and is kept alive below.
         let created =
             unsafe { device.adapter().create_completion_queue(depth, channel.map(|it| it.owned.handle)) };
-        let handle = created.map_err(|cause| Error::pinning("ibv_create_cq", cause))?;
+        let handle =
+            created.map_err(|cause| Error::pinning("ibv_create_cq", cause, device.memlock_limit()))?;
         let owned = Arc::new(device.own(Object::CompletionQueue, handle, channel.cloned()));
         Ok(Self { owned, depth, reserved: Arc::default() })
     }
@@ -215,7 +216,7 @@ impl<A: Adapter> CompletionQueue<A> {
             let depth = needed.max(self.depth.saturating_mul(2)).min(limit);
             // SAFETY: as in `poll`.
             unsafe { self.owned.adapter().resize_completion_queue(self.owned.handle, depth) }
-                .map_err(|cause| Error::pinning("ibv_resize_cq", cause))?;
+                .map_err(|cause| Error::pinning("ibv_resize_cq", cause, self.owned.device.memlock_limit()))?;
             self.depth = depth;
         }
         self.reserved.fetch_add(entries, Relaxed);

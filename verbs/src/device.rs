@@ -20,6 +20,11 @@ impl<A: Adapter> Device<A> {
         self.0.description()
     }
 
+    /// How many bytes may be pinned through it, or `None` if there is no limit.
+    pub fn memlock_limit(&self) -> Option<u64> {
+        self.0.memlock_limit()
+    }
+
     /// A descriptor that is readable while [`Self::next_event`] has something, if there is one.
     pub fn event_descriptor(&self) -> Option<RawFd> {
         self.0.event_descriptor()

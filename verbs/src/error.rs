@@ -68,8 +68,8 @@ impl Error {
 
     /// As [`Self::call`], for a call that pins memory and so can meet the memlock limit.
     #[cold]
-    pub(crate) fn pinning(call: &'static str, source: io::Error) -> Self {
-        match (source.raw_os_error(), memlock_limit()) {
+    pub(crate) fn pinning(call: &'static str, source: io::Error, limit: Option<u64>) -> Self {
+        match (source.raw_os_error(), limit) {
             // A limit of zero gives EPERM.
             (Some(libc::ENOMEM | libc::EPERM), Some(limit)) => Self::Memlock { call, limit },
             _ => Self::call(call, source),

@@ -28,6 +28,8 @@ mod queue_pair;
 mod region;
 mod request;
 mod shared_queue;
+#[cfg(feature = "sim")]
+pub mod sim;
 
 pub use adapter::{Adapter, AsyncEvent, Handle, Object, Path, PostError, QueuePairShape, ReceiveQueue};
 pub use any::AnyAdapter;

@@ -114,7 +114,8 @@ impl<A: Adapter> QueuePair<A> {
                 break;
             }
         }
-        let (handle, number) = created.map_err(|cause| Error::pinning("ibv_create_qp", cause))?;
+        let (handle, number) =
+            created.map_err(|cause| Error::pinning("ibv_create_qp", cause, device.memlock_limit()))?;
         let parents = (domain.clone(), Arc::clone(&completions.owned), shared);
         Ok(Self {
             owned: device.own(Object::QueuePair, handle, parents),

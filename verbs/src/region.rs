@@ -70,7 +70,8 @@ impl<A: Adapter> Region<A> {
     pub unsafe fn new(domain: &Domain<A>, memory: &Registration<'_>) -> Result<Self> {
         // SAFETY: the domain is alive, and the caller answers for the memory.
         let registered = unsafe { domain.0.adapter().register(domain.0.handle, memory) };
-        let (handle, keys) = registered.map_err(|cause| Error::pinning("ibv_reg_mr", cause))?;
+        let (handle, keys) = registered
+            .map_err(|cause| Error::pinning("ibv_reg_mr", cause, domain.device().memlock_limit()))?;
         Ok(Self { _owned: domain.device().own(Object::Region, handle, domain.clone()), keys })
     }
 

@@ -24,7 +24,8 @@ impl<A: Adapter> SharedReceiveQueue<A> {
         }
         // SAFETY: the domain is alive, and is kept so below.
         let created = unsafe { domain.0.adapter().create_shared_receive_queue(domain.0.handle, depth) };
-        let handle = created.map_err(|cause| Error::pinning("ibv_create_srq", cause))?;
+        let handle = created
+            .map_err(|cause| Error::pinning("ibv_create_srq", cause, domain.device().memlock_limit()))?;
         let owned = Arc::new(domain.device().own(Object::SharedReceiveQueue, handle, domain.clone()));
         Ok(Some(Self { owned, depth }))
     }

@@ -112,8 +112,8 @@ pub(super) unsafe fn sends(
     queue_pair: *mut sys::ibv_qp,
     chain: &[SendRequest],
 ) -> Result<(), PostError> {
-    // SAFETY: the caller's promise, and the list lives until the call returns.
     post_chain(chain, send_element, |head, refused| {
+        // SAFETY: the caller's promise, and the list lives until the call returns.
         Some(unsafe { provider.post_send?(queue_pair, head, refused) })
     })
 }

@@ -1,0 +1,35 @@
+//! A strict, seeded, simulated adapter.
+//!
+//! Any number of [`Simulated`] devices share one [`Network`], in one address space and in virtual
+//! time. Nothing moves until [`Network::step`] is called, a step costs the same however many devices
+//! there are, and the same seed and calls give the same run.
+//!
+//! The network takes every liberty that hardware may take:
+//!
+//! - A source buffer is read when its bytes arrive, long after the post.
+//! - The bytes of one message land in pieces, in any order. Only an aligned word stays whole.
+//! - A send, write or atomic overtakes an earlier read or atomic, unless it is fenced.
+//! - Separate queue pairs are unordered.
+//! - An atomic loads and later stores, so it loses a processor's update in between.
+//! - A send slot is free only once a later signalled completion has been polled.
+//! - Destroying a queue pair may or may not remove its completions from their queue.
+//! - What is written to [device memory](Node::mark_device_memory) stays out of sight until the
+//!   adapter reads that memory.
+//!
+//! It allows its users none. A broken [`Rule`] is recorded as a [`Violation`], and then fails as it
+//! would on hardware.
+
+mod adapter;
+mod memory;
+mod network;
+mod pose;
+mod queues;
+mod requester;
+mod responder;
+mod state;
+mod violation;
+
+pub use adapter::Simulated;
+pub use network::{Counts, DeviceMemory, Network, Node};
+pub use pose::Pose;
+pub use violation::{Rule, Violation};
