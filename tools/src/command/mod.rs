@@ -1,5 +1,6 @@
 //! The subcommands, one module each.
 
+mod info;
 mod run;
 
 use std::process::ExitCode;
@@ -9,12 +10,14 @@ use std::process::ExitCode;
 #[command(name = "portcullis", version)]
 pub enum Command {
     Run(run::Run),
+    Info(info::Info),
 }
 
 impl Command {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
         match self {
             Self::Run(run) => run.execute(),
+            Self::Info(info) => info.execute(),
         }
     }
 }
