@@ -23,10 +23,6 @@ fn entry(rank: u32, round: u32) -> Vec<u8> {
 fn every_rank_gets_what_every_rank_put() {
     let mut launcher = detect(PATIENCE).unwrap();
     let (rank, size) = (launcher.rank(), launcher.size());
-    if rank == 1 && env::var_os("TEST_ABORT").is_some() {
-        launcher.abort(9, "as; told=\n");
-        std::process::exit(9);
-    }
     for round in 0..2 {
         let key = format!("{round:0LONGEST_KEY$}");
         launcher.put(&key, &entry(rank, round)).unwrap();
@@ -37,21 +33,30 @@ fn every_rank_gets_what_every_rank_put() {
     assert!(matches!(launcher.put("a", &[0; LONGEST_VALUE + 1]), Err(LauncherError::Unfit { .. })));
     assert!(matches!(launcher.get(size, "absent"), Err(LauncherError::Missing { .. })));
     launcher.fence().unwrap();
+    // Open MPI 4.1's mpirun can crash or hang if a job aborts while a fence is open, so none is.
+    if env::var_os("TEST_ABORT").is_some() {
+        if rank == 1 {
+            launcher.abort(9, "as; told=\n");
+            std::process::exit(9);
+        }
+        thread::sleep(PATIENCE);
+        panic!("rank {rank} outlived the abort");
+    }
     launcher.finalize().unwrap();
     println!("rank {rank} of {size} is done");
 }
 
 fn launch(launcher: &str, variables: &[(&str, &str)]) -> Output {
-    let words: Vec<_> = launcher.split_whitespace().collect();
     let module = module_path!().split_once("::").unwrap().1;
-    Command::new(words[0])
-        .args(&words[1..])
+    Command::new("timeout")
+        .args(["--kill-after=5", "120"])
+        .args(launcher.split_whitespace())
         .arg(env::current_exe().unwrap())
         .args(["--exact", "--nocapture", &format!("{module}::every_rank_gets_what_every_rank_put")])
         .envs(variables.iter().copied())
         .stdin(Stdio::null())
         .output()
-        .unwrap_or_else(|error| panic!("cannot run {}: {error}; run tools/setup", words[0]))
+        .unwrap()
 }
 
 fn assert_three_ranks_finish(output: &Output) {
