@@ -102,7 +102,7 @@ fn check_entry(key: &str, value: &[u8]) -> Result<()> {
 }
 
 /// Not every protocol carries an abort's message, so the rank says it itself.
-fn announce_abort(rank: u32, message: &str) {
+pub(super) fn announce_abort(rank: u32, message: &str) {
     use std::io::Write;
     let _ = std::io::stderr()
         .write_all(format!("portcullis: rank {rank} aborts the job: {message}\n").as_bytes());

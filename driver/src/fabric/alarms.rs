@@ -1,0 +1,80 @@
+//! What a sleeping node is woken by.
+
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use nix::sys::time::TimeSpec;
+use portcullis_verbs::{AnyAdapter, Channel};
+
+use crate::{Error, Result};
+
+/// Wakes a node. Its own threads hold it, and so do its peers on this host.
+#[derive(Clone)]
+pub(crate) struct Bell(Arc<OwnedFd>);
+
+impl Bell {
+    pub(super) fn new() -> Result<Self> {
+        let bell = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK);
+        Ok(OwnedFd::from(bell.map_err(Error::system("create an eventfd"))?).into())
+    }
+
+    pub(crate) fn ring(&self) {
+        // It fails only when it is ringing already.
+        let _ = nix::unistd::write(self, &1_u64.to_ne_bytes());
+    }
+}
+
+impl From<OwnedFd> for Bell {
+    fn from(file: OwnedFd) -> Self {
+        Self(Arc::new(file))
+    }
+}
+
+impl AsFd for Bell {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// Why a sleep ended. With neither set, its time was up.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Woken {
+    /// A frame or a completion may be waiting.
+    pub traffic: bool,
+    /// The side channel or the device has something to say.
+    pub contact: bool,
+}
+
+/// The descriptors of a fabric, to sleep on without holding it.
+#[derive(Clone)]
+pub(crate) struct Alarms {
+    pub bell: Bell,
+    pub(super) channel: Option<Channel<AnyAdapter>>,
+    pub(super) side_channel: Option<RawFd>,
+    pub(super) device_events: Option<RawFd>,
+}
+
+impl Alarms {
+    /// Sleeps until something happens, a signal arrives or `timeout` has passed.
+    pub(crate) fn wait(&self, timeout: Option<Duration>) -> Woken {
+        let channel = self.channel.as_ref().and_then(Channel::descriptor);
+        let mut watched =
+            [Some(self.bell.0.as_raw_fd()), channel, self.side_channel, self.device_events].map(
+                |descriptor| libc::pollfd { fd: descriptor.unwrap_or(-1), events: libc::POLLIN, revents: 0 },
+            );
+        let timeout = timeout.map(|time| TimeSpec::from(time.min(Duration::from_secs(86_400))));
+        let timeout = timeout.as_ref().map_or(std::ptr::null(), |time| time.as_ref());
+        // SAFETY: the array and the time-out outlive the call, which skips negative descriptors.
+        unsafe { libc::ppoll(watched.as_mut_ptr(), watched.len() as _, timeout, std::ptr::null()) };
+        let [bell, completion, side_channel, device] = watched.map(|entry| entry.revents != 0);
+        if bell {
+            let _ = nix::unistd::read(&self.bell, &mut [0; 8]);
+        }
+        if let Some(channel) = self.channel.as_ref().filter(|_| completion) {
+            channel.drain();
+        }
+        Woken { traffic: bell || completion, contact: side_channel || device }
+    }
+}

@@ -1,0 +1,359 @@
+//! Opening a connection on first use: dialling, answering, and making the link.
+//!
+//! Two peers may dial each other at once. The call of the one with the lower id wins: it answers
+//! the other's with "busy", and the other drops its own when the winning call arrives. No link is
+//! made before that is settled.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
+
+use portcullis_verbs::Endpoint;
+
+use super::contact::{Details, Handshake, Heard, Identity, Line, LineEvent, Medium, Record, Step};
+use super::links::Route;
+use super::peer::Stage;
+use super::shared::{self, End, Neighbour};
+use super::{Fabric, Peer};
+use crate::error::error;
+use crate::{Error, Result, barrier};
+
+/// The most callers that may be waiting to prove the secret. One more ends the oldest's call.
+const MOST_STRANGERS: usize = 256;
+
+const REDIAL_AFTER: Duration = Duration::from_millis(50);
+
+/// One line of the side channel.
+pub(super) struct Call {
+    handshake: Handshake,
+    medium: Medium,
+    /// Who is there: known when we dialled, or once the caller has proved it.
+    peer: Option<Peer>,
+    /// Shared memory that we have offered, until the caller sends its bell.
+    segment: Option<File>,
+}
+
+impl Fabric {
+    /// Starts connecting to a peer unless that is under way. `false` means that it is lost.
+    pub(crate) fn reach(&mut self, peer: Peer) -> bool {
+        match &self.peers[peer].stage {
+            Stage::Idle => {}
+            Stage::Lost(loss) if loss.orderly && self.notices.is_empty() => {}
+            stage => return !matches!(stage, Stage::Lost(_)),
+        }
+        self.peers[peer].stage = Stage::Dialling { failing_since: None };
+        let started = if self.peers[peer].id == self.id() { self.loop_back(peer) } else { self.dial(peer) };
+        started.inspect_err(|cause| self.lose(peer, &cause.to_string())).is_ok()
+    }
+
+    /// When [`Self::attend`] must next be called, even if no alarm is raised.
+    pub(crate) fn deadline(&self) -> Option<Duration> {
+        self.redials.iter().map(|&(due, _)| due).min()
+    }
+
+    /// Serves the side channel, the device's events and the timers. It makes system calls.
+    pub(crate) fn attend(&mut self) {
+        if let Some(queues) = &mut self.links.queues {
+            queues.attend(&mut self.links.happenings);
+        }
+        // Bounded, so that a flood of strangers cannot keep the lease. What is left raises the alarm again.
+        for _ in 0..4 * MOST_STRANGERS {
+            match self.switchboard.next() {
+                None => break,
+                Some(LineEvent::Incoming(line, medium)) => self.pick_up(line, medium),
+                Some(LineEvent::Answered(line)) => {
+                    self.go_on(line, |fabric| fabric.say(line, Step::Hello, &[]))
+                }
+                Some(LineEvent::Heard(line, record, files)) => {
+                    self.go_on(line, |fabric| fabric.hear(line, &record, files))
+                }
+                Some(LineEvent::Closed(line, cause)) => self.line_closed(line, cause),
+            }
+        }
+        let now = self.now();
+        for (_, peer) in self.redials.extract_if(.., |(due, _)| *due <= now).collect::<Vec<_>>() {
+            if let (Stage::Dialling { .. }, None) = (&self.peers[peer].stage, self.peers[peer].line)
+                && let Err(cause) = self.dial(peer)
+            {
+                self.lose(peer, &cause.to_string());
+            }
+        }
+    }
+
+    fn dial(&mut self, peer: Peer) -> Result<()> {
+        let (id, has_adapter) = (self.peers[peer].id, self.links.queues.is_some());
+        let mut medium = if self.neighbourhood.is_some() { Medium::Local } else { Medium::Network };
+        let mut dialled = self.switchboard.dial(id, medium);
+        let nobody_there = |dialled: &io::Result<_>| matches!(dialled, Err(it) if it.kind() == io::ErrorKind::ConnectionRefused);
+        if medium == Medium::Local && nobody_there(&dialled) {
+            if !has_adapter {
+                return Err(error!(
+                    PeerFailed,
+                    "no such process is on this host, and no RDMA adapter is in use to reach others"
+                ));
+            }
+            medium = Medium::Network;
+            dialled = self.switchboard.dial(id, medium);
+        }
+        let line = match dialled {
+            Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {
+                self.redial_later(peer);
+                return Ok(());
+            }
+            other => other.map_err(Error::system("reach it"))?,
+        };
+        self.peers[peer].line = Some(line);
+        let handshake = Handshake::dial(self.id(), id, self.switchboard.random());
+        self.calls.insert(line, Call { handshake, medium, peer: Some(peer), segment: None });
+        Ok(())
+    }
+
+    fn redial_later(&mut self, peer: Peer) {
+        self.hang_up_on(peer);
+        self.redials.push((self.now() + REDIAL_AFTER, peer));
+        self.has_chores = true;
+    }
+
+    fn pick_up(&mut self, line: Line, medium: Medium) {
+        let handshake = Handshake::answer(self.id(), self.switchboard.random());
+        self.calls.insert(line, Call { handshake, medium, peer: None, segment: None });
+        self.strangers.push_back(line);
+        if self.strangers.len() > MOST_STRANGERS {
+            self.hang_up(self.strangers[0]);
+        }
+    }
+
+    /// Takes one step on a line. If it fails, the line ends, and its peer with it.
+    fn go_on(&mut self, line: Line, step: impl FnOnce(&mut Self) -> Result<()>) {
+        if !self.calls.contains_key(&line) {
+            return;
+        }
+        let Err(cause) = step(self) else { return };
+        match self.calls.get(&line).and_then(|call| call.peer) {
+            Some(peer) => {
+                let _ = self.say(line, Step::Fail(cause.to_string()), &[]);
+                self.lose(peer, &cause.to_string());
+            }
+            None => {
+                tracing::info!("turned a caller away: {cause}");
+                self.hang_up(line);
+            }
+        }
+    }
+
+    pub(super) fn say(&mut self, line: Line, step: Step, files: &[BorrowedFd<'_>]) -> Result<()> {
+        let Some(call) = self.calls.get(&line) else { return Ok(()) };
+        let key = self.secrets.key(call.medium, self.switchboard.credentials(line))?;
+        match self.switchboard.send(line, &call.handshake.compose(key, step), files) {
+            // The line's end will be reported in its turn, after whatever the peer said last.
+            Err(cause)
+                if matches!(cause.kind(), io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset) =>
+            {
+                Ok(())
+            }
+            sent => sent.map_err(Error::system("write to the side channel")),
+        }
+    }
+
+    fn hear(&mut self, line: Line, record: &Record, files: Vec<OwnedFd>) -> Result<()> {
+        let call = self.calls.get_mut(&line).expect("the caller has looked it up");
+        let key = self.secrets.key(call.medium, self.switchboard.credentials(line))?;
+        match (call.handshake.hear(key, record), call.peer) {
+            (Heard::Reply(step), _) => self.say(line, step, &[]),
+            (Heard::Reject(reason), _) => {
+                self.say(line, Step::Refuse(reason), &[])?;
+                Err(error!(PeerFailed, "{reason}"))
+            }
+            (Heard::Proven(id), _) => {
+                let peer = self.peer(id);
+                self.admit(line, peer)
+            }
+            (Heard::Step(step), Some(peer)) => self.follow(line, peer, step, files),
+            (Heard::Step(_), None) => Err(error!(PeerFailed, "it spoke out of turn")),
+        }
+    }
+
+    /// A caller has proved the secret: it gets our half of the link, unless another call has won.
+    fn admit(&mut self, line: Line, peer: Peer) -> Result<()> {
+        let busy = match self.peers[peer].stage {
+            Stage::Idle => false,
+            Stage::Lost(_) => !self.notices.is_empty(),
+            Stage::Dialling { .. } => self.id() < self.peers[peer].id,
+            Stage::Joining | Stage::Up | Stage::Parting(_) => true,
+        };
+        if busy {
+            return self.say(line, Step::Busy, &[]);
+        }
+        self.hang_up_on(peer);
+        self.strangers.retain(|&stranger| stranger != line);
+        (self.peers[peer].stage, self.peers[peer].line) = (Stage::Joining, Some(line));
+        let call = self.calls.get_mut(&line).expect("the caller has looked it up");
+        call.peer = Some(peer);
+        let (Medium::Local, Some(bell)) = (call.medium, self.neighbourhood.clone()) else {
+            let endpoint = self.open_queues(peer)?;
+            return self.say(line, Step::Accept(self.details(Some(endpoint))), &[]);
+        };
+        let segment = shared::create_segment().map_err(Error::system("create shared memory"))?;
+        self.say(line, Step::Accept(self.details(None)), &[bell.as_fd(), segment.as_fd()])?;
+        self.calls.entry(line).and_modify(|call| call.segment = Some(segment));
+        Ok(())
+    }
+
+    /// Acts on what a proven peer has said.
+    fn follow(&mut self, line: Line, peer: Peer, step: Step, files: Vec<OwnedFd>) -> Result<()> {
+        match step {
+            Step::Accept(details) => {
+                self.peers[peer].stage = Stage::Joining;
+                let ours = details.endpoint.map(|_| self.open_queues(peer)).transpose()?;
+                self.join(line, peer, details, files)?;
+                let bell = self.neighbourhood.clone().filter(|_| ours.is_none());
+                self.say(line, Step::Ready(self.details(ours)), bell.as_ref().map(AsFd::as_fd).as_slice())?;
+                // A ring can be written at once. A queue pair must hear that the other is ready to receive.
+                if ours.is_none() {
+                    self.bring_up(peer);
+                }
+            }
+            Step::Ready(details) => {
+                let through_adapter = details.endpoint.is_some();
+                self.join(line, peer, details, files)?;
+                if through_adapter {
+                    self.say(line, Step::Go, &[])?;
+                }
+                self.bring_up(peer);
+            }
+            Step::Go if matches!(self.peers[peer].stage, Stage::Joining) => self.bring_up(peer),
+            Step::Busy => self.redial_later(peer),
+            Step::Goodbye => {
+                self.hang_up(line);
+                self.part(peer, "it closed its node", true);
+            }
+            Step::Refuse(reason) => self.lose(peer, &reason.to_string()),
+            Step::Fail(cause) => self.lose(peer, &format!("it could not connect: {cause}")),
+            _ => return Err(error!(PeerFailed, "it spoke out of turn")),
+        }
+        Ok(())
+    }
+
+    fn details(&self, endpoint: Option<Endpoint>) -> Details {
+        Details {
+            identity: self.switchboard.identity(),
+            has_barrier: endpoint.is_none() && barrier::available(),
+            endpoint,
+        }
+    }
+
+    fn open_queues(&mut self, peer: Peer) -> Result<Endpoint> {
+        let queues = self.links.queues.as_mut().ok_or_else(|| error!(Device, "no RDMA adapter is in use"))?;
+        let [a, b, c, ..] = self.switchboard.random();
+        let (index, endpoint) =
+            queues.open(peer, self.peers[peer].id.host, u32::from_le_bytes([a, b, c, 0]))?;
+        self.peers[peer].route = Some(Route::Queued(index));
+        Ok(endpoint)
+    }
+
+    /// Completes our half of the link with what the peer has said of its half.
+    fn join(&mut self, line: Line, peer: Peer, details: Details, files: Vec<OwnedFd>) -> Result<()> {
+        let state = &mut self.peers[peer];
+        state.identity = details.identity;
+        if let (Some(endpoint), Some(Route::Queued(index)), Some(queues)) =
+            (details.endpoint, state.route, &mut self.links.queues)
+        {
+            return queues.connect(index, &endpoint, self.patience);
+        }
+        let mut files = files.into_iter();
+        let ours = self.calls.get_mut(&line).and_then(|call| call.segment.take());
+        let end = if ours.is_some() { End::Creator } else { End::Guest };
+        let (Some(bell), Some(segment), Some(credentials)) = (
+            files.next(),
+            ours.map(OwnedFd::from).or_else(|| files.next()),
+            self.switchboard.credentials(line),
+        ) else {
+            return Err(error!(
+                System,
+                "its shared memory did not arrive; raise the limit on open files with `ulimit -n`"
+            ));
+        };
+        state.identity.user = credentials.user;
+        let neighbour = Neighbour {
+            peer,
+            bell: bell.into(),
+            process: credentials.process,
+            has_barrier: details.has_barrier,
+        };
+        self.attach(segment, end, neighbour)
+    }
+
+    fn attach(&mut self, segment: OwnedFd, end: End, neighbour: Neighbour) -> Result<()> {
+        let peer = neighbour.peer;
+        let link = shared::Link::new(segment, end, neighbour).map_err(Error::system("map shared memory"))?;
+        self.peers[peer].route = Some(Route::Shared(self.links.shared.insert(link)));
+        Ok(())
+    }
+
+    /// Links this node to itself, with no side channel.
+    fn loop_back(&mut self, peer: Peer) -> Result<()> {
+        let identity @ Identity { process, .. } = self.switchboard.identity();
+        self.peers[peer].identity = identity;
+        if let Some(bell) = self.neighbourhood.clone() {
+            let segment = shared::create_segment().map_err(Error::system("create shared memory"))?;
+            let neighbour = Neighbour { peer, bell, process: process as i32, has_barrier: true };
+            self.attach(segment.into(), End::Loop, neighbour)?;
+        } else {
+            let endpoint = self.open_queues(peer)?;
+            if let (Some(Route::Queued(index)), Some(queues)) =
+                (self.peers[peer].route, &mut self.links.queues)
+            {
+                queues.connect(index, &endpoint, self.patience)?;
+            }
+        }
+        self.bring_up(peer);
+        Ok(())
+    }
+
+    fn bring_up(&mut self, peer: Peer) {
+        self.peers[peer].stage = Stage::Up;
+        self.backlogged.push(peer);
+        // A new link is not armed, so whoever sleeps must look again.
+        self.has_chores = true;
+        tracing::debug!("connected to {}", self.describe(peer));
+    }
+
+    fn line_closed(&mut self, line: Line, cause: Option<io::Error>) {
+        let peer = self.calls.get(&line).and_then(|call| call.peer);
+        self.hang_up(line);
+        let Some(peer) = peer else { return };
+        let now = self.now();
+        let kind = cause.as_ref().map_or(io::ErrorKind::ConnectionReset, io::Error::kind);
+        match (&mut self.peers[peer].stage, kind) {
+            // A peer with too many callers hangs up on some.
+            (Stage::Dialling { failing_since }, io::ErrorKind::ConnectionReset) => {
+                if now - *failing_since.get_or_insert(now) < self.patience {
+                    self.redial_later(peer);
+                } else {
+                    self.lose(peer, "it keeps hanging up; it may be out of file descriptors");
+                }
+            }
+            (_, io::ErrorKind::ConnectionRefused) => self.lose(peer, "no process is listening there"),
+            (_, io::ErrorKind::ConnectionReset) => {
+                self.part(peer, "its process died, or exited without closing", false)
+            }
+            (_, kind) => {
+                let cause = cause.map_or_else(|| kind.to_string(), |cause| cause.to_string());
+                self.part(peer, &format!("its host does not answer ({cause})"), false);
+            }
+        }
+    }
+
+    pub(super) fn hang_up_on(&mut self, peer: Peer) {
+        self.peers[peer].line.into_iter().for_each(|line| self.hang_up(line));
+    }
+
+    fn hang_up(&mut self, line: Line) {
+        self.switchboard.hang_up(line);
+        match self.calls.remove(&line).and_then(|call| call.peer) {
+            Some(peer) => self.peers[peer].line = None,
+            None => self.strangers.retain(|&stranger| stranger != line),
+        }
+    }
+}

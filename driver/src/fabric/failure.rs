@@ -1,0 +1,90 @@
+//! How connections end: a peer leaves or fails, or this node closes.
+
+use super::contact::Step;
+use super::links::Route;
+use super::peer::{Loss, Stage};
+use super::{Fabric, Notice, Peer};
+use crate::error::error;
+
+impl Fabric {
+    /// Gives a peer up at once. Nothing of ours is touched on its behalf afterwards.
+    #[cold]
+    pub(crate) fn lose(&mut self, peer: Peer, cause: &str) {
+        let loss = match &self.peers[peer].stage {
+            Stage::Lost(_) => return,
+            Stage::Parting(loss) => loss.clone(),
+            _ => Loss { error: error!(PeerFailed, "{} failed: {cause}", self.peers[peer]), orderly: false },
+        };
+        self.bury(peer, loss);
+    }
+
+    /// The peer's side channel has ended. What it sent before that is still delivered.
+    pub(super) fn part(&mut self, peer: Peer, cause: &str, orderly: bool) {
+        let state = &mut self.peers[peer];
+        let verb = if orderly { "is gone" } else { "failed" };
+        state.stage = Stage::Parting(Loss { error: error!(PeerFailed, "{state} {verb}: {cause}"), orderly });
+        state.clear_route = None;
+        self.parting.push(peer);
+        self.has_chores = true;
+    }
+
+    pub(super) fn finish_partings(&mut self) {
+        for peer in std::mem::take(&mut self.parting) {
+            let Stage::Parting(loss) = &self.peers[peer].stage else { continue };
+            if self.peers[peer].route.is_some_and(|route| self.links.has_unread(route)) {
+                self.parting.push(peer);
+            } else {
+                self.bury(peer, loss.clone());
+            }
+        }
+    }
+
+    fn bury(&mut self, peer: Peer, loss: Loss) {
+        if loss.orderly {
+            tracing::debug!("{}", loss.error)
+        } else {
+            tracing::warn!("{}", loss.error)
+        }
+        self.hang_up_on(peer);
+        let state = &mut self.peers[peer];
+        (state.stage, state.clear_route) = (Stage::Lost(loss), None);
+        state.route.take().into_iter().for_each(|route| self.links.remove(route));
+        self.backlogged.retain(|&listed| listed != peer);
+        self.handle_happenings();
+
+        let state = &mut self.peers[peer];
+        let mut tokens = Vec::new();
+        self.offers.retain(|_, offered| {
+            tokens.extend(offered.token.filter(|_| offered.peer == peer));
+            offered.peer != peer
+        });
+        tokens.extend(std::mem::take(&mut state.backlog).iter().filter_map(|outgoing| outgoing.token));
+        tokens.extend(state.landing.take().into_iter().chain(state.asked_again.drain(..)).map(|it| it.token));
+        self.notices.extend(tokens.into_iter().map(|token| Notice::Done(token, false)));
+        self.tell(Notice::Lost(peer));
+    }
+
+    /// A peer that has yet to get all that it was sent, if there is one.
+    pub(crate) fn unflushed(&mut self) -> Option<Peer> {
+        let mut found = self.offers.iter().next().map(|(_, offered)| offered.peer);
+        for peer in self.peers.all() {
+            let state = &self.peers[peer];
+            let confirmed = match (&state.stage, state.route, &mut self.links.queues) {
+                (Stage::Up, Some(Route::Queued(index)), Some(queues)) => queues.confirm(index),
+                _ => true,
+            };
+            if !confirmed || !state.backlog.is_empty() {
+                found = Some(peer);
+            }
+        }
+        found
+    }
+
+    /// Tells every peer that this node is closing on purpose.
+    pub(crate) fn say_goodbye(&mut self) {
+        for line in self.peers.all().filter_map(|peer| self.peers[peer].line).collect::<Vec<_>>() {
+            // A peer that has gone first needs no goodbye.
+            let _ = self.say(line, Step::Goodbye, &[]);
+        }
+    }
+}

@@ -1,0 +1,243 @@
+//! Links through the adapter: one reliable queue pair for each peer.
+//!
+//! All of them share one completion queue, one pool of send buffers and, where the device has
+//! one, a receive queue. [`credits`] keep a receiver from being overrun, [`sending`] packs frames
+//! into work requests, and [`receiving`] turns completions back into frames.
+
+mod choose;
+mod credits;
+mod packet;
+mod pool;
+mod receiving;
+mod sending;
+
+use std::collections::VecDeque;
+use std::net::Ipv4Addr;
+use std::time::Duration;
+
+use portcullis_topology::Locality;
+use portcullis_verbs::{
+    AnyAdapter, AsyncEvent, Channel, Completion, CompletionQueue, Domain, Endpoint, QueuePair,
+    QueuePairOptions, SendRequest, SharedReceiveQueue,
+};
+use rustc_hash::FxHashMap;
+use slab::Slab;
+
+pub(crate) use self::choose::Rail;
+use self::credits::{Credits, FIRST_WINDOW, WIDEST_WINDOW};
+use self::pool::{Pool, Slot};
+use self::receiving::Reading;
+use self::sending::{Filling, Held};
+use super::Peer;
+use super::links::{Happening, Happenings};
+use super::memory::Registrar;
+use crate::Result;
+
+const SEND_DEPTH: u32 = 128;
+const SHARED_RECEIVE_DEPTH: u32 = 4096;
+const FIRST_COMPLETION_DEPTH: u32 = 1023;
+
+/// Receive buffers that busy peers share, beyond each one's first window.
+const SPARE_RECEIVES: usize = 256;
+
+struct Link {
+    /// Declared first: once it is gone, the adapter touches none of the memory below.
+    queue_pair: QueuePair<AnyAdapter>,
+    peer: Peer,
+    credits: Credits,
+    /// The receives posted on its own queue, if it does not use the shared one.
+    own_receives: Option<VecDeque<Slot>>,
+    /// The packet that frames are being added to.
+    filling: Option<Filling>,
+    /// Requests that wait for the doorbell, or for a slot.
+    unposted: Vec<SendRequest>,
+    /// What each request holds, with its number, oldest first.
+    held: VecDeque<(u64, Held)>,
+    /// Packets posted since the poll numbered `burst_poll`.
+    burst: u32,
+    burst_poll: u64,
+    /// Whether it is listed in [`Queues::deferred`].
+    is_deferred: bool,
+    is_broken: bool,
+}
+
+/// All the links through one adapter.
+pub(super) struct Queues {
+    // The queues come before the pools, so that they are destroyed first.
+    links: Slab<Link>,
+    shared_receives: Option<SharedReceiveQueue<AnyAdapter>>,
+    queue: CompletionQueue<AnyAdapter>,
+    by_number: FxHashMap<u32, usize>,
+    /// Polled completions, of which those in `unhandled` have yet to be looked at.
+    completions: Vec<Completion>,
+    unhandled: std::ops::Range<usize>,
+    reading: Option<Reading>,
+    receives: Pool,
+    sends: Pool,
+    /// Receives in the shared queue that were posted for peers now gone.
+    orphaned_receives: usize,
+    spare_receives: usize,
+    /// Links with something to post at the next flush.
+    deferred: Vec<usize>,
+    flushes: u64,
+    pub registrar: Registrar,
+    pub channel: Channel<AnyAdapter>,
+    pub domain: Domain<AnyAdapter>,
+    pub rail: Rail,
+}
+
+impl Queues {
+    pub(super) fn new(rail: Rail, locality: Option<Locality>) -> Result<Self> {
+        let domain = Domain::new(&rail.device)?;
+        let channel = Channel::new(&rail.device)?;
+        Ok(Self {
+            links: Slab::new(),
+            shared_receives: SharedReceiveQueue::new(&domain, SHARED_RECEIVE_DEPTH)?,
+            queue: CompletionQueue::new(&rail.device, FIRST_COMPLETION_DEPTH, Some(&channel))?,
+            by_number: FxHashMap::default(),
+            completions: vec![Completion::default(); receiving::BATCH],
+            unhandled: 0..0,
+            reading: None,
+            receives: Pool::new(domain.clone(), locality)?,
+            sends: Pool::new(domain.clone(), None)?,
+            orphaned_receives: 0,
+            spare_receives: SPARE_RECEIVES,
+            deferred: Vec::new(),
+            flushes: 0,
+            registrar: Registrar::new(domain.clone()),
+            channel,
+            domain,
+            rail,
+        })
+    }
+
+    /// Makes a link with its first receives posted. It carries nothing until it is [connected](Self::connect).
+    pub(super) fn open(&mut self, peer: Peer, towards: Ipv4Addr, sequence: u32) -> Result<(usize, Endpoint)> {
+        // Once the shared queue could fill up, further peers get queues of their own.
+        let most_posted = (self.links.len() + 1) * usize::from(FIRST_WINDOW) + SPARE_RECEIVES;
+        let shared_receives =
+            self.shared_receives.as_ref().filter(|queue| most_posted <= queue.depth() as usize);
+        let own_receives = shared_receives.is_none().then(VecDeque::new);
+        let options = QueuePairOptions {
+            port: &self.rail.port,
+            towards: Some(towards),
+            send_depth: SEND_DEPTH,
+            receive_depth: WIDEST_WINDOW.into(),
+            shared_receives,
+            sequence,
+        };
+        let queue_pair = QueuePair::new(&self.domain, &mut self.queue, &options)?;
+        self.stock_receives(FIRST_WINDOW)?;
+        let endpoint = *queue_pair.endpoint();
+        let index = self.links.insert(Link {
+            queue_pair,
+            peer,
+            credits: Credits::new(),
+            own_receives,
+            filling: None,
+            unposted: Vec::new(),
+            held: VecDeque::new(),
+            burst: 0,
+            burst_poll: 0,
+            is_deferred: false,
+            is_broken: false,
+        });
+        if let Err(cause) = self.post_receives(index, FIRST_WINDOW) {
+            self.links.remove(index);
+            return Err(cause);
+        }
+        self.by_number.insert(endpoint.number, index);
+        Ok((index, endpoint))
+    }
+
+    pub(super) fn connect(&mut self, index: usize, peer: &Endpoint, patience: Duration) -> Result<()> {
+        Ok(self.links[index].queue_pair.connect(peer, patience)?)
+    }
+
+    /// Destroys a link. What it had in flight ends as failed.
+    pub(super) fn remove(&mut self, index: usize, happenings: &mut Happenings) {
+        if let Some(reading) = self.reading.take_if(|reading| reading.link == index) {
+            self.receives.give_back(reading.slot);
+        }
+        let mut link = self.links.remove(index);
+        let number = link.queue_pair.endpoint().number;
+        self.by_number.remove(&number);
+        self.deferred.retain(|&deferred| deferred != index);
+        // Some providers drop a destroyed queue pair's completions, and others leave them behind
+        // for a successor with the same number. So they are collected both before and after.
+        let _ = link.queue_pair.disconnect();
+        self.collect();
+        drop(link.queue_pair);
+        self.collect();
+        let used = self.forget_completions_of(number);
+
+        self.spare_receives += usize::from(link.credits.window() - FIRST_WINDOW);
+        let freed = match link.own_receives {
+            Some(posted) => posted.into(),
+            None => {
+                self.orphaned_receives += usize::from(link.credits.posted());
+                self.orphaned_receives = self.orphaned_receives.saturating_sub(used.len());
+                used
+            }
+        };
+        freed.into_iter().for_each(|slot| self.receives.give_back(slot));
+        link.filling.into_iter().for_each(|filling| self.sends.give_back(filling.slot));
+        link.held.into_iter().for_each(|(_, held)| held.release(false, &mut self.sends, happenings));
+    }
+
+    /// Asks for the channel to announce the next completion.
+    pub(super) fn arm(&mut self, happenings: &mut Happenings) {
+        if let Err(cause) = self.queue.arm() {
+            self.break_all(&cause.to_string(), happenings);
+        }
+    }
+
+    /// Reads the device's asynchronous events.
+    pub(super) fn attend(&mut self, happenings: &mut Happenings) {
+        while let Some(event) = self.rail.device.next_event() {
+            let name = self.rail.device.description().name.clone();
+            match event {
+                AsyncEvent::DeviceFailed => {
+                    return self.break_all(&format!("our adapter {name} failed or was removed"), happenings);
+                }
+                AsyncEvent::QueueFailed(cause) => {
+                    self.break_all(&format!("our adapter {name} reports: {cause}"), happenings)
+                }
+                AsyncEvent::QueuePairFailed { number, cause } => {
+                    if let Some(&index) = self.by_number.get(&number) {
+                        self.links[index]
+                            .break_off(format!("our adapter {name} reports: {cause}"), happenings);
+                    }
+                }
+                AsyncEvent::PortDown(port) => tracing::warn!("the link of {name}:{port} went down"),
+                AsyncEvent::PortUp(port) => tracing::info!("the link of {name}:{port} came up"),
+                AsyncEvent::Notice(words) => tracing::debug!("{name} reports: {words}"),
+            }
+        }
+    }
+
+    #[cold]
+    fn break_all(&mut self, cause: &str, happenings: &mut Happenings) {
+        self.links.iter_mut().for_each(|(_, link)| link.break_off(cause.to_owned(), happenings));
+    }
+
+    /// Bytes that are pinned for packets and for users' memory.
+    pub(super) fn pinned(&self) -> usize {
+        self.receives.pinned() + self.sends.pinned() + self.registrar.pinned()
+    }
+
+    /// How many packets a link may send now.
+    pub(super) fn credits(&self, index: usize) -> u8 {
+        self.links[index].credits.held()
+    }
+}
+
+impl Link {
+    /// Reports the link as broken, once.
+    #[cold]
+    fn break_off(&mut self, cause: String, happenings: &mut Happenings) {
+        if !std::mem::replace(&mut self.is_broken, true) {
+            happenings.push_back(Happening::Broken(self.peer, cause));
+        }
+    }
+}

@@ -1,0 +1,231 @@
+//! From frames to work requests.
+//!
+//! A lone frame is posted at once, inline if it fits. Frames are held back, packed into one
+//! packet and posted behind one doorbell in three cases: during a pass over incoming frames,
+//! inside a bundle, and once a peer has been sent a [`BURST`] of packets with no poll between.
+
+use portcullis_verbs::{LocalSlice, Operation, RemoteAddress, SendRequest};
+use zerocopy::IntoBytes;
+
+use super::packet::{CREDITS_ONLY, PACKET, PREFIX, Prefix};
+use super::pool::{Pool, Slot};
+use super::{Link, Queues};
+use crate::fabric::links::{Happening, Happenings, Pull};
+use crate::fabric::memory::Pinned;
+
+const BURST: u32 = 12;
+
+/// The most send buffers. Beyond them, frames wait for completions.
+const SEND_BUFFERS: usize = 128;
+
+/// A packet that has spent its credit, and still takes frames.
+pub(super) struct Filling {
+    pub slot: Slot,
+    used: usize,
+}
+
+/// What a request needs until it is done.
+pub(super) enum Held {
+    Packet(Slot),
+    Pull(Pinned, Pull),
+}
+
+impl Held {
+    #[inline]
+    pub(super) fn release(self, succeeded: bool, sends: &mut Pool, happenings: &mut Happenings) {
+        match self {
+            Self::Packet(slot) => sends.give_back(slot),
+            Self::Pull(pinned, pull) => {
+                drop(pinned);
+                happenings.push_back(Happening::Pulled(pull, succeeded));
+            }
+        }
+    }
+}
+
+impl Link {
+    /// The number that the next request will get.
+    #[inline]
+    fn next_number(&self) -> u64 {
+        self.queue_pair.posted() + self.unposted.len() as u64
+    }
+
+    /// Closes the packet being filled, and queues its request.
+    #[inline]
+    fn seal(&mut self, sends: &Pool) {
+        if let Some(Filling { slot, used }) = self.filling.take() {
+            self.held.push_back((self.next_number(), Held::Packet(slot)));
+            let local = LocalSlice { length: used as u32, ..sends.slice(slot) };
+            let inline = used <= self.queue_pair.max_inline();
+            self.unposted.push(SendRequest { inline, ..SendRequest::new(Operation::Send, local) });
+        }
+    }
+
+    /// Posts what waits, as far as the send queue has room.
+    fn post(&mut self, sends: &mut Pool, happenings: &mut Happenings) {
+        self.seal(sends);
+        let count = self.unposted.len().min(self.queue_pair.room());
+        if count == 0 || self.is_broken {
+            return;
+        }
+        let (first, whole) = (self.queue_pair.posted(), count == self.unposted.len());
+        let chain = &mut self.unposted[..count];
+        // Buffers come back only with a completion, unless the post has copied them.
+        let copied = whole && chain.iter().all(|request| request.inline);
+        chain[count - 1].signalled |= !copied;
+        // SAFETY: `held` keeps each request's memory until it is retired, or the queue pair is gone.
+        if let Err(cause) = unsafe { self.queue_pair.post(chain) } {
+            return self.break_off(cause.to_string(), happenings);
+        }
+        self.unposted.drain(..count);
+        while let Some((_, held)) = self.held.pop_back_if(|(number, _)| copied && *number >= first) {
+            held.release(true, sends, happenings);
+        }
+    }
+
+    /// Posts a packet of one frame, with nothing waiting ahead of it.
+    #[inline]
+    fn post_alone(&mut self, Filling { slot, used }: Filling, sends: &mut Pool, happenings: &mut Happenings) {
+        let local = LocalSlice { length: used as u32, ..sends.slice(slot) };
+        let inline = used <= self.queue_pair.max_inline();
+        if inline {
+            sends.give_back(slot);
+        } else {
+            self.held.push_back((self.queue_pair.posted(), Held::Packet(slot)));
+        }
+        let request = SendRequest { inline, signalled: !inline, ..SendRequest::new(Operation::Send, local) };
+        // SAFETY: the post copies the buffer before anyone can take it again, or else `held` keeps it.
+        if let Err(cause) = unsafe { self.queue_pair.post(&mut [request]) } {
+            self.break_off(cause.to_string(), happenings);
+        }
+    }
+}
+
+impl Queues {
+    /// Lets `fill` write a frame in place. `false` means that there is no credit or no buffer.
+    #[inline]
+    pub(in crate::fabric) fn write(
+        &mut self,
+        index: usize,
+        (kind, length): (u8, usize),
+        hold: bool,
+        happenings: &mut Happenings,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> bool {
+        let link = &mut self.links[index];
+        let (mut filling, grant) =
+            match link.filling.take_if(|filling| filling.used + PREFIX + length <= PACKET) {
+                Some(filling) => (filling, 0),
+                None => {
+                    if !link.credits.can_spend() || link.is_broken {
+                        return false;
+                    }
+                    let Some(slot) = self.sends.take().or_else(|| grow_and_take(&mut self.sends)) else {
+                        return false;
+                    };
+                    link.seal(&self.sends);
+                    (Filling { slot, used: 0 }, link.credits.spend())
+                }
+            };
+        // SAFETY: a packet is not posted while it is being filled.
+        let bytes = unsafe { self.sends.bytes(filling.slot) };
+        let (prefix, frame) = bytes[filling.used..][..PREFIX + length].split_at_mut(PREFIX);
+        prefix.copy_from_slice(Prefix { length: length as u16, kind, grant }.as_bytes());
+        fill(frame);
+        filling.used += PREFIX + length;
+
+        link.burst = if link.burst_poll == self.flushes { link.burst.saturating_add(1) } else { 1 };
+        link.burst_poll = self.flushes;
+        if hold
+            || link.burst > BURST
+            || link.is_deferred
+            || !link.unposted.is_empty()
+            || link.queue_pair.room() == 0
+        {
+            link.filling = Some(filling);
+            self.defer(index);
+        } else {
+            link.post_alone(filling, &mut self.sends, happenings);
+        }
+        true
+    }
+
+    /// Starts reading the peer's memory into `pull`'s target, which `pinned` covers.
+    pub(in crate::fabric) fn pull(
+        &mut self,
+        index: usize,
+        source: RemoteAddress,
+        pinned: Pinned,
+        pull: Pull,
+    ) {
+        let (link, longest) = (&mut self.links[index], self.rail.port.max_message.clamp(1, 1 << 30) as usize);
+        let length = pull.target.len();
+        for offset in (0..length).step_by(longest) {
+            let start = std::ptr::with_exposed_provenance(pull.target.address_of(offset));
+            let local = pinned.region().slice(start, (length - offset).min(longest) as u32);
+            let source = RemoteAddress { address: source.address.wrapping_add(offset as u64), ..source };
+            link.unposted.push(SendRequest::new(Operation::Read(source), local).signalled());
+        }
+        link.held.push_back((link.next_number() - 1, Held::Pull(pinned, pull)));
+        self.defer(index);
+    }
+
+    /// Lists a link for the next flush.
+    #[inline]
+    pub(super) fn defer(&mut self, index: usize) {
+        if !std::mem::replace(&mut self.links[index].is_deferred, true) {
+            self.deferred.push(index);
+        }
+    }
+
+    #[inline]
+    pub(in crate::fabric) fn has_deferred(&self) -> bool {
+        !self.deferred.is_empty()
+    }
+
+    /// Posts what was held back, with one doorbell for each peer, and grants the credits that are due.
+    #[inline]
+    pub(in crate::fabric) fn flush(&mut self, happenings: &mut Happenings) {
+        self.flushes += 1;
+        if self.has_deferred() {
+            self.flush_deferred(happenings);
+        }
+    }
+
+    fn flush_deferred(&mut self, happenings: &mut Happenings) {
+        for position in 0..self.deferred.len() {
+            let index = self.deferred[position];
+            let link = &mut self.links[index];
+            if link.credits.should_grant() {
+                link.seal(&self.sends);
+                self.write(index, (CREDITS_ONLY, 0), true, happenings, |_| ());
+            }
+            self.links[index].post(&mut self.sends, happenings);
+        }
+        // A grant that found no buffer is tried again. Requests that found no slot wait for a completion.
+        self.deferred.retain(|&index| {
+            let link = &mut self.links[index];
+            link.is_deferred = link.credits.should_grant() && !link.is_broken;
+            link.is_deferred
+        });
+    }
+
+    /// Whether the peer's adapter has acknowledged all that a link was given. If no completion
+    /// would say so, an empty write asks for one.
+    pub(in crate::fabric) fn confirm(&mut self, index: usize) -> bool {
+        let link = &mut self.links[index];
+        let idle = link.filling.is_none() && link.unposted.is_empty();
+        if idle && !link.queue_pair.last_is_signalled() {
+            let nothing = Operation::Write(RemoteAddress::default());
+            link.unposted.push(SendRequest::new(nothing, LocalSlice::default()).signalled());
+            self.defer(index);
+            return false;
+        }
+        idle && link.queue_pair.retired() == link.queue_pair.posted()
+    }
+}
+
+#[cold]
+fn grow_and_take(sends: &mut Pool) -> Option<Slot> {
+    (sends.len() < SEND_BUFFERS && sends.grow().is_ok()).then(|| sends.take())?
+}

@@ -1,0 +1,178 @@
+//! One peer on this host: a ring each way, a bell, and a way to read its memory.
+//!
+//! A process that goes to sleep says so in the segment, and then looks at its inbox once more.
+//! A writer publishes a frame, and then looks at that flag. One of the two sees the other, given a
+//! fence on each side; [`barrier`] moves the writer's fence to the sleeper.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::fence;
+
+use nix::errno::Errno;
+
+use super::ring::{Corrupt, Reader, Writer};
+use super::segment::{Segment, Side};
+use crate::fabric::{Bell, Peer};
+use crate::{Buffer, barrier};
+
+const WAKE_FOR_FRAMES: u32 = 1;
+const WAKE_FOR_ROOM: u32 = 2;
+
+/// The process at the other end, as the side channel found it.
+pub(in crate::fabric) struct Neighbour {
+    pub peer: Peer,
+    pub bell: Bell,
+    /// Its pid in our namespace, or 0.
+    pub process: i32,
+    /// Whether it takes part in asymmetric barriers.
+    pub has_barrier: bool,
+}
+
+/// Which end of a segment a process holds.
+#[derive(Clone, Copy, PartialEq)]
+pub(in crate::fabric) enum End {
+    Creator,
+    Guest,
+    /// Both: it is talking to itself.
+    Loop,
+}
+
+pub(in crate::fabric) struct Link {
+    segment: Segment,
+    reader: Reader,
+    writer: Writer,
+    we_are_second: bool,
+    they_are_second: bool,
+    needs_fence: bool,
+    /// Whether the latest write found the ring full.
+    blocked: bool,
+    nudged_at: usize,
+    pub(super) neighbour: Neighbour,
+}
+
+impl Link {
+    pub fn new(file: OwnedFd, end: End, neighbour: Neighbour) -> io::Result<Self> {
+        Ok(Self {
+            segment: Segment::map(file)?,
+            reader: Reader::default(),
+            writer: Writer::default(),
+            we_are_second: end == End::Guest,
+            they_are_second: end == End::Creator,
+            needs_fence: !(neighbour.has_barrier && barrier::available()),
+            blocked: false,
+            nudged_at: 0,
+            neighbour,
+        })
+    }
+
+    #[inline]
+    fn ours(&self) -> &Side {
+        self.segment.side(self.we_are_second)
+    }
+
+    #[inline]
+    fn theirs(&self) -> &Side {
+        self.segment.side(self.they_are_second)
+    }
+
+    #[inline]
+    pub fn write(&mut self, kind: u8, length: usize, fill: impl FnOnce(&mut [u8])) -> bool {
+        let written = self.writer.write(&self.segment.side(self.they_are_second).inbox, kind, length, fill);
+        self.blocked = !written;
+        if written {
+            self.wake(WAKE_FOR_FRAMES);
+        }
+        written
+    }
+
+    #[inline]
+    pub fn has_frame(&self) -> bool {
+        self.reader.has_record(&self.ours().inbox)
+    }
+
+    #[inline]
+    pub(super) fn read(&mut self) -> Result<Option<(u8, &[u8])>, Corrupt> {
+        self.reader.read(&self.segment.side(self.we_are_second).inbox)
+    }
+
+    #[inline]
+    pub(super) fn release(&self) {
+        self.reader.release(&self.ours().inbox);
+        self.wake(WAKE_FOR_ROOM);
+    }
+
+    #[inline]
+    fn wake(&self, reason: u32) {
+        if self.needs_fence {
+            fence(SeqCst)
+        } else {
+            barrier::light()
+        }
+        if self.theirs().wake_for.load(Relaxed) & reason != 0 {
+            self.ring_if_asleep();
+        }
+    }
+
+    #[cold]
+    fn ring_if_asleep(&self) {
+        if self.theirs().wake_for.swap(0, SeqCst) != 0 {
+            self.neighbour.bell.ring();
+        }
+    }
+
+    /// Asks the peer to ring our bell when there is something to do.
+    pub(super) fn arm(&self) {
+        let reasons = WAKE_FOR_FRAMES | if self.blocked { WAKE_FOR_ROOM } else { 0 };
+        if self.ours().wake_for.load(Relaxed) != reasons {
+            self.ours().wake_for.store(reasons, SeqCst);
+        }
+    }
+
+    /// Rings the bell, once, of a peer that has left our frames unread. It may be computing, with
+    /// its helper thread yet to notice.
+    pub(super) fn nudge(&mut self) {
+        if let Some(position) =
+            self.writer.unread_until(&self.theirs().inbox).filter(|&at| at != self.nudged_at)
+        {
+            self.nudged_at = position;
+            self.neighbour.bell.ring();
+        }
+    }
+
+    pub fn is_readable_by_peer(&self) -> bool {
+        self.theirs().cannot_pull.load(Relaxed) == 0
+    }
+
+    /// Fills `target` from the peer's memory, and says whether that worked.
+    pub fn pull(&self, address: u64, target: &Buffer) -> bool {
+        let Some(start) = target.contiguous() else { return false };
+        let mut done = 0;
+        while done < target.len() {
+            let span = |base: *mut u8| libc::iovec {
+                iov_base: base.wrapping_add(done).cast(),
+                iov_len: target.len() - done,
+            };
+            let (local, remote) = (span(start), span(std::ptr::without_provenance_mut(address as usize)));
+            // SAFETY: the local range is the buffer's. The kernel checks the remote one.
+            match unsafe { libc::process_vm_readv(self.neighbour.process, &local, 1, &remote, 1, 0) } {
+                count @ 1.. => done += count as usize,
+                _ => {
+                    // Short of a bad address, it will fail again: ptrace rules or a container forbid it.
+                    self.ours().cannot_pull.store((Errno::last() != Errno::EFAULT).into(), Relaxed);
+                    return false;
+                }
+            }
+        }
+        // A peer that closed meanwhile may have freed what we read.
+        fence(SeqCst);
+        self.theirs().closed.load(Relaxed) == 0
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        self.ours().closed.store(1, Relaxed);
+        fence(SeqCst);
+    }
+}

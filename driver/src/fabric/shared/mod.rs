@@ -1,0 +1,107 @@
+//! Links to the peers on this host, through shared memory.
+
+mod link;
+mod ring;
+mod segment;
+
+use std::fs::File;
+use std::io;
+use std::ops::{Index, IndexMut};
+use std::sync::atomic::{Ordering::SeqCst, fence};
+
+pub(super) use self::link::{End, Link, Neighbour};
+use super::links::{Frame, Happening, Happenings};
+
+/// Creates the memory for one [`Link`].
+pub(super) fn create_segment() -> io::Result<File> {
+    segment::Segment::create()
+}
+
+/// All the shared-memory links, polled in turn.
+#[derive(Default)]
+pub(super) struct SharedLinks {
+    links: Vec<Option<Link>>,
+    /// The link that is polled first.
+    turn: usize,
+    /// Whether that link's latest frame is still being read.
+    reading: bool,
+}
+
+impl SharedLinks {
+    pub(super) fn insert(&mut self, link: Link) -> usize {
+        let index = self.links.iter().position(Option::is_none).unwrap_or(self.links.len());
+        self.links.resize_with(self.links.len().max(index + 1), || None);
+        self.links[index] = Some(link);
+        index
+    }
+
+    pub(super) fn remove(&mut self, index: usize) {
+        self.release();
+        self.links[index] = None;
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.links.iter().all(Option::is_none)
+    }
+
+    /// The next frame of any link. It stays valid until the next call that takes `&mut self`, writes aside.
+    #[inline]
+    pub(super) fn read(&mut self, happenings: &mut Happenings) -> Option<Frame> {
+        for _ in 0..self.links.len() {
+            if let Some(Some(link)) = self.links.get_mut(self.turn) {
+                let peer = link.neighbour.peer;
+                match link.read() {
+                    Ok(Some((kind, bytes))) => {
+                        self.reading = true;
+                        return Some(Frame { peer, kind, bytes });
+                    }
+                    Ok(None) => {}
+                    Err(_) => {
+                        happenings.push_back(Happening::Broken(peer, "its shared memory is corrupt".into()))
+                    }
+                }
+            }
+            self.pass_turn();
+        }
+        None
+    }
+
+    /// Gives the latest frame back to its writer.
+    #[inline]
+    pub(super) fn release(&mut self) {
+        if std::mem::take(&mut self.reading) {
+            self[self.turn].release();
+        }
+    }
+
+    /// Lets the next link go first, so that a busy one starves nobody. No frame may be held.
+    #[inline]
+    pub(super) fn pass_turn(&mut self) {
+        self.turn = if self.turn + 1 < self.links.len() { self.turn + 1 } else { 0 };
+    }
+
+    pub(super) fn arm(&self) {
+        self.links.iter().flatten().for_each(Link::arm);
+        fence(SeqCst);
+    }
+
+    pub(super) fn nudge(&mut self) {
+        self.links.iter_mut().flatten().for_each(Link::nudge);
+    }
+}
+
+impl Index<usize> for SharedLinks {
+    type Output = Link;
+
+    #[inline]
+    fn index(&self, index: usize) -> &Link {
+        self.links[index].as_ref().expect("a route leads to a link")
+    }
+}
+
+impl IndexMut<usize> for SharedLinks {
+    #[inline]
+    fn index_mut(&mut self, index: usize) -> &mut Link {
+        self.links[index].as_mut().expect("a route leads to a link")
+    }
+}

@@ -1,0 +1,64 @@
+//! The memory that two processes of a host share. It has no name, so it leaves nothing behind.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::AtomicU32;
+
+use memmap2::{MmapOptions, MmapRaw};
+use nix::fcntl::{FallocateFlags, FcntlArg, SealFlag, fallocate, fcntl};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+
+use super::ring::Ring;
+
+/// What belongs to one of the two processes. All zeroes is its first state.
+#[repr(C)]
+pub(super) struct Side {
+    /// The frames that it reads.
+    pub inbox: Ring,
+    /// What its bell should be rung for. Whoever rings it clears this.
+    pub wake_for: AtomicU32,
+    /// Not zero once it has withdrawn all that it offered.
+    pub closed: AtomicU32,
+    /// Not zero once it has found that it may not read the other's memory.
+    pub cannot_pull: AtomicU32,
+}
+
+const SIZE: usize = size_of::<[Side; 2]>();
+
+pub(super) struct Segment {
+    mapping: MmapRaw,
+}
+
+impl Segment {
+    /// Creates the file. Its pages are taken now, so that a lack of memory is an error, not a signal.
+    pub(super) fn create() -> io::Result<File> {
+        let file = memfd_create(c"portcullis", MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?;
+        while let Err(cause) = fallocate(&file, FallocateFlags::empty(), 0, SIZE as i64) {
+            if cause != nix::Error::EINTR {
+                return Err(cause.into());
+            }
+        }
+        fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK))?;
+        Ok(file.into())
+    }
+
+    /// Maps a file, if it is large enough and can never shrink.
+    pub(super) fn map(file: OwnedFd) -> io::Result<Self> {
+        let file = File::from(file);
+        let seals = SealFlag::from_bits_truncate(fcntl(&file, FcntlArg::F_GET_SEALS)?);
+        if !seals.contains(SealFlag::F_SEAL_SHRINK) || file.metadata()?.len() != SIZE as u64 {
+            return Err(io::Error::new(
+                io::ErrorKind::InvalidData,
+                "the peer's shared memory has the wrong shape",
+            ));
+        }
+        Ok(Self { mapping: MmapOptions::new().len(SIZE).populate().map_raw(&file)? })
+    }
+
+    #[inline]
+    pub(super) fn side(&self, second: bool) -> &Side {
+        // SAFETY: the mapping is page-aligned and holds two sides, which are made of atomics alone.
+        unsafe { &*self.mapping.as_ptr().cast::<Side>().add(second.into()) }
+    }
+}

@@ -1,0 +1,176 @@
+//! How targets and initiators are named, and the map from ranks to processes.
+
+use std::fmt;
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+
+use super::state::Portals;
+use crate::error::error;
+use crate::fabric::Peer;
+use crate::{Error, ProcessId, Result};
+
+/// A place in a job or in a map, from 0.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Rank(pub u32);
+
+impl fmt::Display for Rank {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(formatter)
+    }
+}
+
+/// The other end of an operation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Address {
+    /// On a logical interface.
+    Rank(Rank),
+    /// On a physical interface.
+    Process(ProcessId),
+}
+
+impl Address {
+    /// What match entries compare.
+    #[inline]
+    pub(super) fn to_bits(self) -> u64 {
+        match self {
+            Self::Rank(rank) => rank.0.into(),
+            Self::Process(id) => id.to_bits(),
+        }
+    }
+}
+
+impl From<Rank> for Address {
+    #[inline]
+    fn from(rank: Rank) -> Self {
+        Self::Rank(rank)
+    }
+}
+
+impl From<ProcessId> for Address {
+    #[inline]
+    fn from(id: ProcessId) -> Self {
+        Self::Process(id)
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Rank(rank) => write!(formatter, "rank {rank}"),
+            Self::Process(id) => id.fmt(formatter),
+        }
+    }
+}
+
+/// The initiators that a match entry takes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Source {
+    /// All of them.
+    #[default]
+    Any,
+    /// One rank, on a logical interface.
+    Rank(Rank),
+    /// One process, on a physical interface.
+    Process(ProcessId),
+    /// Every process of a host, on a physical interface.
+    Host(Ipv4Addr),
+    /// The process with this port on any host, on a physical interface.
+    Port(u16),
+}
+
+impl From<Rank> for Source {
+    #[inline]
+    fn from(rank: Rank) -> Self {
+        Self::Rank(rank)
+    }
+}
+
+impl From<ProcessId> for Source {
+    fn from(id: ProcessId) -> Self {
+        Self::Process(id)
+    }
+}
+
+impl From<Address> for Source {
+    fn from(address: Address) -> Self {
+        match address {
+            Address::Rank(rank) => Self::Rank(rank),
+            Address::Process(id) => Self::Process(id),
+        }
+    }
+}
+
+impl Source {
+    /// The bits that an [`Address::to_bits`] must have, and which of them count.
+    #[inline]
+    pub(super) fn to_pattern(self, logical: bool) -> Result<(u64, u64)> {
+        const HOST: u64 = u64::MAX << 32;
+        Ok(match (self, logical) {
+            (Self::Any, _) => (0, 0),
+            (Self::Rank(rank), true) => (rank.0.into(), u64::MAX),
+            (Self::Process(id), false) => (id.to_bits(), u64::MAX),
+            (Self::Host(host), false) => (ProcessId { host, port: 0 }.to_bits(), HOST),
+            (Self::Port(port), false) => (port.into(), !HOST),
+            _ => return Err(wrong_addressing(logical)),
+        })
+    }
+}
+
+#[cold]
+fn wrong_addressing(logical: bool) -> Error {
+    let (kind, wanted) = if logical { ("logical", "ranks") } else { ("physical", "process ids") };
+    error!(InvalidArgument, "a {kind} interface names its peers by {wanted}")
+}
+
+/// The processes of a logical interface.
+#[derive(Default)]
+pub(super) struct Map {
+    pub ids: Arc<[ProcessId]>,
+    /// One more than each rank's [`Peer`], or 0 until it is first named.
+    peers: Vec<u32>,
+    /// This process's rank, if it has one.
+    pub own: Option<Rank>,
+}
+
+impl Portals<'_> {
+    pub(crate) fn set_map(&mut self, ids: Arc<[ProcessId]>) -> Result<()> {
+        if !self.state.kind.is_logical() {
+            return Err(wrong_addressing(false));
+        }
+        if ids.is_empty() || ids.len() >= u32::MAX as usize {
+            return Err(error!(InvalidArgument, "a map holds from 1 to 2^32 - 2 ranks, not {}", ids.len()));
+        }
+        let us = self.fabric.id();
+        let own = ids.iter().position(|&id| id == us).map(|rank| Rank(rank as u32));
+        self.state.map = Map { peers: vec![0; ids.len()], ids, own };
+        Ok(())
+    }
+
+    /// The peer that `address` names.
+    #[inline]
+    pub(crate) fn resolve(&mut self, address: Address) -> Result<Peer> {
+        match address {
+            Address::Rank(rank) => match self.state.map.peers.get(rank.0 as usize) {
+                Some(&known @ 1..) => Ok(Peer(known - 1)),
+                _ => self.resolve_new(rank),
+            },
+            Address::Process(_) if self.state.kind.is_logical() => Err(wrong_addressing(true)),
+            Address::Process(id) => Ok(self.fabric.peer(id)),
+        }
+    }
+
+    #[cold]
+    fn resolve_new(&mut self, rank: Rank) -> Result<Peer> {
+        let map = &mut self.state.map;
+        let id = *map.ids.get(rank.0 as usize).ok_or_else(|| match map.ids.len() {
+            _ if !self.state.kind.is_logical() => wrong_addressing(false),
+            0 => error!(InvalidArgument, "rank {rank} is unknown: the interface has no map yet"),
+            size => error!(InvalidArgument, "rank {rank} is unknown: the ranks are 0 to {}", size - 1),
+        })?;
+        let peer = self.fabric.peer(id);
+        self.fabric.set_rank(peer, rank.0);
+        map.peers[rank.0 as usize] = peer.0 + 1;
+        Ok(peer)
+    }
+}

@@ -1,0 +1,165 @@
+//! Counters, and the order in which their triggers come due.
+
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, VecDeque};
+
+use super::limits::check_room;
+use super::state::{Portals, State};
+use super::table::Id;
+use super::{Counter, Event};
+use crate::Result;
+
+/// A counter's value.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Count {
+    /// Operations, or bytes, that succeeded.
+    pub success: u64,
+    /// Operations that failed.
+    pub failure: u64,
+}
+
+impl Count {
+    /// So many successes, and no failure.
+    #[inline]
+    pub const fn successes(success: u64) -> Self {
+        Self { success, failure: 0 }
+    }
+
+    /// What a trigger's threshold is compared with.
+    #[inline]
+    fn total(self) -> u64 {
+        self.success.wrapping_add(self.failure)
+    }
+
+    /// Whether a wait for `threshold` is over. A failure ends it, for the count may never get there.
+    #[inline]
+    pub(crate) fn ends_wait_for(self, threshold: u64) -> bool {
+        self.success >= threshold || self.failure != 0
+    }
+}
+
+/// A trigger's threshold, its place among equals, and the trigger.
+type Waiting = (u64, u64, Id);
+
+#[derive(Default)]
+pub(super) struct CounterState {
+    count: Count,
+    /// Triggers nearly always come in ascending order, and then cost the same however many wait.
+    ascending: VecDeque<Waiting>,
+    stragglers: BinaryHeap<Reverse<Waiting>>,
+    arrivals: u64,
+}
+
+impl CounterState {
+    #[inline]
+    pub(super) fn add_trigger(&mut self, threshold: u64, trigger: Id, due: &mut VecDeque<Id>) {
+        if threshold <= self.count.total() {
+            return due.push_back(trigger);
+        }
+        self.arrivals += 1;
+        let waiting = (threshold, self.arrivals, trigger);
+        if self.ascending.back().is_none_or(|last| last.0 <= threshold) {
+            self.ascending.push_back(waiting);
+        } else {
+            self.stragglers.push(Reverse(waiting));
+        }
+    }
+
+    pub(super) fn take_triggers(&mut self) -> Vec<Id> {
+        let stragglers = self.stragglers.drain().map(|Reverse(waiting)| waiting);
+        self.ascending.drain(..).chain(stragglers).map(|(.., trigger)| trigger).collect()
+    }
+
+    #[inline]
+    fn set(&mut self, count: Count, due: &mut VecDeque<Id>) {
+        self.count = count;
+        if !self.ascending.is_empty() {
+            self.release(due);
+        }
+    }
+
+    /// A straggler lies below the last of the ascending ones, so none outlasts them.
+    fn release(&mut self, due: &mut VecDeque<Id>) {
+        while let Some(&first) = self.ascending.front() {
+            let next = self.stragglers.peek().map_or(first, |&Reverse(straggler)| straggler.min(first));
+            if next.0 > self.count.total() {
+                return;
+            }
+            if next == first {
+                self.ascending.pop_front();
+            } else {
+                self.stragglers.pop();
+            }
+            due.push_back(next.2);
+        }
+    }
+}
+
+impl State {
+    #[inline]
+    fn change_count(&mut self, counter: Counter, change: impl FnOnce(Count) -> Count) -> Option<()> {
+        let counter = self.counters.get_mut(counter.0)?;
+        counter.set(change(counter.count), &mut self.due);
+        self.is_dirty = true;
+        Some(())
+    }
+
+    /// `None` means that the counter has been freed.
+    #[inline]
+    pub(super) fn add_count(&mut self, counter: Counter, more: Count) -> Option<()> {
+        self.change_count(counter, |count| Count {
+            success: count.success.wrapping_add(more.success),
+            failure: count.failure.wrapping_add(more.failure),
+        })
+    }
+
+    /// `None` means that the counter has been freed.
+    pub(super) fn set_count(&mut self, counter: Counter, count: Count) -> Option<()> {
+        self.change_count(counter, |_| count)
+    }
+
+    /// Counts an event, or its bytes, unless the counter has been freed.
+    #[inline]
+    pub(super) fn count_event(&mut self, counter: Counter, event: &Event, bytes: bool) {
+        let more = match event.failure {
+            None => Count::successes(if bytes { event.length as u64 } else { 1 }),
+            Some(_) => Count { success: 0, failure: 1 },
+        };
+        self.add_count(counter, more);
+    }
+
+    #[inline]
+    pub(super) fn check_counter(&self, counter: Option<Counter>) -> Result<()> {
+        counter
+            .filter(|counter| self.counters.get(counter.0).is_none())
+            .map_or(Ok(()), |counter| Err(counter.stale()))
+    }
+}
+
+impl Portals<'_> {
+    pub(crate) fn create_counter(&mut self) -> Result<Counter> {
+        check_room(self.state.counters.len(), self.state.limits.counters, "counters")?;
+        Ok(Counter(self.state.counters.insert(CounterState::default())))
+    }
+
+    pub(crate) fn free_counter(&mut self, counter: Counter) -> Result<()> {
+        self.cancel_triggers(counter)?;
+        self.state.counters.remove(counter.0);
+        self.state.is_dirty = true;
+        Ok(())
+    }
+
+    #[inline]
+    pub(crate) fn count(&self, counter: Counter) -> Result<Count> {
+        self.state.counters.get(counter.0).map(|state| state.count).ok_or_else(|| counter.stale())
+    }
+
+    #[inline]
+    pub(crate) fn increment(&mut self, counter: Counter, more: Count) -> Result<()> {
+        self.state.add_count(counter, more).map(|()| self.fire()).ok_or_else(|| counter.stale())
+    }
+
+    pub(crate) fn set_count(&mut self, counter: Counter, count: Count) -> Result<()> {
+        self.state.set_count(counter, count).map(|()| self.fire()).ok_or_else(|| counter.stale())
+    }
+}

@@ -1,0 +1,250 @@
+//! A node's state machine: its fabric, its interfaces, and the services on top of them.
+//!
+//! The layers above Portals must move while the application does not, so each is a [`Service`]:
+//! a state machine with an interface of its own, which the engine runs after every change there.
+
+use std::any::Any;
+use std::task::Waker;
+use std::time::Duration;
+
+use super::state::{Agenda, Portals, State};
+use super::wire::{self, Message};
+use super::{InterfaceKind, Limits};
+use crate::fabric::{Buffer, Fabric, Notice, Peer};
+use crate::progress::Machine;
+use crate::{Error, ProcessId};
+
+/// The first slots are those of the public interfaces, one for each [`InterfaceKind`].
+const PUBLIC: usize = 4;
+const SERVICES: usize = 4;
+
+/// The most notices in one pass, after which the caller gets to look at what it waits for.
+const PASS: usize = 64;
+
+/// A protocol above Portals.
+pub(crate) trait Service: Any + Send {
+    /// Runs after its interface has had an event or a count, or its alarm has come.
+    fn advance(&mut self, portals: &mut Portals<'_>);
+
+    /// Runs after a peer is lost, and what was in flight to it has failed. It may run again for the same peer.
+    fn peer_lost(&mut self, portals: &mut Portals<'_>, id: ProcessId, cause: &Error);
+}
+
+/// Where a service lives. It is the same on every node, and below [`SERVICES`].
+pub(crate) trait Resident: Service {
+    const PLACE: usize;
+}
+
+pub(crate) struct Engine {
+    pub(crate) fabric: Fabric,
+    pub(super) states: [Option<Box<State>>; PUBLIC + SERVICES],
+    services: [Option<Box<dyn Service>>; SERVICES],
+    pub(super) agenda: Agenda,
+    /// Passes that did something, and the news of interfaces now closed.
+    pub(super) news: u64,
+}
+
+impl Engine {
+    pub(crate) fn new(fabric: Fabric) -> Self {
+        Self {
+            fabric,
+            states: Default::default(),
+            services: Default::default(),
+            agenda: Agenda::default(),
+            news: 0,
+        }
+    }
+
+    #[inline]
+    fn try_portals(&mut self, slot: usize) -> Option<Portals<'_>> {
+        Some(Portals {
+            state: self.states.get_mut(slot)?.as_mut()?,
+            fabric: &mut self.fabric,
+            agenda: &mut self.agenda,
+        })
+    }
+
+    #[inline]
+    pub(super) fn portals(&mut self, kind: InterfaceKind) -> Portals<'_> {
+        self.try_portals(kind as usize).expect("a handle keeps its interface open")
+    }
+
+    /// Opens a matching, logical interface for the service that `make` returns. Until then, what
+    /// peers send to it is dropped.
+    pub(crate) fn install<S: Resident>(
+        &mut self,
+        limits: Limits,
+        make: impl FnOnce(&mut Portals<'_>) -> crate::Result<S>,
+    ) -> crate::Result<()> {
+        let mut state =
+            Box::new(State::new((PUBLIC + S::PLACE) as u8, InterfaceKind::MatchingLogical, limits));
+        let service =
+            make(&mut Portals { state: &mut state, fabric: &mut self.fabric, agenda: &mut self.agenda })?;
+        self.states[PUBLIC + S::PLACE] = Some(state);
+        self.services[S::PLACE] = Some(Box::new(service));
+        self.serve(|_: &mut S, _| ());
+        Ok(())
+    }
+
+    /// Lets `call` use an installed service and its interface, and then runs the service if that changed anything.
+    #[inline]
+    pub(crate) fn serve<S: Resident, T>(&mut self, call: impl FnOnce(&mut S, &mut Portals<'_>) -> T) -> T {
+        let (service, mut portals) = self.resident(S::PLACE).expect("the service is installed");
+        let service = (service as &mut dyn Any).downcast_mut().expect("each service has a place of its own");
+        let value = call(service, &mut portals);
+        run(service, &mut portals);
+        value
+    }
+
+    #[inline]
+    fn resident(&mut self, place: usize) -> Option<(&mut dyn Service, Portals<'_>)> {
+        let state = self.states[PUBLIC + place].as_mut()?;
+        Some((
+            &mut **self.services[place].as_mut()?,
+            Portals { state, fabric: &mut self.fabric, agenda: &mut self.agenda },
+        ))
+    }
+
+    #[inline]
+    fn run_services(&mut self) {
+        for place in 0..SERVICES {
+            if let Some((service, mut portals)) = self.resident(place) {
+                run(service, &mut portals);
+            }
+        }
+    }
+
+    /// Handles `first`, and what else has come.
+    fn pass(&mut self, first: Notice) {
+        let (mut notice, mut handled) = (Some(first), 0);
+        while let Some(current) = notice {
+            self.dispatch(current);
+            handled += 1;
+            notice = if handled < PASS { self.fabric.next() } else { None };
+        }
+        if handled == PASS {
+            self.fabric.rotate();
+        }
+        self.run_services();
+    }
+
+    #[inline]
+    fn dispatch(&mut self, notice: Notice) {
+        match notice {
+            Notice::Arrived { peer, header, length } => {
+                let message = Message::from(header);
+                match self.try_portals(message.slot.into()).filter(|portals| portals.state.users > 0) {
+                    Some(mut portals) => portals.receive(peer, &message, length),
+                    None => self.turn_away(peer, &message),
+                }
+            }
+            Notice::Done(token, succeeded) => {
+                if let Some((slot, id)) = wire::split_token(token)
+                    && let Some(mut portals) = self.try_portals(slot)
+                {
+                    portals.end_transit(id, succeeded);
+                }
+            }
+            Notice::Lost(peer) => self.mourn(peer),
+        }
+    }
+
+    /// A message has come for an interface that is not open.
+    #[cold]
+    fn turn_away(&mut self, peer: Peer, message: &Message) {
+        tracing::debug!("dropped a message from {}: its interface is not open here", self.fabric.id_of(peer));
+        if self.fabric.payload().is_none() {
+            self.fabric.land(Buffer::empty(), wire::NO_TOKEN);
+        }
+        if let Some(refusal) = message.refusal() {
+            super::responses::send_bytes(&mut self.fabric, peer, &refusal, &[]);
+        }
+    }
+
+    #[cold]
+    fn mourn(&mut self, peer: Peer) {
+        for slot in 0..self.states.len() {
+            self.try_portals(slot).into_iter().for_each(|mut portals| portals.fail_awaited(peer));
+        }
+        // What the peer said last is handled before its loss.
+        self.run_services();
+        let (id, Some(cause)) = (self.fabric.id_of(peer), self.fabric.failure(peer)) else { return };
+        for place in 0..SERVICES {
+            self.resident(place)
+                .into_iter()
+                .for_each(|(service, mut portals)| service.peer_lost(&mut portals, id, &cause));
+        }
+    }
+}
+
+#[inline]
+fn run<S: Service + ?Sized>(service: &mut S, portals: &mut Portals<'_>) {
+    while portals.state.is_dirty {
+        portals.state.is_dirty = false;
+        portals.state.news += 1;
+        service.advance(portals);
+    }
+}
+
+impl Machine for Engine {
+    #[inline]
+    fn progress(&mut self) -> bool {
+        let mut worked = self.fabric.do_chores();
+        if let Some(notice) = self.fabric.next() {
+            self.pass(notice);
+            worked = true;
+        }
+        self.fabric.flush();
+        self.news += u64::from(worked);
+        worked
+    }
+
+    fn attend(&mut self) {
+        self.fabric.attend();
+        let now = self.fabric.now();
+        for state in self.states.iter_mut().flatten() {
+            state.is_dirty |= state.alarm.take_if(|alarm| *alarm <= now).is_some();
+        }
+        self.run_services();
+    }
+
+    fn deadline(&self) -> Option<Duration> {
+        self.states.iter().flatten().filter_map(|state| state.alarm).chain(self.fabric.deadline()).min()
+    }
+
+    fn arm(&mut self) -> bool {
+        self.fabric.arm();
+        self.fabric.needs_barrier()
+    }
+
+    fn nudge(&mut self) {
+        self.fabric.nudge();
+    }
+
+    #[inline]
+    fn has_chores(&self) -> bool {
+        self.agenda.is_changed || self.fabric.has_chores()
+    }
+
+    fn news(&mut self) -> u64 {
+        let mut news = self.news + u64::from(self.agenda.aborted.is_some());
+        for (slot, state) in self.states.iter_mut().enumerate() {
+            let Some(state) = state else { continue };
+            if slot < PUBLIC {
+                state.news += u64::from(std::mem::take(&mut state.is_dirty));
+            }
+            news += state.news;
+        }
+        news
+    }
+
+    fn take_wakers(&mut self) -> Vec<Waker> {
+        self.agenda.is_changed = false;
+        std::mem::take(&mut self.agenda.wakers)
+    }
+
+    #[inline]
+    fn aborted(&self) -> Option<Error> {
+        self.agenda.aborted.clone()
+    }
+}

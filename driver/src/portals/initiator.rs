@@ -1,0 +1,214 @@
+//! Starting puts, gets and atomics.
+//!
+//! A small operation is written straight into the link, and leaves no state behind unless it wants
+//! a response. Anything else becomes a [`Transit`], which ends when the fabric is done with it.
+
+use super::descriptor::Reporting;
+use super::limits::check_size;
+use super::state::Portals;
+use super::table::Id;
+use super::target::Visit;
+use super::transfer::{Request, operand_size};
+use super::wire::{self, Message, kind};
+use super::{
+    Ack, Address, Datatype, DescriptorHandle, DescriptorOptions, Event, EventKind, Operation, Portal,
+    Transfer,
+};
+use crate::error::error;
+use crate::fabric::{Handling, Peer, Token};
+use crate::{Buffer, Result};
+
+/// An operation whose response has yet to come.
+pub(super) struct Awaited {
+    pub peer: Peer,
+    pub target: Address,
+    pub portal: Portal,
+    pub context: u64,
+    pub requested: usize,
+    pub wanted: Wanted,
+}
+
+pub(super) enum Wanted {
+    Ack(Ack, Reporting),
+    /// Data, for this descriptor and offset. The operation is one of the descriptor's users.
+    Reply(DescriptorHandle, usize),
+}
+
+/// A payload that the fabric is moving, and what to do when it has.
+pub(super) enum Transit {
+    /// Out of, or into, one of our descriptors, whose user it is. The event is then reported.
+    Own(Peer, DescriptorHandle, Event),
+    /// Into or out of an entry. An atomic's payload lands in a buffer of its own first.
+    Visiting(Visit, Option<Buffer>),
+}
+
+impl Transit {
+    pub(super) fn peer(&self) -> Peer {
+        match self {
+            Self::Own(peer, ..) => *peer,
+            Self::Visiting(visit, _) => visit.peer,
+        }
+    }
+}
+
+/// Refuses arithmetic that Portals does not define. The target checks it too.
+#[inline]
+pub(super) fn check_arithmetic(
+    operation: Operation,
+    datatype: Datatype,
+    length: usize,
+    fetches: bool,
+) -> Result<()> {
+    let problem = if !operation.accepts(datatype) {
+        "it is not defined for that type"
+    } else if operation.is_swap() && !fetches {
+        "a swap must fetch"
+    } else if !length.is_multiple_of(datatype.size()) {
+        "that is not a whole number of elements"
+    } else if operation.takes_operand() && length > datatype.size() {
+        "it takes one element"
+    } else {
+        return Ok(());
+    };
+    Err(error!(InvalidArgument, "cannot do {operation:?} on {length} bytes of {datatype:?}: {problem}"))
+}
+
+impl Portals<'_> {
+    /// Starts an operation, and returns the peer that it goes to.
+    #[inline(always)]
+    pub(crate) fn issue(&mut self, transfer: &Transfer, request: Request<'_>) -> Result<Peer> {
+        self.start(transfer, request).inspect(|_| self.fire())
+    }
+
+    #[inline(always)]
+    pub(super) fn check(&mut self, transfer: &Transfer, request: Request<'_>) -> Result<Peer> {
+        let (limits, length) = (&self.state.limits, transfer.length);
+        self.state.descriptor(transfer.descriptor, transfer.local_offset, length)?;
+        match request {
+            Request::Put | Request::Get => check_size(length, limits.message_size, "message_size")?,
+            Request::Atomic(operation, datatype) => {
+                check_size(length, limits.atomic_size, "atomic_size")?;
+                check_arithmetic(operation, datatype, length, false)?;
+            }
+            Request::Fetch(fetch) => {
+                check_size(length, limits.fetch_size, "fetch_size")?;
+                check_arithmetic(fetch.operation, fetch.datatype, length, true)?;
+                self.state.descriptor(fetch.into, fetch.into_offset, length)?;
+            }
+        }
+        self.resolve(transfer.target)
+    }
+
+    /// As [`Self::issue`], but leaves the triggers that it brings due to the caller.
+    #[inline(always)]
+    pub(super) fn start(&mut self, transfer: &Transfer, request: Request<'_>) -> Result<Peer> {
+        let peer = self.check(transfer, request)?;
+        let mut message = Message {
+            slot: self.state.slot,
+            portal: transfer.portal.0,
+            rank: self.state.map.own.map_or(u32::MAX, |rank| rank.0),
+            match_bits: transfer.match_bits,
+            data: transfer.header_data,
+            offset: transfer.remote_offset as u64,
+            ..Message::default()
+        };
+        let (mut operand, mut reply_to): (&[u8], _) = (&[], None);
+        match request {
+            Request::Put => message.kind = kind::PUT,
+            Request::Get => {
+                (message.kind, message.data) = (kind::GET, transfer.length as u64);
+                reply_to = Some((transfer.descriptor, transfer.local_offset));
+            }
+            Request::Atomic(operation, datatype) => {
+                (message.kind, message.operation, message.datatype) =
+                    (kind::ATOMIC, operation as u8, datatype as u8);
+            }
+            Request::Fetch(fetch) => {
+                (message.kind, message.operation, message.datatype) =
+                    (kind::FETCH, fetch.operation as u8, fetch.datatype as u8);
+                operand = &fetch.operand[..operand_size(fetch.operation, fetch.datatype)];
+                reply_to = Some((fetch.into, fetch.into_offset));
+            }
+        }
+        if reply_to.is_some() || transfer.ack != Ack::None {
+            message.ticket = self.await_response(peer, transfer, reply_to).map_or(0, Id::get);
+        }
+        if let Request::Get = request {
+            super::responses::send_bytes(self.fabric, peer, &message, &[]);
+            return Ok(peer);
+        }
+
+        let bound = &self.state.descriptors[transfer.descriptor.0];
+        let sent =
+            self.fabric.try_send(peer, &message.header(), operand.len() + transfer.length, |payload| {
+                let (front, back) = payload.split_at_mut(operand.len());
+                front.copy_from_slice(operand);
+                bound.buffer.copy_out(transfer.local_offset, back);
+            });
+        if sent {
+            self.state.report(bound.reporting, send_event(transfer));
+        } else {
+            self.send_later(peer, message, transfer, operand);
+        }
+        Ok(peer)
+    }
+
+    /// Returns the ticket for the response, unless nobody would hear of it.
+    fn await_response(
+        &mut self,
+        peer: Peer,
+        transfer: &Transfer,
+        reply_to: Option<(DescriptorHandle, usize)>,
+    ) -> Option<Id> {
+        let wanted = match reply_to {
+            Some((descriptor, offset)) => {
+                self.state.descriptors[descriptor.0].users += 1;
+                Wanted::Reply(descriptor, offset)
+            }
+            None => {
+                let mut reporting = self.state.descriptors[transfer.descriptor.0].reporting;
+                reporting.events = reporting.events.filter(|_| transfer.ack == Ack::Full);
+                reporting.counter =
+                    reporting.counter.filter(|_| reporting.options.contains(DescriptorOptions::COUNT_ACKS));
+                if reporting.events.is_none() && reporting.counter.is_none() {
+                    return None;
+                }
+                Wanted::Ack(transfer.ack, reporting)
+            }
+        };
+        let &Transfer { target, portal, context, length: requested, .. } = transfer;
+        Some(self.state.awaited.insert(Awaited { peer, target, portal, context, requested, wanted }))
+    }
+
+    #[inline(never)]
+    fn send_later(&mut self, peer: Peer, message: Message, transfer: &Transfer, operand: &[u8]) {
+        let (bound, limits) = (&mut self.state.descriptors[transfer.descriptor.0], &self.state.limits);
+        let mut payload = bound.buffer.part(transfer.local_offset, transfer.length);
+        let volatile = bound.reporting.options.contains(DescriptorOptions::VOLATILE)
+            && payload.len() <= limits.volatile_size;
+        if volatile || !operand.is_empty() {
+            payload = payload.snapshot(operand);
+        }
+        let ordered = message.kind != kind::PUT || payload.len() <= limits.ordered_write_size;
+        bound.users += 1;
+        let token = self.park(Transit::Own(peer, transfer.descriptor, send_event(transfer)));
+        let handling = if ordered { Handling::InOrder } else { Handling::MayOffer };
+        self.fabric.send(peer, &message.header(), payload, handling, Some(token));
+    }
+
+    pub(super) fn park(&mut self, transit: Transit) -> Token {
+        wire::token(self.state.slot, self.state.transits.insert(transit))
+    }
+
+    /// Whether so much is in flight to `peer` that its initiator should stop to make progress.
+    #[inline]
+    pub(super) fn is_congested(&self, peer: Peer, backlog: usize, unanswered: usize) -> bool {
+        self.fabric.backlog(peer) > backlog || self.state.awaited.len() > unanswered
+    }
+}
+
+#[inline]
+fn send_event(transfer: &Transfer) -> Event {
+    let event = Event::new(EventKind::Send, transfer.portal, transfer.context);
+    Event { peer: transfer.target, requested: transfer.length, length: transfer.length, ..event }
+}

@@ -1,0 +1,347 @@
+//! The calls of an interface that do not wait.
+
+use std::sync::Arc;
+
+use super::state::Portals;
+use super::transfer::Request;
+use super::{
+    Action, Address, Count, Counter, Datatype, DescriptorHandle, EntryHandle, EventQueue, Fetch,
+    InterfaceKind, Limits, MatchEntry, MemoryDescriptor, Operation, Portal, PortalOptions, Status, Transfer,
+};
+#[cfg(doc)]
+use crate::ErrorKind::{Aborted, InUse, InvalidArgument, LimitReached, StaleHandle};
+use crate::fabric::Peer;
+use crate::{Error, Node, ProcessId, Rank, Result};
+
+/// With more messages than this waiting for room to one peer, or more operations unanswered, a
+/// call that starts another waits.
+const MOST_BACKLOG: usize = 4096;
+const MOST_UNANSWERED: usize = 1 << 16;
+
+/// With more operations than this unanswered, a call that starts another looks for answers.
+const FEW_UNANSWERED: usize = 256;
+
+/// A Portals network interface: a portal table, and the objects that go with it.
+///
+/// Any number of threads may use it at once. Clones share it, and it closes with the last,
+/// taking its objects with it.
+#[derive(Debug)]
+pub struct Interface {
+    pub(super) node: Node,
+    pub(super) kind: InterfaceKind,
+}
+
+impl Interface {
+    #[inline]
+    pub(super) fn with<T>(&self, call: impl FnOnce(&mut Portals<'_>) -> T) -> T {
+        call(&mut self.node.runner().lock().portals(self.kind))
+    }
+
+    /// The node that it belongs to.
+    pub fn node(&self) -> &Node {
+        &self.node
+    }
+
+    /// Which of the four it is.
+    #[inline]
+    pub fn kind(&self) -> InterfaceKind {
+        self.kind
+    }
+
+    /// The limits that were granted.
+    pub fn limits(&self) -> Limits {
+        self.with(|portals| portals.state.limits)
+    }
+
+    /// How many incoming operations it has refused.
+    pub fn status(&self) -> Status {
+        self.node.progress();
+        self.with(|portals| portals.state.status)
+    }
+
+    /// Says which process each rank is. It opens no connection.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`] on a physical interface, or for an empty map.
+    pub fn set_map(&self, processes: impl Into<Arc<[ProcessId]>>) -> Result<()> {
+        let processes = processes.into();
+        self.with(|portals| portals.set_map(processes))
+    }
+
+    /// Each rank's process. It is empty until [`Self::set_map`].
+    pub fn map(&self) -> Arc<[ProcessId]> {
+        self.with(|portals| Arc::clone(&portals.state.map.ids))
+    }
+
+    /// This process's rank, if the map has it.
+    pub fn rank(&self) -> Option<Rank> {
+        self.with(|portals| portals.state.map.own)
+    }
+
+    /// Why operations with a peer are [undeliverable](super::Failure::Undeliverable), if they are.
+    pub fn peer_failure(&self, peer: impl Into<Address>) -> Option<Error> {
+        let peer = peer.into();
+        self.with(|portals| portals.resolve(peer).ok().and_then(|peer| portals.fabric.failure(peer)))
+    }
+
+    /// Opens the portal `wanted`, or else the lowest that is free. Its entries post their events to `events`.
+    ///
+    /// # Errors
+    ///
+    /// [`InUse`] if it is open; [`LimitReached`] if all are; [`StaleHandle`]; [`InvalidArgument`]
+    /// for an index beyond the limit, or flow control without a queue.
+    pub fn open_portal(
+        &self,
+        wanted: Option<Portal>,
+        events: Option<EventQueue>,
+        options: PortalOptions,
+    ) -> Result<Portal> {
+        self.with(|portals| portals.open_portal(wanted, events, options))
+    }
+
+    /// Closes a portal, and forgets its unexpected headers.
+    ///
+    /// # Errors
+    ///
+    /// [`InUse`] while it has entries; [`InvalidArgument`] if it is not open.
+    pub fn close_portal(&self, portal: Portal) -> Result<()> {
+        self.with(|portals| portals.close_portal(portal))
+    }
+
+    /// Lets a portal take operations again.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`] if it is not open.
+    pub fn enable_portal(&self, portal: Portal) -> Result<()> {
+        self.with(|portals| portals.set_enabled(portal, true).map(drop))
+    }
+
+    /// Appends an entry. One for the priority list first matches the unexpected headers, oldest
+    /// first, and is not linked if that uses it up.
+    ///
+    /// # Errors
+    ///
+    /// [`LimitReached`]; [`StaleHandle`]; [`InvalidArgument`] if the portal is not open, or the
+    /// entry does not suit this kind of interface.
+    #[inline]
+    pub fn append(&self, portal: Portal, entry: MatchEntry) -> Result<EntryHandle> {
+        self.with(|portals| portals.append(portal, entry))
+    }
+
+    /// Takes an entry off its list. If this succeeds, nothing more lands in it.
+    ///
+    /// # Errors
+    ///
+    /// [`InUse`] while an operation or an unexpected header needs it; [`StaleHandle`] once it has
+    /// unlinked itself. Either way, its events tell the rest.
+    pub fn unlink(&self, entry: EntryHandle) -> Result<()> {
+        self.with(|portals| portals.unlink(entry))
+    }
+
+    /// Reports the unexpected headers that `entry` would match, as [search](super::EventKind::Search)
+    /// events, and leaves them there.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Self::append`].
+    pub fn search(&self, portal: Portal, entry: MatchEntry) -> Result<()> {
+        self.node.progress();
+        self.with(|portals| portals.search(portal, entry, false))
+    }
+
+    /// Matches the unexpected headers as [`Self::append`] would, but never links `entry`.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Self::append`].
+    pub fn search_and_claim(&self, portal: Portal, entry: MatchEntry) -> Result<()> {
+        self.node.progress();
+        self.with(|portals| portals.search(portal, entry, true))
+    }
+
+    /// Binds a memory descriptor.
+    ///
+    /// # Errors
+    ///
+    /// [`LimitReached`]; [`StaleHandle`].
+    pub fn bind(&self, descriptor: MemoryDescriptor) -> Result<DescriptorHandle> {
+        self.with(|portals| portals.bind(descriptor))
+    }
+
+    /// Releases a memory descriptor. Acks that it has asked for still come.
+    ///
+    /// # Errors
+    ///
+    /// [`InUse`] while an operation or a trigger needs its memory; [`StaleHandle`].
+    pub fn release(&self, descriptor: DescriptorHandle) -> Result<()> {
+        let release = || self.with(|portals| portals.release(descriptor));
+        release().or_else(|_| {
+            self.node.progress();
+            release()
+        })
+    }
+
+    /// Creates an event queue. Beyond `capacity` it loses its oldest events, unless flow control steps in.
+    ///
+    /// # Errors
+    ///
+    /// [`LimitReached`].
+    pub fn create_event_queue(&self, capacity: usize) -> Result<EventQueue> {
+        self.with(|portals| portals.create_event_queue(capacity))
+    }
+
+    /// Frees an event queue. Events meant for it are dropped from then on.
+    ///
+    /// # Errors
+    ///
+    /// [`StaleHandle`].
+    pub fn free_event_queue(&self, queue: EventQueue) -> Result<()> {
+        self.with(|portals| portals.free_event_queue(queue))
+    }
+
+    /// Creates a counter at zero.
+    ///
+    /// # Errors
+    ///
+    /// [`LimitReached`].
+    pub fn create_counter(&self) -> Result<Counter> {
+        self.with(|portals| portals.create_counter())
+    }
+
+    /// Frees a counter, and cancels the triggers that wait on it.
+    ///
+    /// # Errors
+    ///
+    /// [`StaleHandle`].
+    pub fn free_counter(&self, counter: Counter) -> Result<()> {
+        self.with(|portals| portals.free_counter(counter))
+    }
+
+    /// Adds to a counter.
+    ///
+    /// # Errors
+    ///
+    /// [`StaleHandle`].
+    pub fn increment(&self, counter: Counter, more: Count) -> Result<()> {
+        self.with(|portals| portals.increment(counter, more))
+    }
+
+    /// Sets a counter.
+    ///
+    /// # Errors
+    ///
+    /// [`StaleHandle`].
+    pub fn set_count(&self, counter: Counter, count: Count) -> Result<()> {
+        self.with(|portals| portals.set_count(counter, count))
+    }
+
+    /// Starts a put. What becomes of it shows in the descriptor's events, not here.
+    ///
+    /// The call waits only while 4,096 messages to that peer are waiting for room, or 65,536
+    /// operations for their responses. So do the three below.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`] for an unknown target, or a range beyond the descriptor or a limit;
+    /// [`StaleHandle`]; [`Aborted`] if it had to wait, and then the put has been started.
+    #[inline]
+    pub fn put(&self, transfer: &Transfer) -> Result<()> {
+        self.issue(transfer, Request::Put)
+    }
+
+    /// Starts a get.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Self::put`].
+    pub fn get(&self, transfer: &Transfer) -> Result<()> {
+        self.issue(transfer, Request::Get)
+    }
+
+    /// Starts an atomic, which combines each element with the one in the target's entry. It is
+    /// atomic against the other operations on the target's node, and not against its processors.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Self::put`], and [`InvalidArgument`] for arithmetic that Portals does not define.
+    pub fn atomic(&self, transfer: &Transfer, operation: Operation, datatype: Datatype) -> Result<()> {
+        self.issue(transfer, Request::Atomic(operation, datatype))
+    }
+
+    /// Starts an atomic or a swap, and fetches the old values.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Self::atomic`].
+    pub fn fetch(&self, transfer: &Transfer, fetch: &Fetch) -> Result<()> {
+        self.issue(transfer, Request::Fetch(fetch))
+    }
+
+    #[inline(always)]
+    fn issue(&self, transfer: &Transfer, request: Request<'_>) -> Result<()> {
+        let mut engine = self.node.runner().lock();
+        let mut portals = engine.portals(self.kind);
+        let peer = portals.issue(transfer, request)?;
+        if !portals.is_congested(peer, 0, FEW_UNANSWERED) {
+            return Ok(());
+        }
+        engine.poll();
+        drop(engine);
+        self.wait_for_room(peer)
+    }
+
+    #[cold]
+    fn wait_for_room(&self, peer: Peer) -> Result<()> {
+        let has_room = |portals: Portals<'_>| !portals.is_congested(peer, MOST_BACKLOG, MOST_UNANSWERED);
+        self.node.runner().wait(None, |engine| has_room(engine.portals(self.kind)).then_some(())).map(drop)
+    }
+
+    /// Does `action` once the successes and failures of `counter` add up to `threshold`, with no
+    /// call from the application. If they already do, it is done now.
+    ///
+    /// # Errors
+    ///
+    /// Those of the action's own call, and [`LimitReached`].
+    pub fn trigger(&self, counter: Counter, threshold: u64, action: Action) -> Result<()> {
+        self.with(|portals| portals.trigger(counter, threshold, action))
+    }
+
+    /// As [`Self::trigger`], for [`Self::append`].
+    ///
+    /// # Errors
+    ///
+    /// As for [`Self::append`].
+    pub fn trigger_append(
+        &self,
+        counter: Counter,
+        threshold: u64,
+        portal: Portal,
+        entry: MatchEntry,
+    ) -> Result<EntryHandle> {
+        self.with(|portals| portals.trigger_append(counter, threshold, portal, entry))
+    }
+
+    /// Cancels the triggers that wait on a counter.
+    ///
+    /// # Errors
+    ///
+    /// [`StaleHandle`].
+    pub fn cancel_triggers(&self, counter: Counter) -> Result<()> {
+        self.with(|portals| portals.cancel_triggers(counter))
+    }
+}
+
+impl Clone for Interface {
+    fn clone(&self) -> Self {
+        self.with(|portals| portals.state.users += 1);
+        Self { node: self.node.clone(), kind: self.kind }
+    }
+}
+
+impl Drop for Interface {
+    fn drop(&mut self) {
+        self.node.release(self.kind);
+    }
+}

@@ -1,0 +1,121 @@
+//! A list of entries, searched for the oldest that matches an operation.
+
+use super::chain::{Buckets, Chain, Link};
+use super::{Key, LONGEST_SCAN, Pattern};
+use crate::portals::entry::Listed;
+use crate::portals::table::{Id, Table};
+
+/// An entry's pattern, and its place on a list.
+pub(in crate::portals) struct Place {
+    pub pattern: Pattern,
+    link: Link,
+    /// Its order among the indexed entries, or 0 while it is not one.
+    order: u64,
+}
+
+impl Place {
+    #[inline]
+    pub fn new(pattern: Pattern) -> Self {
+        Self { pattern, link: Link::default(), order: 0 }
+    }
+}
+
+#[inline]
+fn link(entry: &mut Listed) -> &mut Link {
+    &mut entry.place.link
+}
+
+/// The older entries are indexed by their masks. The newer ones are on a plain chain.
+#[derive(Default)]
+pub(in crate::portals) struct MatchList {
+    indexed: Vec<Buckets>,
+    recent: Chain,
+    len: usize,
+    last_order: u64,
+}
+
+impl MatchList {
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    #[inline]
+    pub fn push(&mut self, entries: &mut Table<Listed>, id: Id) {
+        self.recent.push(entries, id, link);
+        self.len += 1;
+    }
+
+    #[inline]
+    pub fn remove(&mut self, entries: &mut Table<Listed>, id: Id) {
+        self.len -= 1;
+        if entries[id].place.order == 0 {
+            self.recent.remove(entries, id, link)
+        } else {
+            self.unindex(entries, id)
+        }
+    }
+
+    /// The oldest entry that matches `key`, and that `accept`s it.
+    #[inline(always)]
+    pub fn find(
+        &mut self,
+        entries: &mut Table<Listed>,
+        key: Key,
+        accept: impl Fn(&Listed) -> bool,
+    ) -> Option<Id> {
+        let mut oldest: Option<(u64, Id)> = None;
+        for buckets in &self.indexed {
+            let mut bucket = std::iter::successors(buckets.first(key), |&id| entries[id].place.link.next);
+            if let Some(found) =
+                bucket.find(|&id| accept(&entries[id])).map(|id| (entries[id].place.order, id))
+            {
+                oldest = Some(oldest.map_or(found, |other| other.min(found)));
+            }
+        }
+        if let Some((_, id)) = oldest {
+            return Some(id);
+        }
+        let (mut candidate, mut passed) = (self.recent.first, 0);
+        while let Some(entry) =
+            candidate.map(|id| &entries[id]).filter(|it| !(it.place.pattern.matches(key) && accept(it)))
+        {
+            (candidate, passed) = (entry.place.link.next, passed + 1);
+        }
+        if passed > LONGEST_SCAN {
+            self.index(entries, passed);
+        }
+        candidate
+    }
+
+    /// Indexes the oldest `count` of the recent entries.
+    #[cold]
+    fn index(&mut self, entries: &mut Table<Listed>, count: usize) {
+        for _ in 0..count {
+            let Some(id) = self.recent.first else { return };
+            self.recent.remove(entries, id, link);
+            self.last_order += 1;
+            entries[id].place.order = self.last_order;
+            let Pattern { value, mask } = entries[id].place.pattern;
+            let position = self.position_of(mask).unwrap_or_else(|| {
+                self.indexed.push(Buckets::new(mask));
+                self.indexed.len() - 1
+            });
+            self.indexed[position].push(entries, (value, id), link);
+        }
+    }
+
+    #[inline(never)]
+    fn unindex(&mut self, entries: &mut Table<Listed>, id: Id) {
+        let Pattern { value, mask } = entries[id].place.pattern;
+        let position = self.position_of(mask).expect("an indexed entry's mask has a table");
+        self.indexed[position].remove(entries, (value, id), link);
+        if self.indexed[position].is_empty() {
+            self.indexed.swap_remove(position);
+        }
+    }
+
+    fn position_of(&self, mask: Key) -> Option<usize> {
+        self.indexed.iter().position(|buckets| buckets.mask == mask)
+    }
+}

@@ -1,0 +1,63 @@
+//! The Portals 4 interface: match lists, events, counters, atomics and triggered operations.
+//!
+//! An initiator binds a [`MemoryDescriptor`], and starts a [`Transfer`] to a portal of a target.
+//! The target has appended [`MatchEntry`]s to that portal, and the first that matches says where
+//! the data goes. Neither side needs to be looking: each learns what happened from [`Event`]s or
+//! from [`Counter`]s, and a counter that reaches a threshold can start the next [`Action`].
+//!
+//! ```text
+//! initiator                        target
+//!   put(match bits, data) ───────▶   priority list ──▶ entry: data lands; Put event, count
+//!   Send event                       overflow list ──▶ entry: data lands; the header waits for
+//!                                                      a later append, which gets PutOverflow
+//!   Ack event ◀───────────────────   neither ────────▶ dropped, or the portal disables itself
+//! ```
+//!
+//! Operations from one initiator to one target are matched in the order in which they were started.
+//! Matching and triggers run on the host's processor, in whichever thread is making progress.
+//! Everything starts from an [`Interface`].
+
+// The layout, for readers of the source: `interface`, `node` and `waiting` are the public calls.
+// They take the `engine`, and call methods of `Portals`, one file for each kind of object.
+// `initiator` and `target` are the two halves of the protocol, and `wire` is what they exchange.
+
+pub(crate) mod address;
+pub(crate) mod arithmetic;
+mod claims;
+mod counter;
+mod descriptor;
+pub(crate) mod engine;
+mod entry;
+mod event;
+mod event_queue;
+mod handle;
+mod initiator;
+mod interface;
+mod limits;
+mod match_entry;
+mod matching;
+pub(crate) mod node;
+mod portal;
+mod responses;
+pub(crate) mod state;
+pub(crate) mod table;
+mod target;
+mod transfer;
+mod trigger;
+mod waiting;
+mod wire;
+
+pub use address::{Address, Source};
+pub use arithmetic::{Complex, Datatype, Element, Operation};
+pub use counter::Count;
+pub use descriptor::{DescriptorOptions, MemoryDescriptor};
+pub use event::{Event, EventKind, Failure};
+pub use handle::{Counter, DescriptorHandle, EntryHandle, EventQueue};
+pub use interface::Interface;
+pub use limits::Limits;
+pub use match_entry::{EntryOptions, List, MatchEntry};
+pub use portal::{Portal, PortalOptions};
+pub use state::{InterfaceKind, Status};
+pub use transfer::{Ack, Fetch, Transfer};
+pub use trigger::Action;
+pub use waiting::Bundle;

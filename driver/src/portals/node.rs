@@ -1,0 +1,168 @@
+//! Opening and closing a node, and its interfaces.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::engine::Engine;
+use super::state::State;
+use super::{Interface, InterfaceKind, Limits};
+use crate::error::error;
+use crate::fabric::Fabric;
+use crate::progress::Runner;
+use crate::{FabricKind, ProcessId, Result, Settings};
+
+/// One end of any number of connections: a process id, an adapter, and a helper thread.
+///
+/// It needs no launcher: given a peer's [`ProcessId`], a physical [`Interface`] connects on first
+/// use. Most programs get theirs from a [`Job`](crate::Job). Clones share it.
+///
+/// Dropping the last clone, interfaces included, waits until what was sent has left, or for
+/// [`Settings::timeout`]. A forked child must not use its parent's node, but may drop it.
+#[derive(Clone)]
+pub struct Node(Arc<Inner>);
+
+struct Inner {
+    runner: Runner<Engine>,
+    id: ProcessId,
+    settings: Settings,
+}
+
+impl Node {
+    /// Opens a node.
+    ///
+    /// # Errors
+    ///
+    /// [`Device`](crate::ErrorKind::Device) if an adapter was asked for and cannot be used;
+    /// [`LimitReached`](crate::ErrorKind::LimitReached) if the memlock limit is too low for it;
+    /// [`InUse`](crate::ErrorKind::InUse) if the port is taken.
+    pub fn open(settings: &Settings) -> Result<Self> {
+        settings.start_log();
+        let (fabric, alarms) = Fabric::open(settings)?;
+        Ok(Self::new(Runner::start(Engine::new(fabric), alarms, settings.progress)?, settings))
+    }
+
+    pub(crate) fn new(runner: Runner<Engine>, settings: &Settings) -> Self {
+        let id = runner.lock().fabric.id();
+        Self(Arc::new(Inner { runner, id, settings: settings.clone() }))
+    }
+
+    #[inline]
+    pub(crate) fn runner(&self) -> &Runner<Engine> {
+        &self.0.runner
+    }
+
+    /// What it was opened with.
+    pub fn settings(&self) -> &Settings {
+        &self.0.settings
+    }
+
+    /// What peers connect to.
+    pub fn id(&self) -> ProcessId {
+        self.0.id
+    }
+
+    /// The adapter in use, as `NAME:PORT`.
+    pub fn device(&self) -> Option<String> {
+        let engine = self.runner().lock();
+        engine.fabric.rail().map(|rail| format!("{}:{}", rail.device.description().name, rail.port.number))
+    }
+
+    /// The fabric that carries the connection to a peer, while there is one.
+    pub fn fabric_towards(&self, peer: ProcessId) -> Option<FabricKind> {
+        let fabric = &mut self.runner().lock().fabric;
+        let peer = fabric.peer(peer);
+        fabric.kind_towards(peer)
+    }
+
+    /// How many bytes of buffers it has pinned, its own and users'.
+    pub fn pinned_bytes(&self) -> usize {
+        self.runner().lock().fabric.pinned()
+    }
+
+    /// Opens the interface of this kind. If it is open already, it is shared, and keeps its limits.
+    ///
+    /// # Errors
+    ///
+    /// [`Aborted`](crate::ErrorKind::Aborted) if the node is aborted while its predecessor is closing.
+    pub fn interface(&self, kind: InterfaceKind, limits: Limits) -> Result<Interface> {
+        self.runner().wait(None, |engine| {
+            match &mut engine.states[kind as usize] {
+                Some(closing) if closing.users == 0 => return None,
+                Some(open) => open.users += 1,
+                vacant => *vacant = Some(Box::new(State::new(kind as u8, kind, limits))),
+            }
+            Some(())
+        })?;
+        Ok(Interface { node: self.clone(), kind })
+    }
+
+    /// Lets go of an interface. After the last handle, nothing touches its memory any more.
+    pub(super) fn release(&self, kind: InterfaceKind) {
+        if self.runner().is_inherited() {
+            return;
+        }
+        let mut engine = self.runner().lock();
+        let users = &mut engine.portals(kind).state.users;
+        *users -= 1;
+        if *users > 0 {
+            return;
+        }
+        drop(engine);
+        let _ = self
+            .runner()
+            .wait(self.0.linger(), |engine| (engine.portals(kind).state.transits.len() == 0).then_some(()));
+        let mut engine = self.runner().lock();
+        let Some(state) = engine.states[kind as usize].take() else { return };
+        engine.news += state.news + 1;
+        for (_, transit) in state.transits.iter() {
+            engine.fabric.lose(transit.peer(), "a transfer with it was unfinished when our interface closed");
+        }
+    }
+
+    /// Makes progress once. Only [`ProgressMode::Manual`](crate::ProgressMode::Manual) needs this,
+    /// and only while nothing is being polled or waited for.
+    pub fn progress(&self) {
+        let _ = self.runner().wait(Some(Duration::ZERO), |_| None::<()>);
+    }
+
+    /// Ends every wait on this node, now and later, with [`Aborted`](crate::ErrorKind::Aborted).
+    pub fn abort(&self) {
+        self.runner().lock().agenda.aborted.get_or_insert_with(|| error!(Aborted, "the node was aborted"));
+    }
+}
+
+impl Inner {
+    /// How long closing waits. A panic is a failure, which peers should hear of at once.
+    fn linger(&self) -> Option<Duration> {
+        Some(if std::thread::panicking() { Duration::ZERO } else { self.settings.timeout })
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        if self.runner.is_inherited() || std::thread::panicking() {
+            return;
+        }
+        let _ = self.runner.wait(self.linger(), |engine| engine.fabric.unflushed().is_none().then_some(()));
+        let fabric = &mut self.runner.lock().fabric;
+        match fabric.unflushed() {
+            Some(peer) => tracing::warn!("closing with messages undelivered to {}", fabric.describe(peer)),
+            None => fabric.say_goodbye(),
+        }
+        if self.settings.stats {
+            let (id, totals) = (self.id, fabric.totals());
+            let line = format!(
+                "portcullis: {id} sent {} messages of {} bytes, and received {} of {} bytes\n",
+                totals.messages_sent, totals.bytes_sent, totals.messages_received, totals.bytes_received
+            );
+            let _ = std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes());
+        }
+    }
+}
+
+impl fmt::Debug for Node {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "Node({})", self.id())
+    }
+}

@@ -1,0 +1,111 @@
+//! How operations end at their initiator: with an ack, with a reply, or with the loss of the peer.
+
+use super::initiator::{Awaited, Transit, Wanted};
+use super::state::Portals;
+use super::table::Id;
+use super::wire::{self, Message, outcome};
+use super::{Ack, DescriptorHandle, DescriptorOptions, Event, EventKind, Failure};
+use crate::Buffer;
+use crate::fabric::{Fabric, Handling, Peer};
+
+/// Sends a message whose payload is copied now, and whose fate nobody waits for.
+#[inline]
+pub(super) fn send_bytes(fabric: &mut Fabric, peer: Peer, message: &Message, bytes: &[u8]) {
+    if !fabric.try_send(peer, &message.header(), bytes.len(), |payload| payload.copy_from_slice(bytes)) {
+        fabric.send(peer, &message.header(), Buffer::empty().snapshot(bytes), Handling::InOrder, None);
+    }
+}
+
+impl Portals<'_> {
+    /// A response has arrived, with `length` bytes of payload.
+    pub(super) fn take_response(&mut self, peer: Peer, response: &Message, length: usize) {
+        let awaited = &mut self.state.awaited;
+        let ticket =
+            Id::new(response.ticket).filter(|&ticket| awaited.get(ticket).is_some_and(|it| it.peer == peer));
+        // One that we do not know is for an interface that has been closed and opened again.
+        let Some(awaited) = ticket.and_then(|ticket| awaited.remove(ticket)) else {
+            return self.discard_payload();
+        };
+        let mut event = Event {
+            failure: Failure::from_code(response.failure),
+            list: response.list(),
+            length: awaited.requested.min(response.data as usize),
+            remote_offset: response.offset as usize,
+            ..awaited.event()
+        };
+        match awaited.wanted {
+            Wanted::Ack(ack, mut reporting) => {
+                self.discard_payload();
+                if ack == Ack::Completed {
+                    event.failure = None;
+                    reporting.options.remove(DescriptorOptions::COUNT_BYTES);
+                }
+                if response.outcome & outcome::SILENT == 0 {
+                    self.state.report(reporting, event);
+                }
+            }
+            Wanted::Reply(descriptor, offset) => {
+                event.length = event.length.min(length);
+                let buffer = &self.state.descriptors[descriptor.0].buffer;
+                if let Some(payload) = self.fabric.payload() {
+                    buffer.copy_in(offset, &payload[..event.length]);
+                    return self.finish_with(descriptor, event);
+                }
+                let target = buffer.part(offset, event.length);
+                let token = self.park(Transit::Own(peer, descriptor, event));
+                self.fabric.land(target, token);
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn discard_payload(&mut self) {
+        if self.fabric.payload().is_none() {
+            self.fabric.land(Buffer::empty(), wire::NO_TOKEN);
+        }
+    }
+
+    /// An operation has finished with a descriptor's memory.
+    #[inline]
+    fn finish_with(&mut self, descriptor: DescriptorHandle, event: Event) {
+        let bound = &mut self.state.descriptors[descriptor.0];
+        bound.users -= 1;
+        let reporting = bound.reporting;
+        self.state.report(reporting, event);
+    }
+
+    /// The fabric is done with a payload.
+    pub(super) fn end_transit(&mut self, transit: Id, succeeded: bool) {
+        let failure = (!succeeded).then_some(Failure::Undeliverable);
+        match self.state.transits.remove(transit) {
+            Some(Transit::Own(_, descriptor, event)) => {
+                self.finish_with(descriptor, Event { failure: event.failure.or(failure), ..event });
+            }
+            Some(Transit::Visiting(visit, staged)) => self.resume(visit, staged, failure),
+            None => {}
+        }
+        self.fire();
+    }
+
+    /// Fails every operation that a lost peer has yet to answer.
+    #[cold]
+    pub(super) fn fail_awaited(&mut self, peer: Peer) {
+        for ticket in self.state.awaited.select(|awaited| awaited.peer == peer) {
+            let Some(awaited) = self.state.awaited.remove(ticket) else { continue };
+            let event = Event { failure: Some(Failure::Undeliverable), ..awaited.event() };
+            match awaited.wanted {
+                Wanted::Ack(_, reporting) => self.state.report(reporting, event),
+                Wanted::Reply(descriptor, _) => self.finish_with(descriptor, event),
+            }
+        }
+        self.fire();
+    }
+}
+
+impl Awaited {
+    #[inline]
+    fn event(&self) -> Event {
+        let kind = if let Wanted::Ack(..) = self.wanted { EventKind::Ack } else { EventKind::Reply };
+        Event { peer: self.target, requested: self.requested, ..Event::new(kind, self.portal, self.context) }
+    }
+}

@@ -1,0 +1,152 @@
+//! Everything that one interface holds.
+
+use std::collections::VecDeque;
+use std::task::Waker;
+use std::time::Duration;
+
+use super::Limits;
+use super::address::Map;
+use super::counter::CounterState;
+use super::descriptor::Bound;
+use super::entry::Listed;
+use super::event_queue::EventQueueState;
+use super::initiator::{Awaited, Transit};
+use super::matching::Unexpected;
+use super::portal::PortalState;
+use super::table::{Table, Tag};
+use super::trigger::Deferred;
+use crate::Error;
+use crate::fabric::Fabric;
+
+/// The four interfaces that a node can have. An operation reaches only the target's interface of the same kind.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum InterfaceKind {
+    /// Entries match on bits and source. Peers are ranks in a map.
+    MatchingLogical = 0,
+    /// Entries match on bits and source. Peers are process ids.
+    MatchingPhysical = 1,
+    /// The first entry of a list takes everything. Peers are ranks in a map.
+    ListLogical = 2,
+    /// The first entry of a list takes everything. Peers are process ids.
+    ListPhysical = 3,
+}
+
+impl InterfaceKind {
+    /// Whether entries match on bits and source.
+    #[inline]
+    pub fn is_matching(self) -> bool {
+        matches!(self, Self::MatchingLogical | Self::MatchingPhysical)
+    }
+
+    /// Whether peers are named by rank.
+    #[inline]
+    pub fn is_logical(self) -> bool {
+        matches!(self, Self::MatchingLogical | Self::ListLogical)
+    }
+}
+
+/// How many incoming operations an interface has refused.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Status {
+    /// Those that matched nothing, or found their portal closed or disabled.
+    pub dropped: u64,
+    /// Those from a user that the entry does not admit.
+    pub permission_violations: u64,
+    /// Those of a kind that the entry does not take.
+    pub operation_violations: u64,
+}
+
+pub(crate) struct State {
+    /// Its place in the engine, and so on the wire.
+    pub(super) slot: u8,
+    pub(super) kind: InterfaceKind,
+    pub(super) limits: Limits,
+    pub(super) status: Status,
+    /// The handles that keep it open. With none, it refuses what arrives.
+    pub(super) users: usize,
+    /// Whether an event, a count or a timer has come since its service last ran.
+    pub(super) is_dirty: bool,
+    /// How often it has been found dirty.
+    pub(super) news: u64,
+    /// When its service wants to run.
+    pub(super) alarm: Option<Duration>,
+    pub(super) map: Map,
+    pub(super) portals: Vec<Option<PortalState>>,
+    pub(super) entries: Table<Listed>,
+    pub(super) unexpected: Table<Unexpected>,
+    pub(super) descriptors: Table<Bound>,
+    pub(super) counters: Table<CounterState>,
+    pub(super) event_queues: Table<EventQueueState>,
+    /// Operations of ours that the target has yet to answer.
+    pub(super) awaited: Table<Awaited>,
+    /// Payloads that the fabric is moving.
+    pub(super) transits: Table<Transit>,
+    pub(super) triggers: Table<Deferred>,
+    /// Triggers whose thresholds have been reached, in that order.
+    pub(super) due: VecDeque<super::table::Id>,
+    /// Room for an atomic's old values.
+    pub(super) scratch: Vec<u8>,
+}
+
+impl State {
+    pub(super) fn new(slot: u8, kind: InterfaceKind, limits: Limits) -> Self {
+        Self {
+            slot,
+            kind,
+            limits: limits.granted(),
+            status: Status::default(),
+            users: 1,
+            is_dirty: false,
+            news: 0,
+            alarm: None,
+            map: Map::default(),
+            portals: Vec::new(),
+            entries: Table::new(Tag::Entry, slot),
+            unexpected: Table::new(Tag::Internal, slot),
+            descriptors: Table::new(Tag::Descriptor, slot),
+            counters: Table::new(Tag::Counter, slot),
+            event_queues: Table::new(Tag::EventQueue, slot),
+            awaited: Table::new(Tag::Internal, slot),
+            transits: Table::new(Tag::Internal, slot),
+            triggers: Table::new(Tag::Internal, slot),
+            due: VecDeque::new(),
+            scratch: Vec::new(),
+        }
+    }
+}
+
+/// What the interfaces of a node leave for whoever is driving it.
+#[derive(Default)]
+pub(crate) struct Agenda {
+    pub(super) wakers: Vec<Waker>,
+    /// Whether there are wakers, or a deadline that a sleeping helper does not know of.
+    pub(super) is_changed: bool,
+    pub(super) aborted: Option<Error>,
+}
+
+/// One interface with the node's fabric: what every Portals operation is a method of. None blocks.
+pub(crate) struct Portals<'a> {
+    pub(super) state: &'a mut State,
+    pub(crate) fabric: &'a mut Fabric,
+    pub(super) agenda: &'a mut Agenda,
+}
+
+impl Portals<'_> {
+    /// Has this interface's service run at `time` on the fabric's clock, unless it will sooner.
+    pub(crate) fn set_alarm(&mut self, time: Duration) {
+        self.state.alarm = Some(self.state.alarm.map_or(time, |set| set.min(time)));
+        self.agenda.is_changed = true;
+    }
+
+    /// Wakes a task once the engine has been let go.
+    pub(crate) fn wake(&mut self, waker: Waker) {
+        self.agenda.wakers.push(waker);
+        self.agenda.is_changed = true;
+    }
+
+    /// Ends every wait of the node with `cause`, from now on.
+    pub(crate) fn abort(&mut self, cause: Error) {
+        self.agenda.aborted.get_or_insert(cause);
+    }
+}

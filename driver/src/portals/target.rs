@@ -1,0 +1,310 @@
+//! Serving puts, gets and atomics.
+//!
+//! ```text
+//! arrive ──▶ admit ──▶ move the data ──────────────────────▶ finish
+//!            match,     at once if it came whole, and         event, count, unlink,
+//!            permit,    otherwise parked until the fabric     ack
+//!            truncate   is done; then resume
+//! ```
+//!
+//! Admission happens in the order of arrival, and decides everything before any memory is touched.
+
+use super::arithmetic;
+use super::entry::Stage;
+use super::initiator::{Transit, check_arithmetic};
+use super::matching::Key;
+use super::responses::send_bytes;
+use super::state::{Portals, State};
+use super::table::Id;
+use super::transfer::operand_size;
+use super::wire::{Message, kind, outcome};
+use super::{Address, Datatype, EntryOptions, Event, EventKind, Failure, Limits, List, Operation, Portal};
+use crate::fabric::{Handling, Peer};
+use crate::{Buffer, Rank};
+
+/// An operation that is being served.
+pub(super) struct Visit {
+    pub peer: Peer,
+    /// The initiator's ticket, or 0 if it wants no response.
+    ticket: u32,
+    /// The entry that admitted it. The visit keeps it busy.
+    entry: Option<Id>,
+    /// Where in the entry it works.
+    offset: usize,
+    /// Its unexpected header, if it left one.
+    header: Option<Id>,
+    outcome: u8,
+    event: Event,
+}
+
+impl Visit {
+    #[inline]
+    fn response(&self, slot: u8) -> Message {
+        Message {
+            kind: kind::RESPONSE,
+            slot,
+            ticket: self.ticket,
+            failure: self.event.failure.map_or(0, |failure| failure as u8),
+            outcome: self.outcome,
+            data: self.event.length as u64,
+            offset: self.offset as u64,
+            ..Message::default()
+        }
+    }
+}
+
+impl State {
+    /// Finds the entry for a visit, and settles its offset and length.
+    #[inline(always)]
+    fn admit(&mut self, visit: &mut Visit, needs: EntryOptions) -> Result<(), Failure> {
+        let event = &mut visit.event;
+        let portal = self
+            .portals
+            .get_mut(usize::from(event.portal.0))
+            .and_then(Option::as_mut)
+            .ok_or(Failure::Dropped)?;
+        if !portal.is_enabled {
+            return Err(Failure::PortalDisabled);
+        }
+        let key = Key { bits: event.match_bits, source: event.peer.to_bits() };
+        let fits = |entry: &super::entry::Listed| entry.has_room_for(event.remote_offset, event.requested);
+        let found = portal
+            .priority
+            .find(&mut self.entries, key, fits)
+            .or_else(|| portal.overflow.find(&mut self.entries, key, fits));
+        let Some(id) = found else { return Err(self.run_out(event.portal, true)) };
+
+        let entry = &mut self.entries[id];
+        if entry.user.is_some_and(|user| user != event.user) {
+            return Err(Failure::PermissionViolation);
+        } else if !entry.options.contains(needs) {
+            return Err(Failure::OperationViolation);
+        }
+        let keeps_header =
+            entry.list == List::Overflow && !entry.options.contains(EntryOptions::NO_UNEXPECTED_HEADERS);
+        let out_of_events = portal.has_flow_control
+            && entry.posts_operations()
+            && portal
+                .events
+                .and_then(|queue| self.event_queues.get(queue.0))
+                .is_some_and(|queue| queue.is_full(portal.parked));
+        if out_of_events || (keeps_header && self.unexpected.len() >= self.limits.unexpected_headers) {
+            let announce = !entry.options.contains(EntryOptions::NO_FLOW_CONTROL_EVENTS);
+            return Err(self.run_out(event.portal, announce));
+        }
+
+        let element = event.arithmetic.map_or(1, |(_, datatype)| datatype.size());
+        (visit.offset, event.length) = entry.place(event.remote_offset, event.requested, element);
+        (event.context, event.list, event.address) =
+            (entry.context, entry.list, entry.buffer.address_of(visit.offset));
+        visit.entry = Some(id);
+        visit.outcome = if entry.list == List::Overflow { outcome::OVERFLOW } else { 0 }
+            | if entry.options.contains(EntryOptions::NO_ACKS) { outcome::SILENT } else { 0 };
+        entry.busy += 1;
+        if entry.is_used_up() {
+            entry.stage = Stage::Spent;
+            portal.list(event.list).remove(&mut self.entries, id);
+        }
+        if keeps_header {
+            visit.header = Some(self.keep_header(id, key, *event));
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn note_refusal(&mut self, event: &Event, failure: Failure) {
+        *match failure {
+            Failure::PermissionViolation => &mut self.status.permission_violations,
+            Failure::OperationViolation => &mut self.status.operation_violations,
+            _ => &mut self.status.dropped,
+        } += 1;
+        let Event { kind, peer, portal, match_bits, .. } = event;
+        tracing::debug!(
+            "refused a {kind:?} from {peer} on portal {portal} with match bits {match_bits:#x}: {failure}"
+        );
+    }
+}
+
+impl Portals<'_> {
+    /// A message has arrived, with `length` bytes of payload.
+    #[inline]
+    pub(super) fn receive(&mut self, peer: Peer, message: &Message, length: usize) {
+        match message.kind {
+            kind::PUT => self.take_put(peer, message, length),
+            kind::RESPONSE => self.take_response(peer, message, length),
+            kind::GET => self.take_get(peer, message),
+            _ => self.take_atomic(peer, message, length),
+        }
+        self.fire();
+    }
+
+    #[inline(always)]
+    fn welcome(&mut self, peer: Peer, message: &Message, event: Event, needs: EntryOptions) -> Visit {
+        let kind = self.state.kind;
+        let event = Event {
+            peer: if kind.is_logical() {
+                Address::Rank(Rank(message.rank))
+            } else {
+                Address::Process(self.fabric.id_of(peer))
+            },
+            user: self.fabric.user_of(peer),
+            match_bits: if kind.is_matching() { message.match_bits } else { 0 },
+            remote_offset: message.offset as usize,
+            ..event
+        };
+        let mut visit =
+            Visit { peer, ticket: message.ticket, entry: None, offset: 0, header: None, outcome: 0, event };
+        if let Err(failure) = self.state.admit(&mut visit, needs) {
+            self.state.note_refusal(&{ visit.event }, failure);
+            visit.event.failure = Some(failure);
+        }
+        visit
+    }
+
+    /// The part of its entry that a visit works on.
+    fn memory_of(&self, visit: &Visit) -> Buffer {
+        let entry = visit.entry.filter(|_| visit.event.length > 0);
+        entry.map_or(Buffer::empty(), |entry| {
+            self.state.entries[entry].buffer.part(visit.offset, visit.event.length)
+        })
+    }
+
+    #[inline]
+    fn take_put(&mut self, peer: Peer, message: &Message, length: usize) {
+        let event = Event {
+            requested: length,
+            header_data: message.data,
+            ..Event::new(EventKind::Put, Portal(message.portal), 0)
+        };
+        let visit = self.welcome(peer, message, event, EntryOptions::PUT);
+        let Some(payload) = self.fabric.payload() else { return self.land(visit, None) };
+        if let Some(entry) = visit.entry.filter(|_| visit.event.length > 0) {
+            self.state.entries[entry].buffer.copy_in(visit.offset, &payload[..visit.event.length]);
+        }
+        self.finish(visit);
+    }
+
+    #[inline(never)]
+    fn take_get(&mut self, peer: Peer, message: &Message) {
+        self.discard_payload();
+        let event = Event {
+            requested: message.data as usize,
+            ..Event::new(EventKind::Get, Portal(message.portal), 0)
+        };
+        let mut visit = self.welcome(peer, message, event, EntryOptions::GET);
+        let (header, memory) = (visit.response(self.state.slot).header(), self.memory_of(&visit));
+        visit.ticket = 0;
+        if memory.len() > self.state.limits.ordered_read_size {
+            let token = self.park_visit(visit, None);
+            return self.fabric.send(peer, &header, memory, Handling::MayOffer, Some(token));
+        }
+        if !self.fabric.try_send(peer, &header, memory.len(), |payload| memory.copy_out(0, payload)) {
+            // A later put must not show in the reply, however long that waits for room.
+            self.fabric.send(peer, &header, memory.snapshot(&[]), Handling::InOrder, None);
+        }
+        self.finish(visit);
+    }
+
+    #[inline(never)]
+    fn take_atomic(&mut self, peer: Peer, message: &Message, length: usize) {
+        let Some((arithmetic, requested)) = decode_atomic(message, length) else {
+            return self.fabric.lose(peer, "it sent a message that makes no sense");
+        };
+        let (kind, needs) = match message.kind {
+            kind::FETCH => (EventKind::Fetch, EntryOptions::PUT | EntryOptions::GET),
+            _ => (EventKind::Atomic, EntryOptions::PUT),
+        };
+        let event = Event::new(kind, Portal(message.portal), 0);
+        let event = Event { requested, header_data: message.data, arithmetic: Some(arithmetic), ..event };
+        let visit = self.welcome(peer, message, event, needs);
+        match self.fabric.payload() {
+            Some(payload) => {
+                self.state.combine(&visit, payload);
+                self.finish_atomic(visit);
+            }
+            None => self.land(visit, Some(Buffer::scratch(length))),
+        }
+    }
+
+    fn finish_atomic(&mut self, mut visit: Visit) {
+        if visit.event.kind == EventKind::Fetch {
+            let old = if visit.event.failure.is_none() { &self.state.scratch[..] } else { &[] };
+            send_bytes(self.fabric, visit.peer, &visit.response(self.state.slot), old);
+            visit.ticket = 0;
+        }
+        self.finish(visit);
+    }
+
+    #[inline(never)]
+    fn land(&mut self, visit: Visit, staged: Option<Buffer>) {
+        let target = staged.clone().unwrap_or_else(|| self.memory_of(&visit));
+        let token = self.park_visit(visit, staged);
+        self.fabric.land(target, token);
+    }
+
+    fn park_visit(&mut self, visit: Visit, staged: Option<Buffer>) -> u64 {
+        if visit.entry.is_some() {
+            self.state.park_on(visit.event.portal);
+        }
+        self.park(Transit::Visiting(visit, staged))
+    }
+
+    /// The fabric has moved a parked visit's payload, or failed to.
+    pub(super) fn resume(&mut self, mut visit: Visit, staged: Option<Buffer>, failure: Option<Failure>) {
+        let portal = visit.entry.map(|_| visit.event.portal);
+        visit.event.failure = visit.event.failure.or(failure);
+        match staged {
+            Some(staged) => {
+                staged.modify(0, staged.len(), |payload| self.state.combine(&visit, payload));
+                self.finish_atomic(visit);
+            }
+            None => self.finish(visit),
+        }
+        portal.into_iter().for_each(|portal| self.state.unpark_from(portal));
+    }
+
+    #[inline(always)]
+    fn finish(&mut self, visit: Visit) {
+        if let Some(id) = visit.entry {
+            self.state.report_operation(id, visit.event);
+            if let Some(header) = visit.header {
+                self.state.header_has_landed(header, visit.event.failure);
+            }
+            self.state.leave(id);
+        }
+        if visit.ticket != 0 {
+            send_bytes(self.fabric, visit.peer, &visit.response(self.state.slot), &[]);
+        }
+    }
+}
+
+impl State {
+    /// Applies an atomic to its entry, and for a fetch leaves the old values in the scratch space.
+    fn combine(&mut self, visit: &Visit, payload: &[u8]) {
+        self.scratch.clear();
+        let Event {
+            failure: None, arithmetic: Some((operation, datatype)), length: length @ 1.., kind, ..
+        } = visit.event
+        else {
+            return;
+        };
+        let Some(entry) = visit.entry else { return };
+        let (operand, source) = payload.split_at(operand_size(operation, datatype));
+        self.entries[entry].buffer.modify(visit.offset, length, |target| {
+            if kind == EventKind::Fetch {
+                self.scratch.extend_from_slice(target);
+            }
+            arithmetic::apply(operation, datatype, target, &source[..length], operand);
+        });
+    }
+}
+
+/// An atomic's arithmetic and the length of its data, if it is one that an initiator could have sent.
+fn decode_atomic(message: &Message, payload: usize) -> Option<((Operation, Datatype), usize)> {
+    let (operation, datatype) =
+        (Operation::from_code(message.operation)?, Datatype::from_code(message.datatype)?);
+    let length =
+        payload.checked_sub(operand_size(operation, datatype)).filter(|&it| it <= Limits::LARGEST_COPY)?;
+    check_arithmetic(operation, datatype, length, message.kind == kind::FETCH).ok()?;
+    matches!(message.kind, kind::ATOMIC | kind::FETCH).then_some(((operation, datatype), length))
+}

@@ -1,0 +1,166 @@
+//! The calls of an interface that poll or wait, and bundles. A time-out of `None` means for ever.
+
+use std::future::poll_fn;
+use std::time::Duration;
+
+use super::engine::Engine;
+use super::{Count, Counter, Event, EventQueue, Interface, Portal};
+#[cfg(doc)]
+use crate::ErrorKind::{Aborted, InvalidArgument, StaleHandle, TimedOut};
+use crate::error::error;
+use crate::{Node, Result};
+
+impl Interface {
+    #[inline]
+    fn first_event(&self, engine: &mut Engine, queues: &[EventQueue]) -> Option<Result<(usize, Event)>> {
+        let mut portals = engine.portals(self.kind);
+        (0..).zip(queues).find_map(|(index, &queue)| {
+            Some(portals.take_event(queue).transpose()?.map(|event| (index, event)))
+        })
+    }
+
+    #[inline]
+    fn first_reached(
+        &self,
+        engine: &mut Engine,
+        counters: &[(Counter, u64)],
+    ) -> Option<Result<(usize, Count)>> {
+        let portals = engine.portals(self.kind);
+        (0..).zip(counters).find_map(|(index, &(counter, threshold))| match portals.count(counter) {
+            Ok(count) => count.ends_wait_for(threshold).then_some(Ok((index, count))),
+            Err(stale) => Some(Err(stale)),
+        })
+    }
+
+    /// Takes an event from the first of `queues` that has one, with that queue's index. Returns
+    /// `None` once `timeout` has passed; with zero, it looks once.
+    ///
+    /// # Errors
+    ///
+    /// [`StaleHandle`]; [`Aborted`].
+    #[inline]
+    pub fn poll_events(
+        &self,
+        queues: &[EventQueue],
+        timeout: impl Into<Option<Duration>>,
+    ) -> Result<Option<(usize, Event)>> {
+        self.node.runner().wait(timeout.into(), |engine| self.first_event(engine, queues))?.transpose()
+    }
+
+    /// Waits for an event, and takes it.
+    ///
+    /// # Errors
+    ///
+    /// [`TimedOut`]; [`StaleHandle`]; [`Aborted`].
+    #[inline]
+    pub fn wait_event(&self, queue: EventQueue, timeout: impl Into<Option<Duration>>) -> Result<Event> {
+        let timeout = timeout.into();
+        let found = self.poll_events(&[queue], timeout)?;
+        found
+            .map(|(_, event)| event)
+            .ok_or_else(|| error!(TimedOut, "no event came in {:?}", timeout.unwrap_or_default()))
+    }
+
+    /// [`Self::wait_event`] as a future, for any executor. Dropping it loses no event.
+    ///
+    /// # Errors
+    ///
+    /// [`StaleHandle`]; [`Aborted`].
+    pub async fn next_event(&self, queue: EventQueue) -> Result<Event> {
+        let found =
+            poll_fn(|context| self.node.runner().poll(context, |engine| self.first_event(engine, &[queue])));
+        Ok(found.await??.1)
+    }
+
+    /// A counter's value.
+    ///
+    /// # Errors
+    ///
+    /// [`StaleHandle`].
+    pub fn count(&self, counter: Counter) -> Result<Count> {
+        self.node.progress();
+        self.with(|portals| portals.count(counter))
+    }
+
+    /// Waits until one of `counters` has as many successes as the threshold beside it, or a failure,
+    /// and returns its index and value. Returns `None` once `timeout` has passed.
+    ///
+    /// # Errors
+    ///
+    /// [`StaleHandle`]; [`Aborted`].
+    #[inline]
+    pub fn poll_counters(
+        &self,
+        counters: &[(Counter, u64)],
+        timeout: impl Into<Option<Duration>>,
+    ) -> Result<Option<(usize, Count)>> {
+        self.node.runner().wait(timeout.into(), |engine| self.first_reached(engine, counters))?.transpose()
+    }
+
+    /// Waits until a counter has `threshold` successes or any failure, and returns its value.
+    ///
+    /// # Errors
+    ///
+    /// [`TimedOut`]; [`StaleHandle`]; [`Aborted`].
+    #[inline]
+    pub fn wait_counter(
+        &self,
+        counter: Counter,
+        threshold: u64,
+        timeout: impl Into<Option<Duration>>,
+    ) -> Result<Count> {
+        let timeout = timeout.into();
+        match self.poll_counters(&[(counter, threshold)], timeout)? {
+            Some((_, count)) => Ok(count),
+            None => {
+                let (count, waited) = (self.count(counter)?.success, timeout.unwrap_or_default());
+                Err(error!(TimedOut, "the counter is at {count} of {threshold} after {waited:?}"))
+            }
+        }
+    }
+
+    /// [`Self::wait_counter`] as a future, for any executor.
+    ///
+    /// # Errors
+    ///
+    /// [`StaleHandle`]; [`Aborted`].
+    pub async fn counter_reaches(&self, counter: Counter, threshold: u64) -> Result<Count> {
+        let counters = [(counter, threshold)];
+        Ok(poll_fn(|context| {
+            self.node.runner().poll(context, |engine| self.first_reached(engine, &counters))
+        })
+        .await??
+        .1)
+    }
+
+    /// Has a portal refuse all operations, and waits for those in progress on it.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`] if it is not open; [`Aborted`].
+    pub fn disable_portal(&self, portal: Portal) -> Result<()> {
+        let quiet = |engine: &mut Engine| match engine.portals(self.kind).set_enabled(portal, false) {
+            Ok(1..) => None,
+            done => Some(done.map(drop)),
+        };
+        self.node.runner().wait(None, quiet)?.unwrap_or(Ok(()))
+    }
+
+    /// Starts a bundle. Until it is dropped, operations through the adapter are packed together
+    /// and share one doorbell for each peer. Polling or waiting sends what has gathered.
+    pub fn bundle(&self) -> Bundle {
+        self.node.runner().lock().fabric.start_bundle();
+        Bundle(self.node.clone())
+    }
+}
+
+/// Holds operations back until it is dropped. See [`Interface::bundle`].
+#[derive(Debug)]
+#[must_use = "the bundle ends when this is dropped"]
+pub struct Bundle(Node);
+
+impl Drop for Bundle {
+    fn drop(&mut self) {
+        self.0.runner().lock().fabric.end_bundle();
+    }
+}

@@ -1,0 +1,172 @@
+//! The thread that makes progress while the application does not.
+//!
+//! ```text
+//!              no poll for a whole period               nothing for a nap
+//!   standby ───────────────────────────────▶ napping ─────────────────────▶ idle
+//!      ▲        spin, arm, poll once more       │     heavy barrier, poll    │
+//!      └────────────────────────────────────────┴────────────────────────────┘
+//!                        woken, and the application has polled
+//! ```
+//!
+//! In standby no alarm is armed, so an application that polls in a loop is never interrupted by
+//! its traffic, and keeps its lease.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use nix::sys::signal::{SigSet, SigmaskHow, Signal};
+
+use super::{Guard, Machine, Shared};
+use crate::fabric::{Alarms, Woken};
+use crate::{Error, ProgressMode, Result, barrier, clock};
+
+/// How long the application must stay away before the helper takes over. The period doubles
+/// while the application keeps polling, so that the timer costs it little.
+const SHORTEST_PERIOD: Duration = Duration::from_micros(250);
+const LONGEST_PERIOD: Duration = Duration::from_millis(4);
+
+/// How long the helper looks for more work before it sleeps.
+const SPIN: Duration = Duration::from_micros(20);
+
+/// The first sleep after arming. Most end sooner, and so never pay for a heavy barrier.
+pub(super) const NAP: Duration = Duration::from_millis(1);
+
+#[derive(Clone, Copy)]
+enum Posture {
+    Standby(Duration),
+    Napping,
+    Idle,
+}
+
+struct Helper<M> {
+    shared: Arc<Shared<M>>,
+    alarms: Alarms,
+    /// The application's count of polls, when last looked at.
+    polls: u32,
+    deadline: Option<Duration>,
+}
+
+pub(super) fn spawn<M: Machine>(shared: Arc<Shared<M>>, alarms: Alarms) -> Result<JoinHandle<()>> {
+    // The application's signals are for its own threads. A new thread inherits this mask.
+    let mut blocked = SigSet::all();
+    [Signal::SIGSEGV, Signal::SIGBUS, Signal::SIGILL, Signal::SIGFPE]
+        .into_iter()
+        .for_each(|fault| blocked.remove(fault));
+    let ours = blocked.thread_swap_mask(SigmaskHow::SIG_BLOCK).map_err(Error::system("block signals"))?;
+    let helper = Helper { shared, alarms, polls: 0, deadline: None };
+    let spawned = thread::Builder::new().name("portcullis".into()).spawn(move || {
+        // Without its helper the process would hang, and the panic has already said why.
+        if std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| helper.run())).is_err() {
+            std::process::abort();
+        }
+    });
+    ours.thread_set_mask().map_err(Error::system("unblock signals"))?;
+    spawned.map_err(Error::system("start the helper thread"))
+}
+
+impl<M: Machine> Helper<M> {
+    fn run(mut self) {
+        let mut posture = Posture::Standby(SHORTEST_PERIOD);
+        while !self.shared.stopping.load(Relaxed) {
+            let timer = match posture {
+                Posture::Standby(period) => Some(period),
+                _ if self.shared.mode == ProgressMode::Dedicated => Some(Duration::ZERO),
+                Posture::Napping => Some(NAP),
+                Posture::Idle => None,
+            };
+            let until_due = self.deadline.map(|due| due.saturating_sub(clock::now()));
+            let woken = self.alarms.wait(timer.into_iter().chain(until_due).min());
+            posture = self.respond(posture, woken);
+        }
+    }
+
+    fn visit(&self) -> Guard<'_, M> {
+        let mut guard = Guard { state: Some(self.shared.state.visit()), shared: &self.shared };
+        guard.state().helper_is_idle = false;
+        guard
+    }
+
+    /// Whether the application has made progress since this was last asked.
+    fn application_is_active(&mut self) -> bool {
+        let polls = self.shared.polls.load(Relaxed);
+        std::mem::replace(&mut self.polls, polls) != polls || self.shared.spinners.load(Relaxed) > 0
+    }
+
+    fn respond(&mut self, posture: Posture, woken: Woken) -> Posture {
+        let active = self.application_is_active();
+        let due = woken.contact || self.deadline.is_some_and(|due| due <= clock::now());
+        let unattended = woken.traffic && self.shared.spinners.load(Relaxed) == 0;
+        let mut woke_a_waiter = false;
+        if due || unattended || !matches!(posture, Posture::Standby(_)) {
+            let mut machine = self.visit();
+            if due {
+                machine.attend();
+            }
+            // Some waits watch memory that peers write directly, which makes no news.
+            if machine.progress() || woken.traffic {
+                machine.state().waiters.iter_mut().for_each(|waiter| waiter.seen = u64::MAX);
+                woke_a_waiter = !machine.state().waiters.is_empty();
+            }
+            let deadline = machine.deadline();
+            drop(machine);
+            self.deadline = deadline;
+        }
+        match posture {
+            Posture::Standby(period) if active && !woken.traffic => {
+                Posture::Standby((period * 2).clamp(SHORTEST_PERIOD, LONGEST_PERIOD))
+            }
+            _ if active || woke_a_waiter => Posture::Standby(SHORTEST_PERIOD),
+            Posture::Napping if !woken.traffic && !due && self.shared.mode == ProgressMode::Auto => {
+                self.go_idle()
+            }
+            _ => self.take_over(),
+        }
+    }
+
+    fn take_over(&mut self) -> Posture {
+        let start = clock::now();
+        let mut quiet_since = start;
+        loop {
+            let worked = self.visit().progress();
+            let now = clock::now();
+            if self.application_is_active() {
+                return Posture::Standby(SHORTEST_PERIOD);
+            } else if now - start > LONGEST_PERIOD {
+                // A flood must not keep the side channel, the timers or a request to stop waiting.
+                return Posture::Standby(Duration::ZERO);
+            } else if worked {
+                quiet_since = now;
+            } else if now - quiet_since > SPIN {
+                let mut machine = self.visit();
+                let needs_barrier = self.shared.mode == ProgressMode::Auto && machine.arm();
+                if !machine.progress() {
+                    self.deadline = machine.leave_idle();
+                    return if needs_barrier { Posture::Napping } else { Posture::Idle };
+                }
+            }
+        }
+    }
+
+    fn go_idle(&mut self) -> Posture {
+        barrier::heavy_in_host();
+        let mut machine = self.visit();
+        if machine.progress() {
+            drop(machine);
+            return self.take_over();
+        }
+        self.deadline = machine.leave_idle();
+        Posture::Idle
+    }
+}
+
+impl<M: Machine> Guard<'_, M> {
+    /// Lets the machine go, marked so that the next call that leaves a chore rings the bell.
+    /// Returns the next deadline.
+    fn leave_idle(mut self) -> Option<Duration> {
+        let deadline = self.deadline();
+        self.hand_over(true);
+        deadline
+    }
+}

@@ -1,0 +1,255 @@
+//! Who runs the protocols, and when.
+//!
+//! The protocols are one state [`Machine`] behind a [`lease`]. A thread inside the library makes
+//! progress itself: it [spins, then sleeps](wait). When none has for a while, the [`helper`] thread
+//! takes over, spins briefly, arms the alarms and sleeps, so an idle process uses no CPU.
+//!
+//! One rule keeps work from being stranded: the helper either has a timer running, or has armed
+//! every alarm and then found nothing to do. A call that leaves work which no alarm would
+//! announce rings the helper's bell on its way out.
+
+mod helper;
+mod lease;
+mod wait;
+
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::task::Waker;
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use self::lease::Lease;
+use crate::fabric::Alarms;
+use crate::{Error, ProgressMode, Result, barrier};
+
+/// Without a helper, the side channel is looked at once in this many polls.
+const POLLS_BETWEEN_ATTENDING: u32 = 256;
+
+/// Protocols that move only when they are called.
+pub(crate) trait Machine: Send + 'static {
+    /// Does a bounded amount of work, and says whether there was any.
+    fn progress(&mut self) -> bool;
+
+    /// Serves the side channel and the timers. It makes system calls.
+    fn attend(&mut self);
+
+    /// When [`Self::attend`] is next due, on the fabric's clock.
+    fn deadline(&self) -> Option<Duration>;
+
+    /// Asks for an alarm when there is work, and says whether it takes a heavy barrier to be sure of one.
+    fn arm(&mut self) -> bool;
+
+    /// Prods peers that seem not to be looking.
+    fn nudge(&mut self);
+
+    /// Whether there is work, a new deadline or a waker that no alarm would announce.
+    fn has_chores(&self) -> bool;
+
+    /// A number that changes whenever a wait may have ended.
+    fn news(&mut self) -> u64;
+
+    /// Hands over the wakers of futures that have become ready.
+    fn take_wakers(&mut self) -> Vec<Waker>;
+
+    /// Why no wait may block any more, if that is so.
+    fn aborted(&self) -> Option<Error>;
+}
+
+/// Stands in for the operating system's scheduler and clock, on the simulator.
+pub(crate) trait Sleeper: Send + Sync {
+    /// The time on the fabric's clock.
+    fn now(&self) -> Duration;
+
+    /// Lets everything else run, until this node may have something new or the time has come.
+    fn sleep(&self, until: Option<Duration>);
+}
+
+/// How a node's threads sleep.
+enum Scheduling {
+    Real(Alarms),
+    #[cfg_attr(not(feature = "sim"), expect(dead_code, reason = "only the simulator has a sleeper"))]
+    Simulated(Box<dyn Sleeper>),
+}
+
+/// A thread or a task that waits for news.
+struct Waiter {
+    waker: Waker,
+    /// The news that it has seen.
+    seen: u64,
+}
+
+struct State<M> {
+    machine: M,
+    waiters: Vec<Waiter>,
+    /// Whether the helper sleeps without its short timer.
+    helper_is_idle: bool,
+}
+
+struct Shared<M> {
+    state: Lease<State<M>>,
+    /// Polls by the application. It is written under the lease, and read without it.
+    polls: AtomicU32,
+    /// Application threads that are spinning in a wait.
+    spinners: AtomicU32,
+    stopping: AtomicBool,
+    mode: ProgressMode,
+    scheduling: Scheduling,
+}
+
+/// A machine, and the threads that drive it.
+pub(crate) struct Runner<M: Machine> {
+    shared: Arc<Shared<M>>,
+    helper: Option<JoinHandle<()>>,
+    process: u32,
+}
+
+impl<M: Machine> Runner<M> {
+    pub(crate) fn start(machine: M, alarms: Alarms, mode: ProgressMode) -> Result<Self> {
+        barrier::available();
+        let mut runner = Self::new(machine, Scheduling::Real(alarms.clone()), mode);
+        if mode != ProgressMode::Manual {
+            runner.helper = Some(helper::spawn(Arc::clone(&runner.shared), alarms)?);
+        }
+        Ok(runner)
+    }
+
+    /// A runner with no helper: the simulator calls [`Self::step`] in its place.
+    #[cfg(feature = "sim")]
+    pub(crate) fn simulated(machine: M, sleeper: Box<dyn Sleeper>) -> Self {
+        Self::new(machine, Scheduling::Simulated(sleeper), ProgressMode::Auto)
+    }
+
+    /// Does all that can be done now, arms the alarms, and returns the next deadline.
+    #[cfg(feature = "sim")]
+    pub(crate) fn step(&self) -> Option<Duration> {
+        let mut machine = self.lock();
+        machine.attend();
+        machine.arm();
+        while machine.progress() {}
+        machine.deadline()
+    }
+
+    fn new(machine: M, scheduling: Scheduling, mode: ProgressMode) -> Self {
+        let shared = Shared {
+            state: Lease::new(State { machine, waiters: Vec::new(), helper_is_idle: false }),
+            polls: AtomicU32::new(0),
+            spinners: AtomicU32::new(0),
+            stopping: AtomicBool::new(false),
+            mode,
+            scheduling,
+        };
+        Self { shared: Arc::new(shared), helper: None, process: std::process::id() }
+    }
+
+    /// Takes the machine. Nothing that runs under the guard may call back into the library.
+    #[inline]
+    pub(crate) fn lock(&self) -> Guard<'_, M> {
+        self.shared.lock()
+    }
+
+    /// Whether this is a forked child's copy, which must leave the parent's connections alone.
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.process != std::process::id()
+    }
+}
+
+impl<M: Machine> Drop for Runner<M> {
+    fn drop(&mut self) {
+        if self.is_inherited() {
+            return std::mem::forget((Arc::clone(&self.shared), self.helper.take()));
+        }
+        self.shared.stopping.store(true, Relaxed);
+        self.shared.ring();
+        // A waker that the helper runs may drop the last handle.
+        if let Some(helper) = self.helper.take().filter(|it| it.thread().id() != std::thread::current().id())
+        {
+            let _ = helper.join();
+        }
+    }
+}
+
+impl<M: Machine> Shared<M> {
+    #[inline]
+    fn lock(&self) -> Guard<'_, M> {
+        Guard { state: Some(self.state.enter()), shared: self }
+    }
+
+    fn ring(&self) {
+        if let Scheduling::Real(alarms) = &self.scheduling {
+            alarms.bell.ring();
+        }
+    }
+}
+
+/// The machine, for one thread at a time.
+pub(crate) struct Guard<'a, M: Machine> {
+    /// `None` only while the guard is being dropped.
+    state: Option<lease::Guard<'a, State<M>>>,
+    shared: &'a Shared<M>,
+}
+
+impl<M: Machine> Guard<'_, M> {
+    #[inline]
+    fn state(&mut self) -> &mut State<M> {
+        self.state.as_mut().expect("the guard is alive")
+    }
+
+    /// Makes progress on behalf of the application, which keeps the helper away.
+    #[inline]
+    pub(crate) fn poll(&mut self) -> bool {
+        let polls = self.shared.polls.load(Relaxed).wrapping_add(1);
+        self.shared.polls.store(polls, Relaxed);
+        if polls.is_multiple_of(POLLS_BETWEEN_ATTENDING) && self.shared.mode == ProgressMode::Manual {
+            self.attend();
+        }
+        self.progress()
+    }
+
+    /// Whether another thread may be waiting for the machine, or for news of it.
+    #[inline]
+    fn is_wanted(&self) -> bool {
+        self.state.as_ref().is_some_and(|state| state.is_wanted() || !state.waiters.is_empty())
+    }
+
+    /// Wakes whoever may now go on. Wakers are users' code, so the machine is let go first.
+    #[cold]
+    fn hand_over(&mut self, helper_goes_idle: bool) {
+        let state = self.state();
+        let call_helper = state.machine.has_chores() && std::mem::take(&mut state.helper_is_idle);
+        state.helper_is_idle |= helper_goes_idle;
+        let (mut wakers, news) = (state.machine.take_wakers(), state.machine.news());
+        wakers.extend(state.waiters.extract_if(.., |waiter| waiter.seen != news).map(|waiter| waiter.waker));
+        self.state = None;
+        if call_helper {
+            self.shared.ring();
+        }
+        wakers.into_iter().for_each(Waker::wake);
+    }
+}
+
+impl<M: Machine> Deref for Guard<'_, M> {
+    type Target = M;
+
+    #[inline]
+    fn deref(&self) -> &M {
+        &self.state.as_ref().expect("the guard is alive").machine
+    }
+}
+
+impl<M: Machine> DerefMut for Guard<'_, M> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut M {
+        &mut self.state().machine
+    }
+}
+
+impl<M: Machine> Drop for Guard<'_, M> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.state.as_ref().is_some_and(|state| !state.waiters.is_empty() || state.machine.has_chores()) {
+            self.hand_over(false);
+        }
+    }
+}

@@ -1,0 +1,276 @@
+//! Waiting: spin, then yield, then sleep.
+
+use std::cell::Cell;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll, Wake, Waker};
+use std::thread::{self, Thread};
+use std::time::Duration;
+
+use nix::sys::resource::{UsageWho, getrusage};
+
+use super::helper::NAP;
+use super::{Guard, Machine, Runner, Scheduling, Shared, Sleeper, Waiter};
+use crate::fabric::{Alarms, Bell};
+use crate::{ProgressMode, Result, barrier, clock};
+
+/// Polls between two looks at the clock, for a thread that has its core to itself.
+const POLLS_PER_ROUND: u32 = 512;
+
+/// After this long with nothing happening, peers that have left our frames unread are prodded.
+const NUDGE_AFTER: Duration = Duration::from_micros(20);
+
+/// After this long with nothing happening, the thread sleeps.
+const SLEEP_AFTER: Duration = Duration::from_millis(2);
+
+/// Without a helper, threads share one bell, and one of them may take another's ring.
+const LONGEST_UNAIDED_SLEEP: Duration = Duration::from_millis(50);
+
+/// What a poll costs on the simulator, so that a loop of polls lets time pass.
+const SIMULATED_POLL: Duration = Duration::from_micros(1);
+
+thread_local! {
+    /// Whether other threads want this thread's core, its count of lost turns, and of yields.
+    static CROWDING: Cell<(bool, i64, u32)> = const { Cell::new((false, 0, 0)) };
+}
+
+#[inline]
+fn is_crowded() -> bool {
+    CROWDING.get().0
+}
+
+/// Offers the core to others, and notes whether anyone has been taking it.
+fn yield_core() {
+    thread::yield_now();
+    let (crowded, switches, yields) = CROWDING.get();
+    if crowded && !yields.is_multiple_of(16) {
+        return CROWDING.set((crowded, switches, yields.wrapping_add(1)));
+    }
+    let now =
+        getrusage(UsageWho::RUSAGE_THREAD).map_or(switches, |usage| usage.involuntary_context_switches());
+    // The helper's timer alone takes a turn now and then.
+    CROWDING.set((now - switches > if crowded { 3 } else { 0 }, now, 1));
+}
+
+enum Rouser {
+    Unpark(Thread),
+    Ring(Bell),
+}
+
+impl Wake for Rouser {
+    fn wake(self: Arc<Self>) {
+        match &*self {
+            Self::Unpark(thread) => thread.unpark(),
+            Self::Ring(bell) => bell.ring(),
+        }
+    }
+}
+
+/// Counts a thread among the spinners. It is made and dropped outside the lease.
+struct Spinning<'a, M>(&'a Shared<M>);
+
+impl<'a, M> Spinning<'a, M> {
+    fn start(shared: &'a Shared<M>) -> Self {
+        shared.spinners.fetch_add(1, Relaxed);
+        Self(shared)
+    }
+}
+
+impl<M> Drop for Spinning<'_, M> {
+    fn drop(&mut self) {
+        self.0.spinners.fetch_sub(1, Relaxed);
+    }
+}
+
+impl<M: Machine> Guard<'_, M> {
+    /// Has `waker` woken at the next news.
+    fn enlist(&mut self, waker: &Waker) {
+        let state = self.state();
+        if !state.waiters.iter().any(|waiter| waiter.waker.will_wake(waker)) {
+            state.waiters.push(Waiter { waker: waker.clone(), seen: state.machine.news() });
+        }
+    }
+}
+
+impl<M: Machine> Runner<M> {
+    /// Makes progress until `ready` gives a value, or else `timeout` has passed. With a time-out of
+    /// zero it polls once. `ready` is asked first, so a wait that is already over costs no poll.
+    #[inline]
+    pub(crate) fn wait<T>(
+        &self,
+        timeout: Option<Duration>,
+        mut ready: impl FnMut(&mut M) -> Option<T>,
+    ) -> Result<Option<T>> {
+        let mut machine = self.lock();
+        let mut value = ready(&mut machine);
+        if value.is_some() {
+            return Ok(value);
+        }
+        let real = matches!(self.shared.scheduling, Scheduling::Real(_));
+        let brief = timeout == Some(Duration::ZERO);
+        for _ in 0..if brief || !real || is_crowded() { 1 } else { POLLS_PER_ROUND } {
+            machine.poll();
+            value = ready(&mut machine);
+            if value.is_some() {
+                return Ok(value);
+            }
+            if machine.is_wanted() {
+                break;
+            }
+        }
+        if brief && real {
+            return machine.aborted().map_or(Ok(None), Err);
+        }
+        drop(machine);
+        self.wait_long(timeout, &mut |machine| {
+            value = ready(machine);
+            value.is_some()
+        })?;
+        Ok(value)
+    }
+
+    /// [`Self::wait`] for a future.
+    pub(crate) fn poll<T>(
+        &self,
+        context: &Context<'_>,
+        mut ready: impl FnMut(&mut M) -> Option<T>,
+    ) -> Poll<Result<T>> {
+        if let Some(value) = self.wait(Some(Duration::ZERO), &mut ready).transpose() {
+            return Poll::Ready(value);
+        }
+        let mut machine = self.lock();
+        machine.arm();
+        let worked = machine.progress();
+        if let Some(value) = ready(&mut machine) {
+            return Poll::Ready(Ok(value));
+        }
+        if worked || self.shared.mode == ProgressMode::Manual {
+            drop(machine);
+            context.waker().wake_by_ref();
+        } else {
+            machine.enlist(context.waker());
+        }
+        Poll::Pending
+    }
+
+    #[inline(never)]
+    fn wait_long(&self, timeout: Option<Duration>, ready: &mut dyn FnMut(&mut M) -> bool) -> Result<()> {
+        let alarms = match &self.shared.scheduling {
+            Scheduling::Real(alarms) => alarms,
+            Scheduling::Simulated(sleeper) => return self.wait_simulated(&**sleeper, timeout, ready),
+        };
+        let deadline = timeout.and_then(|timeout| clock::now().checked_add(timeout));
+        while !self.spin(deadline, ready)? && !self.sleep(alarms, deadline, ready)? {}
+        Ok(())
+    }
+
+    /// Polls until the wait is over (`true`), or nothing has happened for a while.
+    fn spin(&self, deadline: Option<Duration>, ready: &mut dyn FnMut(&mut M) -> bool) -> Result<bool> {
+        let _spinning = Spinning::start(&self.shared);
+        let mut quiet_since = clock::now();
+        loop {
+            yield_core();
+            let (mut machine, mut worked, crowded) = (self.lock(), false, is_crowded());
+            for _ in 0..if crowded { 1 } else { POLLS_PER_ROUND } {
+                worked |= machine.poll();
+                if ready(&mut machine) {
+                    return Ok(true);
+                }
+                if machine.is_wanted() {
+                    break;
+                }
+            }
+            machine.aborted().map_or(Ok(()), Err)?;
+            let now = clock::now();
+            if deadline.is_some_and(|deadline| deadline <= now) {
+                return Ok(true);
+            }
+            if machine.deadline().is_some_and(|due| due <= now) {
+                machine.attend();
+            }
+            if worked {
+                quiet_since = now;
+            } else if now - quiet_since > SLEEP_AFTER {
+                return Ok(false);
+            } else if now - quiet_since > NUDGE_AFTER && !crowded {
+                machine.nudge();
+            }
+        }
+    }
+
+    /// Sleeps until something happens. Returns `true` if the wait turned out to be over instead.
+    fn sleep(
+        &self,
+        alarms: &Alarms,
+        deadline: Option<Duration>,
+        ready: &mut dyn FnMut(&mut M) -> bool,
+    ) -> Result<bool> {
+        let unaided = self.shared.mode == ProgressMode::Manual;
+        let rouser =
+            if unaided { Rouser::Ring(alarms.bell.clone()) } else { Rouser::Unpark(thread::current()) };
+        let waker = Waker::from(Arc::new(rouser));
+        let mut napped = false;
+        loop {
+            let mut machine = self.lock();
+            let nap = (machine.arm() && !napped).then_some(NAP);
+            let worked = machine.progress();
+            if ready(&mut machine) {
+                return Ok(true);
+            }
+            machine.aborted().map_or(Ok(()), Err)?;
+            let now = clock::now();
+            if worked || deadline.is_some_and(|deadline| deadline <= now) {
+                return Ok(false);
+            }
+            let until = deadline.into_iter().chain(machine.deadline().filter(|_| unaided)).min();
+            let limits =
+                [until.map(|until| until.saturating_sub(now)), nap, unaided.then_some(LONGEST_UNAIDED_SLEEP)];
+            machine.enlist(&waker);
+            drop(machine);
+
+            let longest = limits.into_iter().flatten().min();
+            let heard = unaided && alarms.wait(longest).traffic;
+            if !unaided {
+                thread::park_timeout(longest.unwrap_or(Duration::MAX));
+            }
+            let mut machine = self.lock();
+            let waiters = &mut machine.state().waiters;
+            let roused = waiters.extract_if(.., |waiter| waiter.waker.will_wake(&waker)).count() == 0;
+            if unaided {
+                machine.attend();
+            }
+            drop(machine);
+            if roused || heard {
+                return Ok(false);
+            }
+            if nap.is_some() {
+                barrier::heavy_in_host();
+                napped = true;
+            }
+        }
+    }
+
+    fn wait_simulated(
+        &self,
+        sleeper: &dyn Sleeper,
+        timeout: Option<Duration>,
+        ready: &mut dyn FnMut(&mut M) -> bool,
+    ) -> Result<()> {
+        let deadline = timeout.and_then(|timeout| sleeper.now().checked_add(timeout.max(SIMULATED_POLL)));
+        loop {
+            let mut machine = self.lock();
+            let worked = machine.progress();
+            if ready(&mut machine) {
+                return Ok(());
+            }
+            machine.aborted().map_or(Ok(()), Err)?;
+            drop(machine);
+            if deadline.is_some_and(|deadline| deadline <= sleeper.now()) {
+                return Ok(());
+            }
+            if !worked {
+                sleeper.sleep(deadline);
+            }
+        }
+    }
+}

@@ -1,0 +1,236 @@
+//! Settings, and how they are read from `PORTCULLIS_` variables.
+
+use std::ffi::OsString;
+use std::fmt;
+use std::net::Ipv4Addr;
+use std::time::Duration;
+
+use tracing::level_filters::LevelFilter;
+
+use crate::Result;
+use crate::error::error;
+
+/// A way of moving bytes between two processes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum FabricKind {
+    /// Reliable queue pairs on an RDMA adapter.
+    Verbs,
+    /// Shared memory, within one host.
+    SharedMemory,
+}
+
+/// The name that `PORTCULLIS_FABRIC` takes.
+impl fmt::Display for FabricKind {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(match self {
+            Self::Verbs => "verbs",
+            Self::SharedMemory => "shm",
+        })
+    }
+}
+
+/// Who makes progress while no thread of the application is inside the library.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ProgressMode {
+    /// A helper thread takes over, and sleeps when there is nothing to do.
+    #[default]
+    Auto,
+    /// A helper thread takes over, and never sleeps. Give it a core.
+    Dedicated,
+    /// Nobody. There is no helper thread.
+    Manual,
+}
+
+/// How a [`Node`](crate::Node) is opened. The defaults suit nearly everyone.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Settings {
+    /// `PORTCULLIS_FABRIC`: the only fabric to use. By default it is chosen for each peer.
+    pub fabric: Option<FabricKind>,
+    /// `PORTCULLIS_DEVICE`: the adapter, as `NAME` or `NAME:PORT`. By default, the nearest that works.
+    pub device: Option<String>,
+    /// `PORTCULLIS_ADDRESS`: this host's address in process ids. By default, the adapter's.
+    pub address: Option<Ipv4Addr>,
+    /// The [`ProcessId::port`](crate::ProcessId::port) to take. By default, any free one.
+    pub port: Option<u16>,
+    /// `PORTCULLIS_PROGRESS`.
+    pub progress: ProgressMode,
+    /// `PORTCULLIS_TIMEOUT`: how long a host or a link may be silent before its peers have failed.
+    pub timeout: Duration,
+    /// `PORTCULLIS_STATS`: whether totals are printed to standard error on closing.
+    pub stats: bool,
+    pub(crate) secret: Option<SecretText>,
+    pub(crate) log: Option<LevelFilter>,
+}
+
+/// Text that never shows in a log.
+#[derive(Clone)]
+pub(crate) struct SecretText(pub(crate) String);
+
+impl fmt::Debug for SecretText {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("(hidden)")
+    }
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            fabric: None,
+            device: None,
+            address: None,
+            port: None,
+            progress: ProgressMode::Auto,
+            timeout: Duration::from_secs(10),
+            stats: false,
+            secret: None,
+            log: None,
+        }
+    }
+}
+
+const PREFIX: &str = "PORTCULLIS_";
+
+/// Stores a value, or returns `None` if it makes no sense.
+type Store = fn(&mut Settings, &str) -> Option<()>;
+
+/// Each variable's name, what it takes, and how it is stored.
+const VARIABLES: &[(&str, &str, Store)] = &[
+    ("FABRIC", "auto, verbs or shm", |settings, text| {
+        let names =
+            [("auto", None), ("verbs", Some(FabricKind::Verbs)), ("shm", Some(FabricKind::SharedMemory))];
+        one_of(text, &names).map(|fabric| settings.fabric = fabric)
+    }),
+    ("DEVICE", "a device name", |settings, text| {
+        settings.device = Some(text.to_owned());
+        Some(())
+    }),
+    ("ADDRESS", "an IPv4 address of this host", |settings, text| {
+        text.parse().ok().map(|address| settings.address = Some(address))
+    }),
+    ("PROGRESS", "auto, dedicated or manual", |settings, text| {
+        use ProgressMode::{Auto, Dedicated, Manual};
+        one_of(text, &[("auto", Auto), ("dedicated", Dedicated), ("manual", Manual)])
+            .map(|mode| settings.progress = mode)
+    }),
+    ("TIMEOUT", "a time from 1s to 1h, such as 30s", |settings, text| {
+        duration(text).filter(|time| (1..=3600).contains(&time.as_secs())).map(|time| settings.timeout = time)
+    }),
+    ("STATS", "on or off", |settings, text| switch(text).map(|on| settings.stats = on)),
+    ("SECRET", "any text", |settings, text| {
+        settings.set_secret(text);
+        Some(())
+    }),
+    ("LOG", "off, error, warn, info, debug or trace", |settings, text| {
+        let switched = switch(text).map(|on| if on { LevelFilter::DEBUG } else { LevelFilter::OFF });
+        switched.or_else(|| text.parse().ok()).map(|level| settings.log = Some(level))
+    }),
+];
+
+fn one_of<T: Copy>(text: &str, names: &[(&str, T)]) -> Option<T> {
+    names.iter().find(|(name, _)| name.eq_ignore_ascii_case(text)).map(|&(_, value)| value)
+}
+
+fn switch(text: &str) -> Option<bool> {
+    let among = |names: [&str; 5]| names.iter().any(|name| name.eq_ignore_ascii_case(text));
+    let on = among(["1", "on", "yes", "y", "true"]);
+    (on || among(["0", "off", "no", "n", "false"])).then_some(on)
+}
+
+/// A bare number is seconds.
+fn duration(text: &str) -> Option<Duration> {
+    match text.parse() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        Err(_) => humantime::parse_duration(&text.to_ascii_lowercase()).ok(),
+    }
+}
+
+impl Settings {
+    /// The defaults, changed by this process's `PORTCULLIS_` variables. An empty one counts as unset.
+    ///
+    /// # Errors
+    ///
+    /// [`Setting`](crate::ErrorKind::Setting) for a value that makes no sense, or a misspelt name.
+    pub fn from_env() -> Result<Self> {
+        Self::from_variables(std::env::vars_os())
+    }
+
+    /// Sets what peers must know to connect, as `PORTCULLIS_SECRET` does.
+    pub fn set_secret(&mut self, secret: &str) {
+        self.secret = Some(SecretText(secret.to_owned()));
+    }
+
+    fn from_variables(variables: impl Iterator<Item = (OsString, OsString)>) -> Result<Self> {
+        let mut settings = Self::default();
+        for (name, value) in variables {
+            let Some(name) = name.to_str().and_then(|name| name.strip_prefix(PREFIX)) else { continue };
+            let Some((_, expected, store)) = VARIABLES.iter().find(|(known, ..)| *known == name) else {
+                refuse_if_misspelt(name)?;
+                continue;
+            };
+            let text = value.to_string_lossy();
+            if !text.trim().is_empty() && store(&mut settings, text.trim()).is_none() {
+                return Err(error!(Setting, "{PREFIX}{name} is {text:?}, but takes {expected}"));
+            }
+        }
+        Ok(settings)
+    }
+
+    /// Sends the log to standard error if that was asked for, and the program has no subscriber of its own.
+    pub(crate) fn start_log(&self) {
+        if let Some(level) = self.log {
+            let _ = tracing_subscriber::fmt().with_max_level(level).with_writer(std::io::stderr).try_init();
+        }
+    }
+}
+
+/// A name far from all of ours may be a script's own, such as `PORTCULLIS_HOME`, and is let through.
+fn refuse_if_misspelt(name: &str) -> Result<()> {
+    let upper = name.to_ascii_uppercase();
+    let distances = VARIABLES.iter().map(|(known, ..)| (strsim::damerau_levenshtein(known, &upper), *known));
+    match distances.min() {
+        Some((distance, nearest)) if distance <= nearest.len() / 3 || upper.starts_with(nearest) => {
+            Err(error!(Setting, "{PREFIX}{name} is not a setting; did you mean {PREFIX}{nearest}?"))
+        }
+        _ => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(name: &str, value: &str) -> Result<Settings> {
+        Settings::from_variables([(name.into(), value.into())].into_iter())
+    }
+
+    #[test]
+    fn values_are_taken_as_people_type_them() {
+        assert_eq!(read("PORTCULLIS_FABRIC", " SHM ").unwrap().fabric, Some(FabricKind::SharedMemory));
+        assert_eq!(read("PORTCULLIS_FABRIC", "").unwrap().fabric, None);
+        assert!(read("PORTCULLIS_STATS", "ON").unwrap().stats);
+        for text in ["90", "90s", "1m 30s", "90 S"] {
+            assert_eq!(read("PORTCULLIS_TIMEOUT", text).unwrap().timeout, Duration::from_secs(90), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_wrong_value_is_refused_with_the_right_ones() {
+        let error = read("PORTCULLIS_FABRIC", "tcp").unwrap_err();
+        assert_eq!(error.to_string(), "PORTCULLIS_FABRIC is \"tcp\", but takes auto, verbs or shm");
+    }
+
+    #[test]
+    fn a_misspelt_name_is_refused_with_the_nearest() {
+        let error = read("PORTCULLIS_FABIRC", "shm").unwrap_err();
+        assert!(error.to_string().ends_with("did you mean PORTCULLIS_FABRIC?"), "{error}");
+        assert!(read("PORTCULLIS_HOME", "/opt").is_ok());
+    }
+
+    #[test]
+    fn the_secret_is_never_printed() {
+        assert!(!format!("{:?}", read("PORTCULLIS_SECRET", "hunter2").unwrap()).contains("hunter2"));
+    }
+}

@@ -1,0 +1,128 @@
+//! Runs a test's ranks on a fabric.
+
+use std::time::Duration;
+
+use portcullis::portals::{
+    DescriptorHandle, Event, EventKind, EventQueue, Interface, MemoryDescriptor, Portal, PortalOptions,
+};
+use portcullis::{Buffer, FabricKind, Job, Result, Settings};
+
+/// Ends a wait that would otherwise hang the suite. No test that passes comes near it.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Lengths on both sides of each change of protocol: inline, one frame, several, offered.
+pub const SIZES: [usize; 11] = [0, 1, 8, 17, 300, 8192, 8193, 16_385, 32_768, 70_001, 600_000];
+
+/// Declares tests that take a [`Fabric`], and runs each on all of them.
+macro_rules! on_every_fabric {
+    ($(fn $name:ident($fabric:ident) $body:block)*) => {$(
+        mod $name {
+            use super::*;
+            use crate::harness::Fabric;
+
+            fn behaviour($fabric: Fabric) $body
+
+            #[test]
+            fn shm() {
+                behaviour(Fabric::SharedMemory);
+            }
+
+            #[test]
+            #[ignore = "needs a verbs device"]
+            fn verbs() {
+                behaviour(Fabric::Verbs);
+            }
+        }
+    )*};
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fabric {
+    SharedMemory,
+    Verbs,
+}
+
+impl Fabric {
+    /// Settings that force this fabric.
+    pub fn settings(self) -> Settings {
+        let mut settings = Settings::from_env().unwrap();
+        settings.fabric =
+            Some(if self == Self::SharedMemory { FabricKind::SharedMemory } else { FabricKind::Verbs });
+        settings
+    }
+
+    /// Runs `body` on each of `ranks` ranks, and keeps them all until the last has finished.
+    pub fn run<T: Send>(self, ranks: u32, body: impl Fn(&Job) -> Result<T> + Sync) -> Vec<T> {
+        self.run_with(ranks, &self.settings(), |job| {
+            body(job).and_then(|value| job.barrier().map(|()| value))
+        })
+    }
+
+    /// Runs `body` on each of `ranks` ranks, which leave as they finish.
+    pub fn run_with<T: Send>(
+        self,
+        ranks: u32,
+        settings: &Settings,
+        body: impl Fn(&Job) -> Result<T> + Sync,
+    ) -> Vec<T> {
+        Job::in_threads(ranks, settings, body).unwrap()
+    }
+}
+
+/// Bytes that differ from place to place, and from seed to seed.
+pub fn pattern(seed: usize, length: usize) -> Vec<u8> {
+    (0..length)
+        .map(|index| (index ^ index >> 8 ^ index >> 16).wrapping_mul(31).wrapping_add(seed * 7 + 1) as u8)
+        .collect()
+}
+
+/// An interface with one portal, and a queue for each side of an operation.
+pub struct Bench {
+    pub interface: Interface,
+    pub portal: Portal,
+    pub incoming: EventQueue,
+    pub outgoing: EventQueue,
+}
+
+impl Bench {
+    pub fn new(job: &Job) -> Result<Self> {
+        Self::on(job.interface()?, PortalOptions::empty(), 1 << 20)
+    }
+
+    pub fn on(interface: Interface, options: PortalOptions, capacity: usize) -> Result<Self> {
+        let (incoming, outgoing) =
+            (interface.create_event_queue(capacity)?, interface.create_event_queue(1 << 20)?);
+        let portal = interface.open_portal(None, Some(incoming), options)?;
+        Ok(Self { interface, portal, incoming, outgoing })
+    }
+
+    /// Binds a descriptor that reports to the outgoing queue.
+    pub fn bind(&self, buffer: &Buffer) -> Result<DescriptorHandle> {
+        self.interface.bind(MemoryDescriptor::new(buffer).reporting_to(self.outgoing))
+    }
+
+    /// The next event at the target, which must be of this kind.
+    #[track_caller]
+    pub fn incoming(&self, kind: EventKind) -> Event {
+        let event = self.interface.wait_event(self.incoming, PATIENCE).unwrap();
+        assert_eq!(event.kind, kind, "{event:?}");
+        event
+    }
+
+    /// The next event of this kind at the initiator. Only successful sends may come before it.
+    #[track_caller]
+    pub fn outgoing(&self, kind: EventKind) -> Event {
+        loop {
+            let event = self.interface.wait_event(self.outgoing, PATIENCE).unwrap();
+            if event.kind == kind {
+                return event;
+            }
+            assert_eq!((event.kind, event.failure), (EventKind::Send, None), "{event:?}");
+        }
+    }
+
+    #[track_caller]
+    pub fn assert_nothing_incoming(&self) {
+        assert_eq!(self.interface.poll_events(&[self.incoming], Duration::ZERO).unwrap(), None);
+    }
+}
