@@ -32,6 +32,7 @@ compile_error!("Portcullis needs 64-bit Linux");
 
 mod barrier;
 mod clock;
+mod collective;
 mod error;
 mod fabric;
 mod job;
@@ -39,6 +40,7 @@ pub mod portals;
 mod progress;
 mod settings;
 
+pub use collective::Group;
 pub use error::{Error, ErrorKind, Result};
 pub use fabric::{Buffer, ProcessId};
 pub use job::Job;

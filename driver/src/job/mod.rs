@@ -16,7 +16,11 @@ use crate::{Error, ErrorKind, Node, ProcessId, Rank, Result, Settings};
 const LAUNCHER_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// This process's place among the ranks that were started with it.
-pub struct Job {
+#[derive(Clone)]
+pub struct Job(Arc<Inner>);
+
+struct Inner {
+    trades: std::sync::atomic::AtomicU32,
     node: Node,
     rank: Rank,
     processes: Arc<[ProcessId]>,
@@ -55,27 +59,28 @@ impl Job {
             Ok(ProcessId::from_bits(u64::from_le_bytes(bytes)))
         };
         let processes = (0..size).map(process_of).collect::<Result<_>>()?;
-        Ok(Self { node, rank: Rank(launcher.rank()), processes, launcher: Mutex::new(launcher) })
+        let (rank, launcher) = (Rank(launcher.rank()), Mutex::new(launcher));
+        Ok(Self(Arc::new(Inner { trades: 0.into(), node, rank, processes, launcher })))
     }
 
     /// This process's rank.
     pub fn rank(&self) -> Rank {
-        self.rank
+        self.0.rank
     }
 
     /// How many ranks there are.
     pub fn size(&self) -> u32 {
-        self.processes.len() as u32
+        self.0.processes.len() as u32
     }
 
     /// Each rank's process id.
     pub fn processes(&self) -> &[ProcessId] {
-        &self.processes
+        &self.0.processes
     }
 
     /// This process's node.
     pub fn node(&self) -> &Node {
-        &self.node
+        &self.0.node
     }
 
     /// The matching, logical interface, with the job's ranks as its map.
@@ -84,8 +89,8 @@ impl Job {
     ///
     /// As for [`Node::interface`].
     pub fn interface(&self) -> Result<Interface> {
-        let interface = self.node.interface(InterfaceKind::MatchingLogical, Limits::default())?;
-        interface.set_map(Arc::clone(&self.processes))?;
+        let interface = self.0.node.interface(InterfaceKind::MatchingLogical, Limits::default())?;
+        interface.set_map(Arc::clone(&self.0.processes))?;
         Ok(interface)
     }
 
@@ -95,17 +100,25 @@ impl Job {
     ///
     /// If a rank has failed.
     pub fn barrier(&self) -> Result<()> {
-        Ok(self.launcher.lock().unwrap_or_else(PoisonError::into_inner).fence()?)
+        Ok(self.0.launcher.lock().unwrap_or_else(PoisonError::into_inner).fence()?)
+    }
+
+    pub(crate) fn trade(&self, ranks: &[Rank], value: &[u8]) -> Result<Vec<Vec<u8>>> {
+        let key = format!("t{}", self.0.trades.fetch_add(1, std::sync::atomic::Ordering::Relaxed));
+        let mut launcher = self.0.launcher.lock().unwrap_or_else(PoisonError::into_inner);
+        launcher.put(&key, value)?;
+        launcher.fence()?;
+        ranks.iter().map(|rank| Ok(launcher.get(rank.0, &key)?)).collect()
     }
 
     /// Ends the whole job with `status`, after printing `message`.
     pub fn abort(&self, status: i32, message: &str) -> ! {
-        self.launcher.lock().unwrap_or_else(PoisonError::into_inner).abort(status, message);
+        self.0.launcher.lock().unwrap_or_else(PoisonError::into_inner).abort(status, message);
         std::process::exit(status)
     }
 }
 
-impl Drop for Job {
+impl Drop for Inner {
     fn drop(&mut self) {
         if !std::thread::panicking() && !self.node.runner().is_inherited() {
             let _ = self.launcher.get_mut().unwrap_or_else(PoisonError::into_inner).finalize();
@@ -115,7 +128,7 @@ impl Drop for Job {
 
 impl fmt::Debug for Job {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "Job(rank {} of {})", self.rank, self.size())
+        write!(formatter, "Job(rank {} of {})", self.rank(), self.size())
     }
 }
 
