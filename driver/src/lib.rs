@@ -39,6 +39,9 @@ mod job;
 pub mod portals;
 mod progress;
 mod settings;
+#[cfg(feature = "sim")]
+#[doc(hidden)]
+pub mod sim;
 
 pub use collective::Group;
 pub use error::{Error, ErrorKind, Result};

@@ -69,7 +69,8 @@ impl Error {
     /// As [`Self::call`], for a call that pins memory and so can meet the memlock limit.
     #[cold]
     pub(crate) fn pinning(call: &'static str, source: io::Error, limit: Option<u64>) -> Self {
-        match (source.raw_os_error(), limit) {
+        // Root in a container is held to the limit after all.
+        match (source.raw_os_error(), limit.or_else(memlock_limit)) {
             // A limit of zero gives EPERM.
             (Some(libc::ENOMEM | libc::EPERM), Some(limit)) => Self::Memlock { call, limit },
             _ => Self::call(call, source),

@@ -1,6 +1,6 @@
 //! A job: ranks that a launcher has started together.
 
-mod launcher;
+pub(crate) mod launcher;
 mod threads;
 
 use std::fmt;

@@ -38,6 +38,11 @@ impl Node {
     /// [`InUse`](crate::ErrorKind::InUse) if the port is taken.
     pub fn open(settings: &Settings) -> Result<Self> {
         settings.start_log();
+        #[cfg(feature = "sim")]
+        if let Some(process) = crate::sim::Process::current() {
+            let (fabric, sleeper) = process.open_fabric(settings)?;
+            return Ok(Self::new(Runner::simulated(Engine::new(fabric), sleeper), settings));
+        }
         let (fabric, alarms) = Fabric::open(settings)?;
         Ok(Self::new(Runner::start(Engine::new(fabric), alarms, settings.progress)?, settings))
     }

@@ -63,8 +63,18 @@ pub(crate) trait Sleeper: Send + Sync {
     fn now(&self) -> Duration;
 
     /// Lets everything else run, until this node may have something new or the time has come.
-    fn sleep(&self, until: Option<Duration>);
+    /// It fails if the caller's process has ended.
+    fn sleep(&self, until: Option<Duration>) -> Result<()>;
+
+    /// Takes over the helper thread's work.
+    #[cfg(feature = "sim")]
+    fn adopt(&self, helper: Helper);
 }
+
+/// Does all that can be done now and arms the alarms. Returns whether a wait may have ended, and
+/// the next deadline.
+#[cfg(feature = "sim")]
+pub(crate) type Helper = Arc<dyn Fn() -> (bool, Option<Duration>) + Send + Sync>;
 
 /// How a node's threads sleep.
 enum Scheduling {
@@ -115,20 +125,24 @@ impl<M: Machine> Runner<M> {
         Ok(runner)
     }
 
-    /// A runner with no helper: the simulator calls [`Self::step`] in its place.
+    /// A runner with no helper thread: the simulator plays that part.
     #[cfg(feature = "sim")]
     pub(crate) fn simulated(machine: M, sleeper: Box<dyn Sleeper>) -> Self {
-        Self::new(machine, Scheduling::Simulated(sleeper), ProgressMode::Auto)
-    }
-
-    /// Does all that can be done now, arms the alarms, and returns the next deadline.
-    #[cfg(feature = "sim")]
-    pub(crate) fn step(&self) -> Option<Duration> {
-        let mut machine = self.lock();
-        machine.attend();
-        machine.arm();
-        while machine.progress() {}
-        machine.deadline()
+        let runner = Self::new(machine, Scheduling::Simulated(sleeper), ProgressMode::Auto);
+        let weak = Arc::downgrade(&runner.shared);
+        let helper = move || {
+            let Some(shared) = weak.upgrade() else { return (false, None) };
+            let mut machine = shared.lock();
+            let news = machine.news();
+            machine.attend();
+            machine.arm();
+            while machine.progress() {}
+            (machine.news() != news, machine.deadline())
+        };
+        if let Scheduling::Simulated(sleeper) = &runner.shared.scheduling {
+            sleeper.adopt(Arc::new(helper));
+        }
+        runner
     }
 
     fn new(machine: M, scheduling: Scheduling, mode: ProgressMode) -> Self {

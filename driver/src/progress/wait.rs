@@ -269,7 +269,7 @@ impl<M: Machine> Runner<M> {
                 return Ok(());
             }
             if !worked {
-                sleeper.sleep(deadline);
+                sleeper.sleep(deadline)?;
             }
         }
     }

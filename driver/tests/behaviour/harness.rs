@@ -5,6 +5,7 @@ use std::time::Duration;
 use portcullis::portals::{
     DescriptorHandle, Event, EventKind, EventQueue, Interface, MemoryDescriptor, Portal, PortalOptions,
 };
+use portcullis::sim::{Pose, Process, World};
 use portcullis::{Buffer, FabricKind, Job, Result, Settings};
 
 /// Ends a wait that would otherwise hang the suite. No test that passes comes near it.
@@ -14,8 +15,11 @@ pub const PATIENCE: Duration = Duration::from_secs(60);
 pub const SIZES: [usize; 11] = [0, 1, 8, 17, 300, 8192, 8193, 16_385, 32_768, 70_001, 600_000];
 
 /// Declares tests that take a [`Fabric`], and runs each on all of them.
+///
+/// Simulated ranks take turns on one thread, so a test must [`compute`] in place of sleeping. One
+/// that needs threads, processes or the real clock is marked `#[not_simulated]`.
 macro_rules! on_every_fabric {
-    ($(fn $name:ident($fabric:ident) $body:block)*) => {$(
+    ($($(#[$mark:ident])? fn $name:ident($fabric:ident) $body:block)*) => {$(
         mod $name {
             use super::*;
             use crate::harness::Fabric;
@@ -32,17 +36,45 @@ macro_rules! on_every_fabric {
             fn verbs() {
                 behaviour(Fabric::Verbs);
             }
+
+            on_every_fabric!(@simulated $($mark)?);
         }
     )*};
+    (@simulated not_simulated) => {};
+    (@simulated) => {
+        #[test]
+        fn simulated() {
+            Fabric::simulated().for_each(behaviour);
+        }
+    };
+}
+
+/// Keeps a rank away from the library for a while, on the real or the virtual clock.
+pub fn compute(time: Duration) {
+    Process::current().map_or_else(|| std::thread::sleep(time), |process| process.spend(time));
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fabric {
     SharedMemory,
     Verbs,
+    /// The seed also picks the kind of adapter.
+    Simulated {
+        seed: u64,
+    },
 }
 
 impl Fabric {
+    /// One seed for each kind of adapter, or those in `SIM_SEEDS`, such as `100..200`.
+    pub fn simulated() -> impl Iterator<Item = Self> {
+        let chosen = std::env::var("SIM_SEEDS").ok().map(|text| {
+            let bounds =
+                text.split_once("..").and_then(|(from, to)| Some(from.parse().ok()?..to.parse().ok()?));
+            bounds.filter(|seeds| !seeds.is_empty()).expect("SIM_SEEDS is a range, such as 100..200")
+        });
+        chosen.unwrap_or(0..Pose::catalogue().len() as u64).map(|seed| Self::Simulated { seed })
+    }
+
     /// Settings that force this fabric.
     pub fn settings(self) -> Settings {
         let mut settings = Settings::from_env().unwrap();
@@ -65,7 +97,15 @@ impl Fabric {
         settings: &Settings,
         body: impl Fn(&Job) -> Result<T> + Sync,
     ) -> Vec<T> {
-        Job::in_threads(ranks, settings, body).unwrap()
+        let Self::Simulated { seed } = self else { return Job::in_threads(ranks, settings, body).unwrap() };
+        let poses = Pose::catalogue();
+        let (name, pose) = poses[seed as usize % poses.len()];
+        // Shown if the test fails, in the world or after it.
+        println!("on a simulated {name} adapter; replay with SIM_SEEDS={seed}..{}", seed + 1);
+        let world = World::new(ranks, seed).with_pose(pose);
+        let outcome = world.run(|_| body(&Job::join_with(settings).unwrap()).unwrap()).unwrap();
+        assert_eq!(outcome.abort, None);
+        outcome.ranks.into_iter().filter_map(|rank| rank.value).collect()
     }
 }
 

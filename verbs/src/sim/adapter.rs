@@ -2,10 +2,9 @@
 
 use std::io;
 use std::os::fd::RawFd;
-use std::sync::MutexGuard;
 
-use super::Node;
 use super::state::{Id, State, refusal};
+use super::{Node, Unmetered};
 use crate::{
     Adapter, AsyncEvent, Completion, Description, Handle, Keys, Object, Path, PostError, QueuePairShape,
     ReceiveQueue, ReceiveRequest, Registration, SendRequest,
@@ -24,7 +23,7 @@ impl Simulated {
         &self.node
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
+    fn state(&self) -> Unmetered<'_, State> {
         self.node.network.state()
     }
 }

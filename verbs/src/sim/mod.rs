@@ -21,6 +21,7 @@
 
 mod adapter;
 mod memory;
+mod meter;
 mod network;
 mod pose;
 mod queues;
@@ -30,6 +31,7 @@ mod state;
 mod violation;
 
 pub use adapter::Simulated;
+pub use meter::{HeapUse, Meter, Unmetered};
 pub use network::{Counts, DeviceMemory, Network, Node};
 pub use pose::Pose;
 pub use violation::{Rule, Violation};

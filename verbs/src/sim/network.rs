@@ -2,12 +2,12 @@
 
 use std::net::Ipv4Addr;
 use std::ops::Range;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::memory::DeviceRange;
 use super::state::{Device, State, nanoseconds};
-use super::{Pose, Simulated, Violation};
+use super::{Pose, Simulated, Unmetered, Violation};
 use crate::{AsyncEvent, Status};
 
 /// A network of simulated devices. Clones share it.
@@ -20,9 +20,8 @@ impl Network {
         Self(Arc::new(Mutex::new(State::new(seed))))
     }
 
-    pub(super) fn state(&self) -> MutexGuard<'_, State> {
-        // Objects are still destroyed while a failed test unwinds.
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    pub(super) fn state(&self) -> Unmetered<'_, State> {
+        Unmetered::lock(&self.0)
     }
 
     /// Adds a device for one process on `host`.

@@ -6,7 +6,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, PoisonError};
 
-use portcullis_verbs::{Access, AnyAdapter, Domain, Region, Registration, memlock_limit};
+use portcullis_verbs::{Access, AnyAdapter, Domain, Region, Registration};
 
 use super::{Backing, Buffer};
 
@@ -46,8 +46,7 @@ pub(crate) struct Registrar {
 
 impl Registrar {
     pub(crate) fn new(domain: Domain<AnyAdapter>) -> Self {
-        // The kernel does not hold root to the limit.
-        let limit = memlock_limit().filter(|_| !nix::unistd::geteuid().is_root());
+        let limit = domain.device().memlock_limit();
         let budget = limit.map_or(usize::MAX, |limit| limit.saturating_sub(HEADROOM) as usize);
         Self { domain, total: Arc::default(), budget }
     }

@@ -58,6 +58,10 @@ pub(crate) trait Launcher: Send {
 ///
 /// `timeout` bounds each call, so it has to allow for the slowest rank's arrival at a fence.
 pub(crate) fn detect(timeout: Duration) -> Result<Box<dyn Launcher>> {
+    #[cfg(feature = "sim")]
+    if let Some(process) = crate::sim::Process::current() {
+        return Ok(process.launcher(timeout));
+    }
     detect_in(&|name| std::env::var(name).ok(), timeout)
 }
 
@@ -93,7 +97,7 @@ fn detect_in(environment: Environment<'_>, timeout: Duration) -> Result<Box<dyn 
 }
 
 /// Holds every launcher to the limits of the strictest, so that what works under one works under all.
-fn check_entry(key: &str, value: &[u8]) -> Result<()> {
+pub(crate) fn check_entry(key: &str, value: &[u8]) -> Result<()> {
     let plain = key.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-".contains(&byte));
     if plain && key.len() <= LONGEST_KEY && value.len() <= LONGEST_VALUE {
         return Ok(());
