@@ -1,6 +1,7 @@
 //! The `portcullis` command.
 
 mod command;
+mod sim;
 
 use std::process::ExitCode;
 

@@ -2,6 +2,7 @@
 
 mod info;
 mod run;
+mod sim;
 
 use std::process::ExitCode;
 
@@ -11,6 +12,7 @@ use std::process::ExitCode;
 pub enum Command {
     Run(run::Run),
     Info(info::Info),
+    Sim(sim::Sim),
 }
 
 impl Command {
@@ -18,6 +20,7 @@ impl Command {
         match self {
             Self::Run(run) => run.execute(),
             Self::Info(info) => info.execute(),
+            Self::Sim(sim) => sim.execute(),
         }
     }
 }

@@ -1,0 +1,52 @@
+//! `portcullis sim`, as a user runs it.
+
+use std::process::{Command, Output};
+
+use serde_json::Value;
+
+fn sim(arguments: &str) -> Output {
+    Command::new(env!("CARGO_BIN_EXE_portcullis")).arg("sim").args(arguments.split(' ')).output().unwrap()
+}
+
+fn report(arguments: &str) -> Value {
+    let output = sim(&format!("{arguments} --json"));
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    serde_json::from_slice(&output.stdout).unwrap()
+}
+
+/// The scenarios, from the list that a wrong name is answered with.
+fn scenarios() -> Vec<String> {
+    let refusal = String::from_utf8(sim("nonesuch").stderr).unwrap();
+    let list = refusal.split_once("[possible values: ").unwrap().1.split_once(']').unwrap().0;
+    list.split(", ").map(String::from).collect()
+}
+
+#[test]
+fn every_scenario_passes_and_its_report_follows_from_the_seed() {
+    for scenario in scenarios() {
+        let run = |seed| report(&format!("{scenario} --ranks 33 --seed {seed}"));
+        let first = run(7);
+        assert_eq!((&first["ok"], &first["ranks"]), (&true.into(), &33.into()), "{first}");
+        assert!(
+            ["max_pinned_bytes", "max_heap_bytes"].iter().all(|key| first[key].as_u64() > Some(0)),
+            "{first}"
+        );
+        assert_eq!(run(7), first);
+        assert_ne!(run(8)["virtual_time_us"], first["virtual_time_us"]);
+    }
+}
+
+#[test]
+fn a_job_of_one_is_reported_in_words() {
+    let text = String::from_utf8(sim("wireup --ranks 1 --adapter infiniband").stdout).unwrap();
+    assert!(text.starts_with("wireup, 1 rank, seed 1: ok\n") && text.contains("virtual time"), "{text}");
+}
+
+#[test]
+fn a_size_out_of_range_is_refused_with_the_limit() {
+    for ranks in [0, 100_000] {
+        let output = sim(&format!("wireup --ranks {ranks}"));
+        assert_eq!(output.status.code(), Some(2));
+        assert!(String::from_utf8_lossy(&output.stderr).contains("1..=16384"));
+    }
+}
