@@ -179,7 +179,8 @@ impl Settings {
     }
 
     /// Sends the log to standard error if that was asked for, and the program has no subscriber of its own.
-    pub(crate) fn start_log(&self) {
+    #[doc(hidden)]
+    pub fn start_log(&self) {
         if let Some(level) = self.log {
             let _ = tracing_subscriber::fmt().with_max_level(level).with_writer(std::io::stderr).try_init();
         }
