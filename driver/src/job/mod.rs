@@ -1,6 +1,7 @@
 //! A job: ranks that a launcher has started together.
 
 pub(crate) mod launcher;
+mod exchange;
 mod threads;
 
 use std::fmt;

@@ -1,0 +1,76 @@
+//! The tests, by name.
+
+use anyhow::Result;
+use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
+
+use crate::run::{Run, Samples};
+use crate::{matching, transfers};
+
+/// What a test reports.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Metric {
+    Latency,
+    Rate,
+    Bandwidth,
+}
+
+impl Metric {
+    pub fn default_size(self) -> usize {
+        if self == Self::Bandwidth { 1 << 20 } else { 8 }
+    }
+
+    pub fn unit(self) -> &'static str {
+        match self {
+            Self::Latency => "us",
+            Self::Rate => "Mmsg/s",
+            Self::Bandwidth => "MB/s",
+        }
+    }
+
+    /// The figure for operations of `size` bytes that take `micros` each.
+    pub fn figure(self, micros: f64, size: usize) -> f64 {
+        match self {
+            Self::Latency => micros,
+            Self::Rate => 1.0 / micros,
+            Self::Bandwidth => size as f64 / micros,
+        }
+    }
+}
+
+pub struct Test {
+    pub name: &'static str,
+    about: &'static str,
+    pub metric: Metric,
+    pub takes_any_ranks: bool,
+    pub run: fn(&Run<'_>) -> Result<Samples>,
+}
+
+const fn pair(
+    name: &'static str,
+    metric: Metric,
+    run: fn(&Run<'_>) -> Result<Samples>,
+    about: &'static str,
+) -> Test {
+    Test { name, about, metric, takes_any_ranks: false, run }
+}
+
+use Metric::{Bandwidth, Latency, Rate};
+
+#[rustfmt::skip]
+static TESTS: &[Test] = &[
+    pair("put_lat", Latency, transfers::put_lat, "Half a round trip of puts through match entries"),
+    pair("put_rate", Rate, transfers::put_stream, "A stream of puts"),
+    pair("put_bw", Bandwidth, transfers::put_stream, "A stream of puts"),
+    pair("get_lat", Latency, transfers::get_lat, "One get"),
+    pair("trigger_lat", Latency, transfers::trigger_lat, "Half a round trip whose second put is triggered by the first"),
+
+    pair("match_lat", Latency, matching::match_lat, "put_lat into use-once entries, behind --depth that never match"),
+    pair("unexpected_lat", Latency, matching::unexpected_lat, "put_lat into use-once entries, behind --depth unexpected headers"),
+    pair("entry_cost", Latency, matching::entry_cost, "Appending and unlinking one of --depth entries"),
+    pair("trigger_cost", Latency, matching::trigger_cost, "Setting and firing one of --depth triggers"),
+];
+
+pub fn parser() -> impl TypedValueParser<Value = &'static Test> {
+    PossibleValuesParser::new(TESTS.iter().map(|test| PossibleValue::new(test.name).help(test.about)))
+        .map(|name| TESTS.iter().find(|test| test.name == name).expect("the parser knows only these names"))
+}

@@ -1,0 +1,116 @@
+//! Timing a test's steps, and checking its data.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use portcullis::portals::{MatchEntry, MemoryDescriptor, Portal, PortalOptions, Transfer};
+use portcullis::{Buffer, Job, Rank};
+
+use crate::options::Options;
+
+/// How long a test runs, unless it is told how many steps to take.
+const DURATION: Duration = Duration::from_millis(500);
+
+/// Reading the clock takes tens of nanoseconds, so steps are timed in batches at least this long.
+const SHORTEST_BATCH: Duration = Duration::from_micros(10);
+
+/// Where rank 0 tells the others how many steps to take. No test opens it.
+const AGREEMENT: Portal = Portal(200);
+
+/// One test at one size.
+pub struct Run<'a> {
+    pub job: &'a Job,
+    pub size: usize,
+    pub depth: usize,
+    iterations: Option<u64>,
+}
+
+/// Microseconds for one operation, in each batch, in the order in which they ran.
+pub struct Samples {
+    pub micros: Vec<f64>,
+    pub iterations: u64,
+}
+
+impl<'a> Run<'a> {
+    pub fn new(job: &'a Job, options: &Options, size: usize) -> Self {
+        Self { job, size, depth: options.depth, iterations: options.iterations }
+    }
+
+    /// Whether this is rank 0, whose times are reported.
+    pub fn leads(&self) -> bool {
+        self.job.rank() == Rank(0)
+    }
+
+    /// The other rank of two.
+    pub fn peer(&self) -> Rank {
+        Rank(u32::from(self.leads()))
+    }
+
+    /// Warms up, and then times `step`, which stands for `operations` operations. Every rank takes
+    /// the same number of steps, and may be held between any two.
+    pub fn time(&self, operations: usize, mut step: impl FnMut() -> Result<()>) -> Result<Samples> {
+        let mut repeat = |count: u64| {
+            let start = Instant::now();
+            (0..count).try_for_each(|_| step()).map(|()| start.elapsed())
+        };
+        self.job.barrier()?;
+        repeat(2)?;
+        let iterations = match self.iterations {
+            Some(given) => given,
+            None => {
+                let mut trial = 2;
+                while self.agree((repeat(trial)? < DURATION / 50).into())? == 1 {
+                    trial *= 2;
+                }
+                self.agree(((DURATION.div_duration_f64(repeat(trial)?) * trial as f64) as u64).max(5))?
+            }
+        };
+        let warm_up = iterations.div_ceil(10);
+        let one_step = repeat(warm_up)?.as_secs_f64() / warm_up as f64;
+        let batch = ((SHORTEST_BATCH.as_secs_f64() / one_step).ceil() as u64).clamp(1, iterations);
+        let mut micros = Vec::with_capacity(iterations.div_ceil(batch) as usize);
+        let (mut left, mut before) = (iterations, Instant::now());
+        while left > 0 {
+            let count = left.min(batch);
+            (0..count).try_for_each(|_| step())?;
+            let now = Instant::now();
+            micros.push((now - before).as_secs_f64() * 1e6 / (count as f64 * operations as f64));
+            (left, before) = (left - count, now);
+        }
+        Ok(Samples { micros, iterations })
+    }
+
+    /// Rank 0's `value`, on every rank.
+    fn agree(&self, value: u64) -> Result<u64> {
+        let (interface, word) = (self.job.interface()?, Buffer::from_slice(&[value])?);
+        let arrived = interface.create_counter()?;
+        interface.open_portal(Some(AGREEMENT), None, PortalOptions::empty())?;
+        let entry = interface.append(AGREEMENT, MatchEntry::new(&word).counting(arrived))?;
+        self.job.barrier()?;
+        if self.leads() {
+            let source = interface.bind(MemoryDescriptor::new(&word))?;
+            (1..self.job.size())
+                .try_for_each(|rank| interface.put(&Transfer::new(source, 8, Rank(rank), AGREEMENT)))?;
+        } else {
+            interface.wait_counter(arrived, 1, None)?;
+        }
+        self.job.barrier()?;
+        interface.unlink(entry)?;
+        interface.close_portal(AGREEMENT)?;
+        Ok(word.get(0)?)
+    }
+}
+
+/// The bytes that `rank` sends.
+pub fn pattern(rank: Rank, length: usize) -> Vec<u8> {
+    (0..length)
+        .map(|index| (index ^ index >> 8 ^ index >> 16) as u8 ^ (rank.0 as u8).wrapping_add(0x5b))
+        .collect()
+}
+
+/// Checks that `received` is what `rank` sends.
+pub fn verify(received: &[u8], rank: Rank) -> Result<()> {
+    let wrong = received.iter().zip(pattern(rank, received.len())).position(|(&got, sent)| got != sent);
+    ensure!(wrong.is_none(), "the data from rank {rank} is wrong at byte {}", wrong.unwrap_or_default());
+    Ok(())
+}
