@@ -33,6 +33,14 @@ impl Fabric {
         self.has_chores && self.do_listed_chores()
     }
 
+    /// Ends a poll that gave no notice, and says whether there was work after all. Credits and
+    /// completions make room without a notice, a post can fail, and no alarm would follow either.
+    pub(crate) fn catch_up(&mut self) -> bool {
+        let moved = self.do_chores();
+        self.flush();
+        moved || !self.notices.is_empty() || !self.links.happenings.is_empty()
+    }
+
     fn do_listed_chores(&mut self) -> bool {
         self.links.holding = true;
         let moved = self.drain_backlogs();
@@ -46,6 +54,7 @@ impl Fabric {
     pub(crate) fn next(&mut self) -> Option<Notice> {
         loop {
             if !self.links.happenings.is_empty() {
+                self.links.holding = true;
                 self.handle_happenings();
             }
             if let Some(notice) = self.notices.pop_front() {

@@ -195,6 +195,9 @@ impl Machine for Engine {
             worked = true;
         }
         self.fabric.flush();
+        if !worked && self.fabric.has_chores() {
+            worked = self.fabric.catch_up();
+        }
         self.news += u64::from(worked);
         worked
     }
