@@ -55,6 +55,7 @@ impl<T> Scheduler<T> {
             heaps: vec![HeapUse::default(); world.ranks as usize],
         };
         let ended = scheduler.start(world.ranks, program).and_then(|()| scheduler.play());
+        scheduler.unwind();
         let mut scene = scheduler.scene.lock();
         let (time, abort) = (scene.now(), scene.abort.take());
         ended.map_err(|cause| Failure { seed: world.seed, time, cause })?;
@@ -144,11 +145,9 @@ impl<T> Scheduler<T> {
         }
         Ok(())
     }
-}
 
-/// Unwinds the ranks that were killed or are still blocked. The dead wait for nothing.
-impl<T> Drop for Scheduler<T> {
-    fn drop(&mut self) {
+    /// Unwinds the ranks that were killed or are still blocked. The dead wait for nothing.
+    fn unwind(&mut self) {
         let mut scene = self.scene.lock();
         (0..scene.world.ranks).for_each(|rank| scene.end(rank));
         drop(scene);

@@ -1,0 +1,97 @@
+//! A fault is an error that names its cause, never a hang.
+
+use std::time::Duration;
+
+use portcullis::portals::{EventKind, Failure};
+use portcullis::sim::{Process, Status, World};
+
+use crate::member::Member;
+use crate::seeds;
+
+const UNDELIVERABLE: Option<Failure> = Some(Failure::Undeliverable);
+
+/// Rank 0 runs `test` once it is connected to rank 1, which computes.
+fn with_a_connected_peer(seed: u64, test: impl Fn(&Process, &Member)) {
+    let run = World::new(2, seed).run(|process| {
+        let member = Member::join(process, 1 << 20);
+        if process.rank() == 0 {
+            assert_eq!(member.put(1, 8).failure, None);
+            test(process, &member);
+        }
+        process.rendezvous();
+    });
+    assert!(run.unwrap().ranks.iter().all(|rank| rank.counts.pinned_bytes == 0));
+}
+
+#[test]
+fn a_post_that_fails_for_good_surfaces_and_is_not_retried() {
+    for length in [8, 9000, 1 << 20] {
+        with_a_connected_peer(0, |process, member| {
+            let before = process.adapter().counts().doorbells;
+            process.adapter().fail_posts(0, libc::EINVAL);
+            assert_eq!(member.put(1, length).failure, UNDELIVERABLE);
+            assert!(member.failure_of(1).contains("ibv_post_send failed: Invalid argument"));
+            process.spend(Duration::from_secs(60));
+            assert_eq!(process.adapter().counts().doorbells, before + 1);
+        });
+    }
+}
+
+#[test]
+fn a_fault_at_any_request_of_a_transfer_ends_it_at_the_initiator() {
+    for seed in seeds(200) {
+        with_a_connected_peer(seed, |process, member| {
+            let (adapter, after) = (process.other(process.random(2) as u32).adapter(), process.random(8));
+            match seed % 2 {
+                0 => adapter.fail_posts(after, libc::EINVAL),
+                _ => adapter.fail_request(after, Status::REMOTE_ACCESS),
+            }
+            let length = [8, 12_000, 1 << 20][process.random(3) as usize];
+            let attempt = |round| if round % 2 == 0 { member.put(1, length) } else { member.get(1, length) };
+            assert_eq!((0..20).map(attempt).find_map(|event| event.failure), UNDELIVERABLE);
+            assert!(member.failure_of(1).contains("rank 1"));
+        });
+    }
+}
+
+#[test]
+fn a_peer_that_dies_at_any_moment_of_a_large_get_ends_it() {
+    let failed = std::cell::Cell::new(0);
+    for seed in seeds(100) {
+        with_a_connected_peer(seed, |process, member| {
+            member.interface.get(&member.transfer(1, 1 << 20)).unwrap();
+            process.spend(Duration::from_micros(seed % 100 * 3));
+            process.other(1).kill();
+            if member.event(EventKind::Reply).failure.is_some() {
+                assert!(member.failure_of(1).contains("rank 1 (pid 1001 on host0"));
+                failed.set(failed.get() + 1);
+            }
+            assert!(process.now() < Duration::from_secs(1), "the side channel tells at once");
+        });
+    }
+    assert!(
+        (1..seeds(100).count()).contains(&failed.get()),
+        "some gets end before the death, and some do not"
+    );
+}
+
+#[test]
+fn a_peer_that_is_cut_off_fails_within_the_time_out() {
+    with_a_connected_peer(0, |process, member| {
+        let start = process.now();
+        process.other(1).cut_off();
+        assert_eq!(member.put(1, 8).failure, UNDELIVERABLE);
+        assert!(process.now() - start < member.job.node().settings().timeout + Duration::from_millis(1));
+    });
+}
+
+#[test]
+fn a_short_outage_of_the_link_loses_nothing() {
+    with_a_connected_peer(0, |process, member| {
+        process.adapter().set_silent(true);
+        (0..100).for_each(|_| member.interface.put(&member.transfer(1, 9000)).unwrap());
+        process.spend(Duration::from_secs(2));
+        process.adapter().set_silent(false);
+        assert_eq!(member.put(1, 8).failure, None);
+    });
+}
