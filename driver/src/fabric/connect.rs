@@ -295,7 +295,7 @@ impl Fabric {
     fn loop_back(&mut self, peer: Peer) -> Result<()> {
         let identity @ Identity { process, .. } = self.switchboard.identity();
         self.peers[peer].identity = identity;
-        if let Some(bell) = self.neighbourhood.clone() {
+        if let Some(bell) = self.neighbourhood.clone().filter(|_| self.loopback != Some(peer)) {
             let segment = shared::create_segment().map_err(Error::system("create shared memory"))?;
             let neighbour = Neighbour { peer, bell, process: process as i32, has_barrier: true };
             self.attach(segment.into(), End::Loop, neighbour)?;
@@ -314,6 +314,7 @@ impl Fabric {
     fn bring_up(&mut self, peer: Peer) {
         self.peers[peer].stage = Stage::Up;
         self.backlogged.push(peer);
+        self.post_early_work(peer);
         // A new link is not armed, so whoever sleeps must look again.
         self.has_chores = true;
         tracing::debug!("connected to {}", self.describe(peer));

@@ -46,6 +46,7 @@ impl Fabric {
             tracing::warn!("{}", loss.error)
         }
         self.hang_up_on(peer);
+        self.close_ledger(peer, &loss.error);
         let state = &mut self.peers[peer];
         (state.stage, state.clear_route) = (Stage::Lost(loss), None);
         state.route.take().into_iter().for_each(|route| self.links.remove(route));

@@ -189,6 +189,7 @@ impl Fabric {
             match happening {
                 Happening::Pulled(pull, true) => self.finish_pull(&pull),
                 Happening::Pulled(pull, false) => self.tell(Notice::Done(pull.token, false)),
+                Happening::Worked => self.announce_work(),
                 Happening::Broken(peer, cause) => self.lose(peer, &cause),
             }
         }

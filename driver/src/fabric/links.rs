@@ -32,6 +32,8 @@ pub(super) struct Pull {
 pub(super) enum Happening {
     /// A pull ended, and whether it succeeded.
     Pulled(Pull, bool),
+    /// Some one-sided work may have ended.
+    Worked,
     /// The link to a peer is of no more use, and why.
     Broken(Peer, String),
 }

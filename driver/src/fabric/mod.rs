@@ -11,6 +11,7 @@
 //!
 //! [`contact`] opens a connection on first use. It then runs over [`shared`] memory or the
 //! adapter's [`queues`], which [`links`] puts behind one face. [`frame`] has the wire format.
+//! [`one_sided`] work uses the same queue pairs, and needs no CPU at the peer.
 
 mod alarms;
 mod connect;
@@ -21,6 +22,8 @@ mod id;
 mod inbound;
 mod links;
 mod memory;
+#[expect(dead_code, reason = "windows and the flush are its users")]
+mod one_sided;
 mod open;
 mod outbound;
 mod peer;
@@ -41,6 +44,9 @@ pub use self::id::ProcessId;
 use self::inbound::Incoming;
 use self::links::Links;
 pub use self::memory::Buffer;
+pub(crate) use self::memory::Registered;
+#[expect(unused_imports, reason = "windows and the flush are its users")]
+pub(crate) use self::one_sided::{Local, Ticket, Work};
 pub(crate) use self::outbound::Handling;
 use self::outbound::Offered;
 pub(crate) use self::peer::Peer;
@@ -57,6 +63,8 @@ pub(crate) enum Notice {
     Arrived { peer: Peer, header: Header, length: usize },
     /// The fabric is done with a payload that it was sending or landing, and says whether all went well.
     Done(Token, bool),
+    /// Some [`Ticket`] may have got its outcome.
+    Worked,
     /// The peer is gone, and its tokens have all come back. [`Fabric::failure`] says why.
     Lost(Peer),
 }
@@ -95,6 +103,8 @@ pub(crate) struct Fabric {
     redials: Vec<(Duration, Peer)>,
     /// Our bell, if peers of this host are reached through shared memory.
     neighbourhood: Option<Bell>,
+    /// This node as reached through the adapter, if it also reaches itself through shared memory.
+    loopback: Option<Peer>,
     patience: Duration,
     totals: Totals,
 }

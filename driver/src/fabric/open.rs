@@ -62,6 +62,7 @@ impl Fabric {
             strangers: VecDeque::new(),
             redials: Vec::new(),
             neighbourhood,
+            loopback: None,
             patience: settings.timeout,
             totals: Totals::default(),
         }

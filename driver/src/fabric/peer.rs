@@ -8,6 +8,7 @@ use std::time::Duration;
 use super::contact::{Identity, Line};
 use super::inbound::Landing;
 use super::links::Route;
+use super::one_sided::Ledger;
 use super::outbound::Outgoing;
 use super::{Fabric, ProcessId};
 use crate::{Error, FabricKind};
@@ -53,6 +54,7 @@ pub(super) struct PeerState {
     pub landing: Option<Landing>,
     /// Payloads that it has been asked to send again, oldest first.
     pub asked_again: VecDeque<Landing>,
+    pub ledger: Ledger,
 }
 
 /// Names the peer for a person.
@@ -98,21 +100,30 @@ impl Fabric {
     /// The peer with this id. Naming it does not connect to it.
     #[inline]
     pub(crate) fn peer(&mut self, id: ProcessId) -> Peer {
-        *self.by_id.entry(id).or_insert_with(|| {
-            self.peers.0.push(PeerState {
-                clear_route: None,
-                route: None,
-                id,
-                identity: Identity::default(),
-                rank: None,
-                stage: Stage::Idle,
-                line: None,
-                backlog: VecDeque::new(),
-                landing: None,
-                asked_again: VecDeque::new(),
-            });
-            Peer(self.peers.0.len() as u32 - 1)
-        })
+        if let Some(&peer) = self.by_id.get(&id) {
+            return peer;
+        }
+        let peer = self.add_peer(id);
+        self.by_id.insert(id, peer);
+        peer
+    }
+
+    #[cold]
+    pub(super) fn add_peer(&mut self, id: ProcessId) -> Peer {
+        self.peers.0.push(PeerState {
+            clear_route: None,
+            route: None,
+            id,
+            identity: Identity::default(),
+            rank: None,
+            stage: Stage::Idle,
+            line: None,
+            backlog: VecDeque::new(),
+            landing: None,
+            asked_again: VecDeque::new(),
+            ledger: Ledger::default(),
+        });
+        Peer(self.peers.0.len() as u32 - 1)
     }
 
     #[inline]

@@ -145,6 +145,7 @@ impl Engine {
                     portals.end_transit(id, succeeded);
                 }
             }
+            Notice::Worked => {}
             Notice::Lost(peer) => self.mourn(peer),
         }
     }

@@ -14,7 +14,7 @@ use std::{fmt, ptr};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use self::allocation::Allocation;
-pub(crate) use self::registration::{Pinned, Registrar};
+pub(crate) use self::registration::{Pinned, Registered, Registrar};
 use crate::Result;
 use crate::error::error;
 

@@ -3,12 +3,15 @@
 //! Memory that a buffer owns cannot be remapped, so it is registered once. Any other memory is
 //! registered for one transfer. Nothing is ever looked up by address.
 
+use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, PoisonError};
 
-use portcullis_verbs::{Access, AnyAdapter, Domain, Region, Registration};
+use portcullis_verbs::{Access, AnyAdapter, Domain, LocalSlice, Region, Registration, RemoteAddress};
 
 use super::{Backing, Buffer};
+use crate::Result;
+use crate::error::error;
 
 /// What users' memory leaves of the memlock limit, so that connections can still be opened.
 const HEADROOM: u64 = 4 << 20;
@@ -34,6 +37,39 @@ impl Pinned {
 impl Drop for Pin {
     fn drop(&mut self) {
         self.total.fetch_sub(self.length, Relaxed);
+    }
+}
+
+/// A contiguous buffer and its registration. Its keys work until the last clone is dropped.
+#[derive(Clone)]
+pub(crate) struct Registered {
+    /// Declared before the buffer, so that it is revoked first.
+    pinned: Pinned,
+    buffer: Buffer,
+}
+
+impl Registered {
+    pub(crate) fn buffer(&self) -> &Buffer {
+        &self.buffer
+    }
+
+    /// What a peer needs to reach it from `offset` on.
+    pub(crate) fn remote(&self, offset: usize) -> RemoteAddress {
+        self.pinned.region().remote(std::ptr::with_exposed_provenance(self.buffer.address_of(offset)))
+    }
+
+    /// Names a part of it in a request. Panics if that is out of bounds.
+    #[inline]
+    pub(in crate::fabric) fn local(&self, offset: usize, length: usize) -> LocalSlice {
+        assert!(self.buffer.covers(offset, length));
+        let start = std::ptr::with_exposed_provenance(self.buffer.address_of(offset));
+        self.pinned.region().slice(start, length as u32)
+    }
+
+    /// Whether the CPU is sure to be able to read it. Foreign memory may be another device's.
+    #[inline]
+    pub(in crate::fabric) fn is_readable_here(&self) -> bool {
+        self.buffer.stays_pinned()
     }
 }
 
@@ -74,6 +110,32 @@ impl Registrar {
             }
             None => self.register(buffer.contiguous()?, buffer.len(), access),
         }
+    }
+
+    /// As [`Self::pin`], for the local end of one-sided work.
+    pub(crate) fn pin_for_work(&self, buffer: &Buffer) -> Option<Registered> {
+        Some(Registered { pinned: self.pin(buffer, Access::LOCAL_WRITE)?, buffer: buffer.clone() })
+    }
+
+    /// Registers exactly `buffer`, under keys of its own. It cannot be copied instead, so it may
+    /// use all that the memlock limit allows.
+    pub(crate) fn register_alone(
+        &self,
+        buffer: &Buffer,
+        access: Access,
+        dma_buf: Option<(BorrowedFd<'_>, u64)>,
+    ) -> Result<Registered> {
+        let start = buffer
+            .contiguous()
+            .ok_or_else(|| error!(InvalidArgument, "an I/O vector cannot be registered"))?;
+        let length = buffer.len();
+        // SAFETY: the buffer is kept with the region, and no reference ever points into a buffer.
+        let region = unsafe {
+            Region::new(&self.domain, &Registration { dma_buf, ..Registration::new(start, length, access) })?
+        };
+        self.total.fetch_add(length, Relaxed);
+        let pinned = Pinned(Arc::new(Pin { region, length, total: Arc::clone(&self.total) }));
+        Ok(Registered { pinned, buffer: buffer.clone() })
     }
 
     fn register(&self, start: *const u8, length: usize, access: Access) -> Option<Pinned> {

@@ -10,6 +10,7 @@ mod packet;
 mod pool;
 mod receiving;
 mod sending;
+mod working;
 
 use std::collections::VecDeque;
 use std::net::Ipv4Addr;
@@ -53,6 +54,8 @@ struct Link {
     unposted: Vec<SendRequest>,
     /// What each request holds, with its number, oldest first.
     held: VecDeque<(u64, Held)>,
+    /// How many requests must be retired for all its one-sided work to be done.
+    awaited: u64,
     /// Packets posted since the poll numbered `burst_poll`.
     burst: u32,
     burst_poll: u64,
@@ -74,6 +77,8 @@ pub(super) struct Queues {
     reading: Option<Reading>,
     receives: Pool,
     sends: Pool,
+    /// The send buffer that takes the results of atomics which nobody reads.
+    sink: Slot,
     /// Receives in the shared queue that were posted for peers now gone.
     orphaned_receives: usize,
     spare_receives: usize,
@@ -90,6 +95,7 @@ impl Queues {
     pub(super) fn new(rail: Rail, locality: Option<Locality>) -> Result<Self> {
         let domain = Domain::new(&rail.device)?;
         let channel = Channel::new(&rail.device)?;
+        let mut sends = Pool::new(domain.clone(), None)?;
         Ok(Self {
             links: Slab::new(),
             shared_receives: SharedReceiveQueue::new(&domain, SHARED_RECEIVE_DEPTH)?,
@@ -99,7 +105,8 @@ impl Queues {
             unhandled: 0..0,
             reading: None,
             receives: Pool::new(domain.clone(), locality)?,
-            sends: Pool::new(domain.clone(), None)?,
+            sink: sends.take().expect("a new pool has buffers"),
+            sends,
             orphaned_receives: 0,
             spare_receives: SPARE_RECEIVES,
             deferred: Vec::new(),
@@ -137,6 +144,7 @@ impl Queues {
             filling: None,
             unposted: Vec::new(),
             held: VecDeque::new(),
+            awaited: 0,
             burst: 0,
             burst_poll: 0,
             is_deferred: false,

@@ -8,7 +8,7 @@ use super::credits::WIDEST_WINDOW;
 use super::packet::{CREDITS_ONLY, GRANT, PACKET, PREFIX, Prefix};
 use super::pool::Slot;
 use crate::Result;
-use crate::fabric::links::{Frame, Happenings};
+use crate::fabric::links::{Frame, Happening, Happenings};
 
 /// Completions taken in one poll.
 pub(super) const BATCH: usize = 16;
@@ -88,6 +88,9 @@ impl Queues {
         let link = &mut self.links[index];
         if link.is_broken {
             return;
+        }
+        if link.queue_pair.retired() < link.awaited {
+            happenings.push_back(Happening::Worked);
         }
         link.queue_pair.retire(completion);
         let retired = link.queue_pair.retired();

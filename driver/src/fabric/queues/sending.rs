@@ -11,12 +11,12 @@ use super::packet::{CREDITS_ONLY, PACKET, PREFIX, Prefix};
 use super::pool::{Pool, Slot};
 use super::{Link, Queues};
 use crate::fabric::links::{Happening, Happenings, Pull};
-use crate::fabric::memory::Pinned;
+use crate::fabric::memory::{Pinned, Registered};
 
 const BURST: u32 = 12;
 
 /// The most send buffers. Beyond them, frames wait for completions.
-const SEND_BUFFERS: usize = 128;
+pub(super) const SEND_BUFFERS: usize = 128;
 
 /// A packet that has spent its credit, and still takes frames.
 pub(super) struct Filling {
@@ -28,6 +28,7 @@ pub(super) struct Filling {
 pub(super) enum Held {
     Packet(Slot),
     Pull(Pinned, Pull),
+    Memory(Registered),
 }
 
 impl Held {
@@ -35,6 +36,7 @@ impl Held {
     pub(super) fn release(self, succeeded: bool, sends: &mut Pool, happenings: &mut Happenings) {
         match self {
             Self::Packet(slot) => sends.give_back(slot),
+            Self::Memory(memory) => drop(memory),
             Self::Pull(pinned, pull) => {
                 drop(pinned);
                 happenings.push_back(Happening::Pulled(pull, succeeded));
@@ -46,13 +48,22 @@ impl Held {
 impl Link {
     /// The number that the next request will get.
     #[inline]
-    fn next_number(&self) -> u64 {
+    pub(super) fn next_number(&self) -> u64 {
         self.queue_pair.posted() + self.unposted.len() as u64
+    }
+
+    /// Counts one more packet or piece of work since the poll numbered `poll`, and says whether
+    /// that makes a burst.
+    #[inline]
+    pub(super) fn is_bursting(&mut self, poll: u64) -> bool {
+        self.burst = if self.burst_poll == poll { self.burst.saturating_add(1) } else { 1 };
+        self.burst_poll = poll;
+        self.burst > BURST
     }
 
     /// Closes the packet being filled, and queues its request.
     #[inline]
-    fn seal(&mut self, sends: &Pool) {
+    pub(super) fn seal(&mut self, sends: &Pool) {
         if let Some(Filling { slot, used }) = self.filling.take() {
             self.held.push_back((self.next_number(), Held::Packet(slot)));
             let local = LocalSlice { length: used as u32, ..sends.slice(slot) };
@@ -62,7 +73,7 @@ impl Link {
     }
 
     /// Posts what waits, as far as the send queue has room.
-    fn post(&mut self, sends: &mut Pool, happenings: &mut Happenings) {
+    pub(super) fn post(&mut self, sends: &mut Pool, happenings: &mut Happenings) {
         self.seal(sends);
         let count = self.unposted.len().min(self.queue_pair.room());
         if count == 0 || self.is_broken {
@@ -72,7 +83,7 @@ impl Link {
         let chain = &mut self.unposted[..count];
         // Buffers come back only with a completion, unless the post has copied them.
         let copied = whole && chain.iter().all(|request| request.inline);
-        chain[count - 1].signalled |= !copied;
+        chain[count - 1].signalled |= !copied || self.awaited > first;
         // SAFETY: `held` keeps each request's memory until it is retired, or the queue pair is gone.
         if let Err(cause) = unsafe { self.queue_pair.post(chain) } {
             return self.break_off(cause.to_string(), happenings);
@@ -134,10 +145,8 @@ impl Queues {
         fill(frame);
         filling.used += PREFIX + length;
 
-        link.burst = if link.burst_poll == self.flushes { link.burst.saturating_add(1) } else { 1 };
-        link.burst_poll = self.flushes;
-        if hold
-            || link.burst > BURST
+        if link.is_bursting(self.flushes)
+            || hold
             || link.is_deferred
             || !link.unposted.is_empty()
             || link.queue_pair.room() == 0
