@@ -1,7 +1,7 @@
 //! A job: ranks that a launcher has started together.
 
-pub(crate) mod launcher;
 mod exchange;
+pub(crate) mod launcher;
 mod threads;
 
 use std::fmt;

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use portcullis::portals::Action;
-use portcullis::sim::{Cause, World};
-use portcullis::{ErrorKind, Job, Node, ProgressMode, Settings};
+use portcullis::portals::{Action, MemoryDescriptor, Transfer};
+use portcullis::sim::{Cause, Rule, World};
+use portcullis::{Buffer, ErrorKind, Job, Node, ProgressMode, Rank, Settings};
 
 use crate::member::{Member, pattern};
 
@@ -56,6 +56,28 @@ fn a_panic_fails_the_run_and_names_its_rank() {
         member.await_arrivals(1);
     });
     assert!(failure.unwrap_err().to_string().ends_with("rank 1 panicked: on purpose"));
+}
+
+#[test]
+fn a_broken_rule_fails_the_run_and_names_its_rank() {
+    // So large that no other test's mapping fills the hole.
+    const LENGTH: usize = 1 << 30;
+    let failure = World::new(2, 0).run(|process| {
+        let member = Member::join(process, 8);
+        if process.rank() == 1 {
+            process.cut_off();
+            let mut memory = memmap2::MmapMut::map_anon(LENGTH).unwrap();
+            // SAFETY: the rank is cut off, so nothing reads the memory.
+            let buffer = unsafe { Buffer::from_raw_parts(memory.as_mut_ptr(), LENGTH) };
+            let descriptor = member.interface.bind(MemoryDescriptor::new(&buffer)).unwrap();
+            member.interface.put(&Transfer::new(descriptor, LENGTH, Rank(0), member.portal)).unwrap();
+        }
+    });
+    let cause = failure.unwrap_err().cause;
+    assert!(
+        matches!(&cause, Cause::Violation(1, it) if it.rule == Rule::UnmappedWhileRegistered),
+        "{cause:?}"
+    );
 }
 
 #[test]
