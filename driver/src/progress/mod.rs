@@ -95,6 +95,8 @@ struct State<M> {
     waiters: Vec<Waiter>,
     /// Whether the helper sleeps without its short timer.
     helper_is_idle: bool,
+    /// Polls with no time-out that have found nothing, in a row.
+    vain_polls: u32,
 }
 
 struct Shared<M> {
@@ -147,7 +149,7 @@ impl<M: Machine> Runner<M> {
 
     fn new(machine: M, scheduling: Scheduling, mode: ProgressMode) -> Self {
         let shared = Shared {
-            state: Lease::new(State { machine, waiters: Vec::new(), helper_is_idle: false }),
+            state: Lease::new(State { machine, waiters: Vec::new(), helper_is_idle: false, vain_polls: 0 }),
             polls: AtomicU32::new(0),
             spinners: AtomicU32::new(0),
             stopping: AtomicBool::new(false),

@@ -17,6 +17,10 @@ use crate::{ProgressMode, Result, barrier, clock};
 /// Polls between two looks at the clock, for a thread that has its core to itself.
 const POLLS_PER_ROUND: u32 = 512;
 
+/// Polls with no time-out, in a row and in vain, after which a crowded thread yields, and another nudges.
+const VAIN_POLLS_WHEN_CROWDED: u32 = 16;
+const VAIN_POLLS_TO_NUDGE: u32 = 4 * POLLS_PER_ROUND;
+
 /// After this long with nothing happening, peers that have left our frames unread are prodded.
 const NUDGE_AFTER: Duration = Duration::from_micros(20);
 
@@ -83,6 +87,19 @@ impl<M> Drop for Spinning<'_, M> {
 }
 
 impl<M: Machine> Guard<'_, M> {
+    /// A program that waits in a loop of its own polls, as Open MPI does, yields and nudges as a wait would.
+    #[cold]
+    fn rest(mut self) {
+        let (rounds, crowded) = (self.state().vain_polls / VAIN_POLLS_WHEN_CROWDED + 1, is_crowded());
+        if !crowded && rounds.is_multiple_of(VAIN_POLLS_TO_NUDGE / VAIN_POLLS_WHEN_CROWDED) {
+            self.nudge();
+        }
+        if crowded || rounds.is_multiple_of(POLLS_PER_ROUND / VAIN_POLLS_WHEN_CROWDED) {
+            drop(self);
+            yield_core();
+        }
+    }
+
     /// Has `waker` woken at the next news.
     fn enlist(&mut self, waker: &Waker) {
         let state = self.state();
@@ -108,10 +125,12 @@ impl<M: Machine> Runner<M> {
         }
         let real = matches!(self.shared.scheduling, Scheduling::Real(_));
         let brief = timeout == Some(Duration::ZERO);
+        let mut worked = false;
         for _ in 0..if brief || !real || is_crowded() { 1 } else { POLLS_PER_ROUND } {
-            machine.poll();
+            worked = machine.poll();
             value = ready(&mut machine);
             if value.is_some() {
+                machine.state().vain_polls = 0;
                 return Ok(value);
             }
             if machine.is_wanted() {
@@ -119,7 +138,13 @@ impl<M: Machine> Runner<M> {
             }
         }
         if brief && real {
-            return machine.aborted().map_or(Ok(None), Err);
+            machine.aborted().map_or(Ok(()), Err)?;
+            let vain = &mut machine.state().vain_polls;
+            *vain = if worked { 0 } else { vain.wrapping_add(1) };
+            if *vain % VAIN_POLLS_WHEN_CROWDED == VAIN_POLLS_WHEN_CROWDED - 1 {
+                machine.rest();
+            }
+            return Ok(None);
         }
         drop(machine);
         self.wait_long(timeout, &mut |machine| {
