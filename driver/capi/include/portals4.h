@@ -30,7 +30,7 @@ enum ptl_retvals {
     PTL_FAIL = 5,            /* the system or the adapter failed; the log says how */
     PTL_IGNORED = 6,         /* the map was already set */
     PTL_IN_USE = 7,          /* an operation still needs the object */
-    PTL_LIST_TOO_LONG = 8,   /* past max_list_size */
+    PTL_LIST_TOO_LONG = 8,   /* never returned: as in Sandia's library, that is PTL_NO_SPACE */
     PTL_NO_INIT = 9,
     PTL_NO_SPACE = 10,       /* past a limit of the interface, or out of memory */
     PTL_PID_IN_USE = 11,
@@ -132,7 +132,7 @@ typedef struct {
     ptl_size_t max_fetch_atomic_size;
     ptl_size_t max_waw_ordered_size;  /* writes up to this long land after earlier writes */
     ptl_size_t max_war_ordered_size;  /* ... and after earlier reads */
-    ptl_size_t max_volatile_size;     /* see PTL_MD_VOLATILE */
+    ptl_size_t max_volatile_size;     /* the longest put from a PTL_MD_VOLATILE descriptor */
     unsigned int features;
 } ptl_ni_limits_t;
 
@@ -213,7 +213,7 @@ typedef struct {
 #define PTL_MD_EVENT_CT_ACK (1 << 3)          /* count ACK events */
 #define PTL_MD_UNORDERED (1 << 4)             /* a permission to reorder */
 #define PTL_MD_EVENT_SUCCESS_DISABLE (1 << 5) /* queue only failures */
-#define PTL_MD_VOLATILE (1 << 6)              /* up to max_volatile_size, the buffer is free on return */
+#define PTL_MD_VOLATILE (1 << 6)              /* the buffer is free on return; see max_volatile_size */
 #define PTL_MD_EVENT_SEND_DISABLE (1 << 7)    /* queue no SEND events */
 #define PTL_MD_UNRELIABLE (1 << 8)            /* a permission to lose messages */
 #define PTL_MD_EVENT_CT_BYTES (1 << 14)       /* count bytes, not operations */
@@ -231,7 +231,7 @@ typedef struct {
 /* Makes a descriptor. Also returns PTL_NO_SPACE. */
 int PtlMDBind(ptl_handle_ni_t ni_handle, const ptl_md_t *md, ptl_handle_md_t *md_handle);
 
-/* Frees a descriptor. The memory stays yours. */
+/* Frees a descriptor. Returns PTL_IN_USE while an operation or a trigger still needs its memory. */
 int PtlMDRelease(ptl_handle_md_t md_handle);
 
 /* ---- Entries: the target's memory ---- */
@@ -304,13 +304,14 @@ typedef struct {
 } ptl_me_t;
 
 /* Adds an entry at the end of a list. A priority entry first takes the unexpected headers that it
- * matches. Its events carry `user_ptr`. Also returns PTL_NO_SPACE or PTL_LIST_TOO_LONG. */
+ * matches. Its events carry `user_ptr`. Also returns PTL_NO_SPACE. */
 int PtlLEAppend(ptl_handle_ni_t ni_handle, ptl_pt_index_t pt_index, const ptl_le_t *le, ptl_list_t ptl_list,
                 void *user_ptr, ptl_handle_le_t *le_handle);
 int PtlMEAppend(ptl_handle_ni_t ni_handle, ptl_pt_index_t pt_index, const ptl_me_t *me, ptl_list_t ptl_list,
                 void *user_ptr, ptl_handle_me_t *me_handle);
 
-/* Removes an entry. Returns PTL_IN_USE if a message is using it or has used it up. */
+/* Removes an entry. Returns PTL_IN_USE while a message or an unexpected header needs it, and
+ * PTL_ARG_INVALID once it has unlinked itself. */
 int PtlLEUnlink(ptl_handle_le_t le_handle);
 int PtlMEUnlink(ptl_handle_me_t me_handle);
 

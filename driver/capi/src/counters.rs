@@ -10,10 +10,9 @@ use crate::library::{check_not_aborted, on_interface, on_object, with_owner};
 use crate::pointers::{In, Out, with_slice};
 use crate::refusal::{Outcome, answer, invalid};
 
-/// Open MPI says "none" with the invalid handle too.
 #[inline]
 pub fn optional_counter(handle: Handle) -> Option<Counter> {
-    (handle != PTL_CT_NONE && handle != PTL_INVALID_HANDLE).then(|| Counter::from_bits(handle))
+    (handle != PTL_CT_NONE).then(|| Counter::from_bits(handle))
 }
 
 fn one_sided(increment: PtlCount) -> Outcome<Count> {

@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::net::Ipv4Addr;
 
 use portcullis::portals::{EntryHandle, EntryOptions, Interface, List, MatchEntry, Source};
-use portcullis::{ProcessId, Rank};
+use portcullis::{ErrorKind, ProcessId, Rank};
 
 use crate::abi::*;
 use crate::counters::optional_counter;
@@ -79,6 +79,13 @@ fn translate<E: Entry>(interface: &Interface, given: &PtlMe, user_ptr: *mut c_vo
     entry.source = source(given.match_id, interface.kind().is_logical());
     entry.user = Some(given.uid).filter(|&uid| uid != PTL_UID_ANY);
     entry.counter = optional_counter(given.ct_handle);
+    // Sandia OpenSHMEM gives the invalid handle to entries that take operations and count none.
+    if given.ct_handle == PTL_INVALID_HANDLE
+        && entry.options.intersects(EntryOptions::PUT | EntryOptions::GET)
+        && !entry.options.intersects(EntryOptions::COUNT_OPERATIONS | EntryOptions::COUNT_OVERFLOWS)
+    {
+        entry.counter = None;
+    }
     entry.context = user_ptr.addr() as u64;
     Ok(entry)
 }
@@ -126,7 +133,14 @@ fn search<E: Entry>(
 
 fn unlink<E: Entry>(interface: &Interface, handle: Handle) -> Outcome {
     check_kind::<E>(interface)?;
-    Ok(interface.unlink(EntryHandle::from_bits(handle)).map(|()| PTL_OK)?)
+    let entry = EntryHandle::from_bits(handle);
+    match interface.unlink(entry) {
+        // Sandia's library leaves such an entry for the program to unlink, and programs do.
+        Err(cause) if cause.kind() == ErrorKind::StaleHandle && interface.take_filled_at_once(entry) => {
+            Ok(PTL_OK)
+        }
+        unlinked => Ok(unlinked.map(|()| PTL_OK)?),
+    }
 }
 
 #[unsafe(no_mangle)]

@@ -76,7 +76,10 @@ impl State {
             if skips {
                 entry.local_offset = entry.local_offset.saturating_add(requested).min(entry.buffer.len());
             }
-            if entry.options.contains(EntryOptions::USE_ONCE) || (skips && entry.is_used_up()) {
+            if entry.options.contains(EntryOptions::USE_ONCE) {
+                return true;
+            } else if skips && entry.is_used_up() {
+                self.filled_at_once = Some(id);
                 return true;
             }
         }

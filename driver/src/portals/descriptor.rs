@@ -114,8 +114,22 @@ impl State {
         length: usize,
     ) -> Result<&Bound> {
         let bound = self.descriptors.get(handle.0).ok_or_else(|| handle.stale())?;
-        bound.buffer.check(offset, length).map(|()| bound)
+        bound.buffer.check(offset, length)?;
+        if length > 0
+            && bound.buffer.contiguous().is_some_and(|start| start.addr().wrapping_add(offset) < NULL_PAGE)
+        {
+            return Err(null_address());
+        }
+        Ok(bound)
     }
+}
+
+/// With a descriptor of all memory, an offset below this is a null pointer.
+const NULL_PAGE: usize = 4096;
+
+#[cold]
+fn null_address() -> crate::Error {
+    error!(InvalidArgument, "the local address is null")
 }
 
 impl Portals<'_> {

@@ -2,7 +2,7 @@
 //! interface that its other threads are waiting on.
 
 use super::table::Id;
-use super::{Counter, EventQueue, Interface};
+use super::{Counter, EntryHandle, EventQueue, Interface};
 
 #[doc(hidden)]
 impl Interface {
@@ -16,6 +16,11 @@ impl Interface {
                 || state.counters.get(id).is_some()
                 || state.event_queues.get(id).is_some()
         })
+    }
+
+    /// Whether `entry` is the latest that unexpected headers filled while it was being appended. It says so once.
+    pub fn take_filled_at_once(&self, entry: EntryHandle) -> bool {
+        self.with(|portals| portals.state.filled_at_once.take_if(|id| *id == entry.0).is_some())
     }
 
     /// Frees every counter and event queue, which ends the waits on them.

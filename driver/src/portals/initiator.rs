@@ -83,8 +83,12 @@ impl Portals<'_> {
     #[inline(always)]
     pub(super) fn check(&mut self, transfer: &Transfer, request: Request<'_>) -> Result<Peer> {
         let (limits, length) = (&self.state.limits, transfer.length);
-        self.state.descriptor(transfer.descriptor, transfer.local_offset, length)?;
+        let bound = self.state.descriptor(transfer.descriptor, transfer.local_offset, length)?;
         match request {
+            Request::Put if bound.reporting.options.contains(DescriptorOptions::VOLATILE) => {
+                check_size(length, limits.volatile_size, "volatile_size")?;
+                check_size(length, limits.message_size, "message_size")?;
+            }
             Request::Put | Request::Get => check_size(length, limits.message_size, "message_size")?,
             Request::Atomic(operation, datatype) => {
                 check_size(length, limits.atomic_size, "atomic_size")?;

@@ -74,6 +74,8 @@ pub(crate) struct State {
     pub(super) map: Map,
     pub(super) portals: Vec<Option<PortalState>>,
     pub(super) entries: Table<Listed>,
+    /// The latest lasting entry that unexpected headers filled before it could be linked.
+    pub(super) filled_at_once: Option<super::table::Id>,
     pub(super) unexpected: Table<Unexpected>,
     pub(super) descriptors: Table<Bound>,
     pub(super) counters: Table<CounterState>,
@@ -103,6 +105,7 @@ impl State {
             map: Map::default(),
             portals: Vec::new(),
             entries: Table::new(Tag::Entry, slot),
+            filled_at_once: None,
             unexpected: Table::new(Tag::Internal, slot),
             descriptors: Table::new(Tag::Descriptor, slot),
             counters: Table::new(Tag::Counter, slot),

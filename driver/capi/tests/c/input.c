@@ -164,6 +164,8 @@ static void handles_of_the_wrong_kind_are_refused(void)
         INVALID(PtlNIHandle(nonsense[i], &made));
     }
     INVALID(PtlLEUnlink(handles[ENTRY]));
+    INVALID(PtlMDBind(interface, &(ptl_md_t){memory, 8, 0, PTL_INVALID_HANDLE, PTL_CT_NONE}, &made));
+    INVALID(PtlMDBind(interface, &(ptl_md_t){memory, 8, 0, PTL_EQ_NONE, PTL_INVALID_HANDLE}, &made));
     still_works();
 }
 
@@ -297,6 +299,8 @@ static void invalid_atomics_and_ranges_are_refused(void)
     INVALID(PtlPut(md, 60, 8, PTL_NO_ACK_REQ, peer, 0, 0, 0, NULL, 0));
     INVALID(PtlGet(md, PTL_SIZE_MAX, 8, peer, 0, 0, 0, NULL));
     INVALID(PtlPut(md, 8, PTL_SIZE_MAX, PTL_NO_ACK_REQ, peer, 0, 0, 0, NULL, 0));
+    ptl_handle_md_t fleeting = bind_memory(malloc(1 << 20), 1 << 20, PTL_MD_VOLATILE);
+    INVALID(PtlPut(fleeting, 0, 1 << 20, PTL_NO_ACK_REQ, peer, 0, 0, 0, NULL, 0));
     INVALID(PtlEQPoll(&queue, 0, 0, &event, &number));
     still_works();
 }

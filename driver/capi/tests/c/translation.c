@@ -161,6 +161,37 @@ static void a_poll_says_which_and_times_out(void)
     OK(PtlEQGet(queue, &event));
 }
 
+static void unlinking_a_spent_entry_says_what_became_of_it(void)
+{
+    static char inbox[8];
+    open_interface();
+    ptl_me_t once = entry_over(inbox, 8), filled = entry_over(inbox, 8);
+    once.options |= PTL_ME_USE_ONCE;
+    once.ct_handle = PTL_INVALID_HANDLE;
+    filled.options |= PTL_ME_MANAGE_LOCAL;
+    filled.min_free = 1;
+    ptl_handle_me_t first = append(once), second = append(filled);
+    ptl_handle_md_t md = bind_memory("message", 8, 0);
+    meet();
+    for (int i = 0; i < 2; i++) OK(PtlPut(md, 0, 8, PTL_NO_ACK_REQ, peer, 0, 0, 0, NULL, 0));
+    for (int i = 0; i < 2; i++) expect(PTL_EVENT_PUT);
+    INVALID(PtlMEUnlink(first));
+    INVALID(PtlMEUnlink(second));
+
+    ptl_me_t overflow = entry_over(inbox, 8);
+    OK(PtlMEAppend(interface, 0, &overflow, PTL_OVERFLOW_LIST, NULL, &first));
+    meet();
+    OK(PtlPut(md, 0, 8, PTL_NO_ACK_REQ, peer, 0, 0, 0, NULL, 0));
+    expect(PTL_EVENT_PUT);
+    EQUAL(PtlMEUnlink(first), PTL_IN_USE);
+    filled.options |= PTL_ME_LOCAL_INC_UH_RLENGTH;
+    second = append(filled);
+    expect(PTL_EVENT_PUT_OVERFLOW);
+    OK(PtlMEUnlink(second));
+    INVALID(PtlMEUnlink(second));
+    OK(PtlMEUnlink(first));
+}
+
 const struct test translation_tests[] = {
     TEST(an_event_carries_every_field),
     TEST(all_four_interfaces_share_an_address_and_count_their_users),
@@ -168,5 +199,6 @@ const struct test translation_tests[] = {
     TEST(limits_are_granted_lowered_or_defaulted),
     TEST(a_bundle_of_triggers_runs_in_threshold_order),
     TEST(a_poll_says_which_and_times_out),
+    TEST(unlinking_a_spent_entry_says_what_became_of_it),
     {0},
 };
