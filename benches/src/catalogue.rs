@@ -4,7 +4,7 @@ use anyhow::Result;
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 
 use crate::run::{Run, Samples};
-use crate::{matching, transfers};
+use crate::{c_interface, matching, transfers};
 
 /// What a test reports.
 #[derive(Clone, Copy, PartialEq)]
@@ -59,6 +59,7 @@ use Metric::{Bandwidth, Latency, Rate};
 #[rustfmt::skip]
 static TESTS: &[Test] = &[
     pair("put_lat", Latency, transfers::put_lat, "Half a round trip of puts through match entries"),
+    pair("c_put_lat", Latency, c_interface::put_lat, "put_lat through libportals.so.4"),
     pair("put_rate", Rate, transfers::put_stream, "A stream of puts"),
     pair("put_bw", Bandwidth, transfers::put_stream, "A stream of puts"),
     pair("get_lat", Latency, transfers::get_lat, "One get"),

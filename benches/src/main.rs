@@ -1,5 +1,6 @@
 //! `portcullis-perf`: latency, rate and bandwidth of each kind of operation.
 
+mod c_interface;
 mod catalogue;
 mod matching;
 mod options;
@@ -33,6 +34,10 @@ fn start(options: &Options) -> Result<ExitCode> {
     let mut settings = Settings::from_env()?;
     let forced = |fabric| if fabric == Fabric::Verbs { FabricKind::Verbs } else { FabricKind::SharedMemory };
     settings.fabric = options.fabric.map(forced).or(settings.fabric);
+    if let Some(fabric) = settings.fabric {
+        // SAFETY: there is no other thread yet. The C library takes its settings from here alone.
+        unsafe { std::env::set_var("PORTCULLIS_FABRIC", fabric.to_string()) };
+    }
     let job = if let Some(job) = pairing::by_hand(options, &settings)? {
         job
     } else if LAUNCHER_MARKS.iter().any(|mark| std::env::var_os(mark).is_some()) {
