@@ -6,7 +6,7 @@ RELEASE := $(TARGET)/release
 RING := "$(RELEASE)/examples/ring"
 SCRIPTS = $(shell grep -rlE '^.!/.*sh$$' .ci benches driver tools)
 
-.PHONY: build demo demo-rxe ring test lint test-native test-guest setup
+.PHONY: openmpi test-c build demo demo-rxe ring test lint test-native test-guest setup
 .NOTPARALLEL:
 
 build:
@@ -25,7 +25,7 @@ ring:
 	@tools/setup build
 	cargo build --release -p portcullis-tools -p portcullis --bin portcullis --example ring
 
-test: lint test-native test-guest
+test: lint test-native test-guest test-c
 
 lint: setup
 	cargo fmt --all --check
@@ -38,6 +38,15 @@ test-native: setup
 
 test-guest: setup
 	tools/test-guest
+
+# Open MPI's Portals components, and target/openmpi/mpirun, which selects them.
+openmpi: build
+	@tools/setup openmpi
+	tools/openmpi/build "$(RELEASE)"
+
+# C programs and Open MPI on libportals, on shared memory and in the guest.
+test-c: openmpi setup
+	tools/test-c "$(RELEASE)"
 
 setup:
 	@tools/setup build guest test

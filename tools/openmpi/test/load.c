@@ -1,0 +1,103 @@
+/* Many messages, and many threads. */
+#include <pthread.h>
+
+#include "check.h"
+
+static void unexpected_messages_arrive_in_order(void)
+{
+    int count = brief ? 5000 : 100000;
+    int *values = malloc(count * sizeof(int));
+    MPI_Request *requests = malloc(count * sizeof(MPI_Request));
+    if (rank == 1) {
+        for (int i = 0; i < count; i++) {
+            values[i] = i;
+            MPI_Isend(&values[i], 1, MPI_INT, 0, i % 5, WORLD, &requests[i]);
+        }
+        MPI_Send(NULL, 0, MPI_INT, 0, 99, WORLD);
+    } else if (rank == 0) {
+        MPI_Recv(NULL, 0, MPI_INT, 1, 99, WORLD, MPI_STATUS_IGNORE);
+        for (int i = 0; i < count; i++) MPI_Irecv(&values[i], 1, MPI_INT, 1, MPI_ANY_TAG, WORLD, &requests[i]);
+    }
+    for (int i = 0; rank < 2 && i < count; i++) {
+        MPI_Wait(&requests[i], MPI_STATUS_IGNORE);
+        CHECK(values[i] == i);
+    }
+    free(requests);
+    free(values);
+}
+
+/* A figure of /proc/self/status, in KiB. */
+static long kibibytes(const char *name)
+{
+    char line[256];
+    long value = -1;
+    FILE *status = fopen("/proc/self/status", "r");
+    while (fgets(line, sizeof line, status)) {
+        if (!strncmp(line, name, strlen(name))) value = atol(line + strlen(name));
+    }
+    fclose(status);
+    CHECK(value >= 0);
+    return value;
+}
+
+/* Each message has a buffer of its own. One in 1,000 is large enough for malloc to map and unmap it. */
+static void stream_from_fresh_buffers(int count)
+{
+    enum { WINDOW = 50 };
+    for (int first = 0; first < count; first += WINDOW) {
+        char *buffers[WINDOW];
+        int sizes[WINDOW];
+        MPI_Request requests[WINDOW];
+        for (int i = 0; i < WINDOW; i++) {
+            sizes[i] = (first + i) % 1000 ? 8 * i : 300000;
+            buffers[i] = rank == 0 ? patterned(sizes[i], first + i) : malloc(sizes[i] + 1);
+            if (rank == 0) MPI_Isend(buffers[i], sizes[i], MPI_BYTE, 1, 0, WORLD, &requests[i]);
+            else MPI_Irecv(buffers[i], sizes[i], MPI_BYTE, 0, 0, WORLD, &requests[i]);
+        }
+        for (int i = 0; i < WINDOW; i++) {
+            MPI_Wait(&requests[i], MPI_STATUS_IGNORE);
+            CHECK(has_pattern(buffers[i], sizes[i], first + i));
+            free(buffers[i]);
+        }
+    }
+}
+
+static void fresh_buffers_leave_pinned_memory_flat(void)
+{
+    if (rank > 1) return;
+    stream_from_fresh_buffers(2000);
+    long before = kibibytes("VmPin:") + kibibytes("VmLck:");
+    stream_from_fresh_buffers(brief ? 5000 : 1000000);
+    CHECK(kibibytes("VmPin:") + kibibytes("VmLck:") <= before + 512);
+}
+
+static void *exchange_on_own_tag(void *argument)
+{
+    int tag = (int)(intptr_t)argument;
+    for (int round = 0; round < (brief ? 20 : 200); round++) {
+        int size = round % 4 ? 24 : 20000;
+        char *out = patterned(size, tag + round), *in = malloc(size);
+        MPI_Sendrecv(out, size, MPI_BYTE, next, tag, in, size, MPI_BYTE, previous, tag, WORLD, MPI_STATUS_IGNORE);
+        CHECK(has_pattern(in, size, tag + round));
+        free(in);
+        free(out);
+    }
+    return NULL;
+}
+
+static void threads_exchange_at_once(void)
+{
+    pthread_t threads[3];
+    for (intptr_t i = 0; i < COUNT_OF(threads); i++) {
+        CHECK(!pthread_create(&threads[i], NULL, exchange_on_own_tag, (void *)i));
+    }
+    for (int i = 0; i < COUNT_OF(threads); i++) pthread_join(threads[i], NULL);
+}
+
+const struct test load_tests[] = {
+    TEST(unexpected_messages_arrive_in_order),
+    TEST(fresh_buffers_leave_pinned_memory_flat),
+    {0},
+};
+
+const struct test thread_tests[] = {TEST(threads_exchange_at_once), {0}};

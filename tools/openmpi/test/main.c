@@ -1,0 +1,91 @@
+/*
+ * Exercises an MPI library.
+ *
+ *   mpirun -n RANKS mpi-test [OPTION...] [TEST...]    runs the named tests, or all of them
+ *
+ *   --brief    fewer repetitions
+ *   --threads  the tests of MPI_THREAD_MULTIPLE instead
+ *   --die      the last rank kills itself while the rest wait for it
+ */
+#include <signal.h>
+
+#include "check.h"
+
+int rank, ranks, next, previous;
+bool brief;
+static bool threads, die;
+
+void failed(const char *file, int line, const char *condition)
+{
+    fprintf(stderr, "rank %d: %s:%d: failed: %s\n", rank, file, line, condition);
+    MPI_Abort(WORLD, 1);
+    abort();
+}
+
+static uint64_t word_at(size_t offset, unsigned seed) { return (offset + seed + 1) * 0x9e3779b97f4a7c15u; }
+
+void *patterned(size_t size, unsigned seed)
+{
+    uint64_t *words = malloc(size + 8);
+    CHECK(words);
+    for (size_t offset = 0; offset < size; offset += 8) words[offset / 8] = word_at(offset, seed);
+    return words;
+}
+
+bool has_pattern(const void *buffer, size_t size, unsigned seed)
+{
+    size_t whole = size / 8 * 8;
+    for (size_t offset = 0; offset < whole; offset += 8) {
+        uint64_t word = word_at(offset, seed);
+        if (memcmp((const char *)buffer + offset, &word, 8)) return false;
+    }
+    uint64_t last = word_at(whole, seed);
+    return !memcmp((const char *)buffer + whole, &last, size - whole);
+}
+
+/* Runs the test of this name, or all of them for a null name, and returns how many ran. */
+static int run(const char *name)
+{
+    const struct test *groups[] = {message_tests, load_tests, collective_tests, window_tests, thread_tests};
+    int count = 0;
+    for (int group = 0; group < COUNT_OF(groups); group++) {
+        if ((groups[group] == thread_tests) != threads) continue;
+        for (const struct test *test = groups[group]; test->name; test++) {
+            if (name && strcmp(name, test->name)) continue;
+            double start = MPI_Wtime();
+            test->run();
+            MPI_Barrier(WORLD);
+            if (rank == 0) printf("ok %s (%.2f s)\n", test->name, MPI_Wtime() - start);
+            fflush(stdout);
+            count++;
+        }
+    }
+    return count;
+}
+
+int main(int argc, char **argv)
+{
+    int provided, first = 1;
+    for (; first < argc; first++) {
+        if (!strcmp(argv[first], "--brief")) brief = true;
+        else if (!strcmp(argv[first], "--threads")) threads = true;
+        else if (!strcmp(argv[first], "--die")) die = true;
+        else break;
+    }
+    int wanted = threads ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE;
+    MPI_Init_thread(&argc, &argv, wanted, &provided);
+    MPI_Comm_rank(WORLD, &rank);
+    MPI_Comm_size(WORLD, &ranks);
+    CHECK(provided >= wanted && ranks >= 2);
+    next = (rank + 1) % ranks;
+    previous = (rank + ranks - 1) % ranks;
+
+    if (die) {
+        MPI_Barrier(WORLD);
+        if (rank == ranks - 1) raise(SIGKILL);
+        MPI_Recv(NULL, 0, MPI_BYTE, ranks - 1, 0, WORLD, MPI_STATUS_IGNORE);
+    }
+    if (first == argc) run(NULL);
+    for (int name = first; name < argc; name++) CHECK(run(argv[name]) == 1);
+    return MPI_Finalize();
+}
