@@ -3,4 +3,11 @@
 #[macro_use]
 mod harness;
 
+mod atomics;
+mod bad_input;
+mod connections;
+mod matching;
+mod pressure;
+mod progress;
 mod put;
+mod triggers;
