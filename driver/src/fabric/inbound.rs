@@ -27,6 +27,18 @@ pub(super) struct Landing {
 }
 
 impl Fabric {
+    /// Whether there is certainly nothing to do. This is the loop that a waiting thread spins in.
+    #[inline(always)]
+    pub(crate) fn is_quiet(&mut self) -> bool {
+        !self.has_chores && self.links.is_quiet()
+    }
+
+    /// Whether the latest frame came through shared memory.
+    #[inline]
+    pub(crate) fn came_through_memory(&self) -> bool {
+        self.links.shared.is_reading()
+    }
+
     /// Does the work that no frame prompts, and says whether there was any.
     #[inline]
     pub(crate) fn do_chores(&mut self) -> bool {
@@ -50,7 +62,7 @@ impl Fabric {
     }
 
     /// The next notice, if there is one. What is sent from here on waits for [`Self::flush`].
-    #[inline]
+    #[inline(always)]
     pub(crate) fn next(&mut self) -> Option<Notice> {
         loop {
             if !self.links.happenings.is_empty() {
@@ -82,7 +94,7 @@ impl Fabric {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn arrive(&mut self, peer: Peer, header: Header, length: usize, incoming: Incoming) -> Notice {
         self.incoming = incoming;
         self.totals.messages_received += 1;
@@ -122,7 +134,7 @@ impl Fabric {
     }
 
     /// The payload of the latest arrival, if it came whole.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn payload(&self) -> Option<&[u8]> {
         if let Incoming::Whole = self.incoming { self.links.frame().get(HEADER..) } else { None }
     }

@@ -68,7 +68,7 @@ impl Links {
     }
 
     /// Lets `fill` write a frame of `length` bytes in place. `false` means that there is no room yet.
-    #[inline]
+    #[inline(always)]
     pub(super) fn write(
         &mut self,
         route: Route,
@@ -85,8 +85,17 @@ impl Links {
         }
     }
 
+    /// Whether [`Self::advance`] would find nothing, and [`Self::flush`] do nothing.
+    #[inline(always)]
+    pub(super) fn is_quiet(&mut self) -> bool {
+        self.frame = NO_FRAME;
+        !self.shared.has_frame()
+            && self.queues.as_mut().is_none_or(|queues| queues.is_quiet())
+            && self.happenings.is_empty()
+    }
+
     /// Moves on to the next frame, and returns its sender and kind.
-    #[inline]
+    #[inline(always)]
     pub(super) fn advance(&mut self) -> Option<(Peer, u8)> {
         self.release();
         let Self { shared, queues, happenings, .. } = self;
@@ -109,13 +118,14 @@ impl Links {
         unsafe { &*self.frame }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn release(&mut self) {
         self.frame = NO_FRAME;
         self.shared.release();
     }
 
     /// Lets other links go first, after a pass that did not get to them all.
+    #[inline]
     pub(super) fn rotate(&mut self) {
         self.release();
         self.shared.pass_turn();

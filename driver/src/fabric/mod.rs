@@ -155,12 +155,13 @@ impl Fabric {
     }
 
     /// Lets other peers go first, after a run of calls to [`Self::next`] that was cut short.
+    #[inline]
     pub(crate) fn rotate(&mut self) {
         self.links.rotate();
     }
 
     /// Whether there is work that no alarm would announce.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn has_chores(&self) -> bool {
         self.has_chores
             || !self.links.happenings.is_empty()

@@ -83,7 +83,7 @@ impl Outgoing {
 impl Fabric {
     /// Sends a message whose `length` bytes `fill` writes in place, if it fits one frame and there
     /// is room now. Otherwise nothing happens, and the caller turns to [`Self::send`].
-    #[inline]
+    #[inline(always)]
     pub(crate) fn try_send(
         &mut self,
         peer: Peer,
@@ -94,11 +94,17 @@ impl Fabric {
         let Some(route) = self.peers[peer].clear_route.filter(|_| length <= WHOLE_PAYLOAD) else {
             return false;
         };
-        let written = self.links.write(route, kind::WHOLE, HEADER + length, |frame| {
-            let (front, back) = frame.split_at_mut(HEADER);
-            front.copy_from_slice(header.as_bytes());
-            fill(back);
-        });
+        let written = self.links.write(
+            route,
+            kind::WHOLE,
+            HEADER + length,
+            #[inline(always)]
+            |frame| {
+                let (front, back) = frame.split_at_mut(HEADER);
+                front.copy_from_slice(header.as_bytes());
+                fill(back);
+            },
+        );
         if written {
             self.totals.messages_sent += 1;
             self.totals.bytes_sent += length as u64;
@@ -118,7 +124,9 @@ impl Fabric {
         self.totals.messages_sent += 1;
         self.totals.bytes_sent += payload.len() as u64;
         if !self.reach(peer) {
-            token.into_iter().for_each(|token| self.tell(Notice::Done(token, false)));
+            // A payload comes back before its peer is reported lost.
+            self.notices.retain(|notice| !matches!(notice, Notice::Lost(lost) if *lost == peer));
+            self.notices.extend(token.map(|token| Notice::Done(token, false)));
             return self.tell(Notice::Lost(peer));
         }
         let exposed = if handling == Handling::MayOffer { self.expose(peer, &payload) } else { None };

@@ -103,7 +103,7 @@ impl From<Address> for Source {
 
 impl Source {
     /// The bits that an [`Address::to_bits`] must have, and which of them count.
-    #[inline]
+    #[inline(always)]
     pub(super) fn to_pattern(self, logical: bool) -> Result<(u64, u64)> {
         const HOST: u64 = u64::MAX << 32;
         Ok(match (self, logical) {
@@ -148,7 +148,7 @@ impl Portals<'_> {
     }
 
     /// The peer that `address` names.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn resolve(&mut self, address: Address) -> Result<Peer> {
         match address {
             Address::Rank(rank) => match self.state.map.peers.get(rank.0 as usize) {

@@ -70,7 +70,7 @@ impl CounterState {
         self.ascending.drain(..).chain(stragglers).map(|(.., trigger)| trigger).collect()
     }
 
-    #[inline]
+    #[inline(always)]
     fn set(&mut self, count: Count, due: &mut VecDeque<Id>) {
         self.count = count;
         if !self.ascending.is_empty() {
@@ -96,7 +96,7 @@ impl CounterState {
 }
 
 impl State {
-    #[inline]
+    #[inline(always)]
     fn change_count(&mut self, counter: Counter, change: impl FnOnce(Count) -> Count) -> Option<()> {
         let counter = self.counters.get_mut(counter.0)?;
         counter.set(change(counter.count), &mut self.due);
@@ -105,7 +105,7 @@ impl State {
     }
 
     /// `None` means that the counter has been freed.
-    #[inline]
+    #[inline(always)]
     pub(super) fn add_count(&mut self, counter: Counter, more: Count) -> Option<()> {
         self.change_count(counter, |count| Count {
             success: count.success.wrapping_add(more.success),
@@ -119,7 +119,7 @@ impl State {
     }
 
     /// Counts an event, or its bytes, unless the counter has been freed.
-    #[inline]
+    #[inline(always)]
     pub(super) fn count_event(&mut self, counter: Counter, event: &Event, bytes: bool) {
         let more = match event.failure {
             None => Count::successes(if bytes { event.length as u64 } else { 1 }),
@@ -149,7 +149,7 @@ impl Portals<'_> {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn count(&self, counter: Counter) -> Result<Count> {
         self.state.counters.get(counter.0).map(|state| state.count).ok_or_else(|| counter.stale())
     }

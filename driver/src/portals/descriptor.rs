@@ -89,7 +89,7 @@ pub(super) struct Bound {
 
 impl State {
     /// Posts and counts an initiator's event.
-    #[inline]
+    #[inline(always)]
     pub(super) fn report(&mut self, Reporting { options, events, counter }: Reporting, event: Event) {
         use DescriptorOptions as Options;
         let (counted, silenced) = match event.kind {
@@ -106,7 +106,7 @@ impl State {
     }
 
     /// A descriptor that holds `length` bytes from `offset` on.
-    #[inline]
+    #[inline(always)]
     pub(super) fn descriptor(
         &self,
         handle: DescriptorHandle,

@@ -11,7 +11,7 @@ use super::state::{Agenda, Portals, State};
 use super::wire::{self, Message};
 use super::{InterfaceKind, Limits};
 use crate::fabric::{Buffer, Fabric, Notice, Peer};
-use crate::progress::Machine;
+use crate::progress::{Machine, Pace};
 use crate::{Error, ProcessId};
 
 /// The first slots are those of the public interfaces, one for each [`InterfaceKind`].
@@ -55,7 +55,7 @@ impl Engine {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn try_portals(&mut self, slot: usize) -> Option<Portals<'_>> {
         Some(Portals {
             state: self.states.get_mut(slot)?.as_mut()?,
@@ -64,7 +64,7 @@ impl Engine {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn portals(&mut self, kind: InterfaceKind) -> Portals<'_> {
         self.try_portals(kind as usize).expect("a handle keeps its interface open")
     }
@@ -87,7 +87,7 @@ impl Engine {
     }
 
     /// Lets `call` use an installed service and its interface, and then runs the service if that changed anything.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn serve<S: Resident, T>(&mut self, call: impl FnOnce(&mut S, &mut Portals<'_>) -> T) -> T {
         let (service, mut portals) = self.resident(S::PLACE).expect("the service is installed");
         let service = (service as &mut dyn Any).downcast_mut().expect("each service has a place of its own");
@@ -114,21 +114,31 @@ impl Engine {
         }
     }
 
-    /// Handles `first`, and what else has come.
-    fn pass(&mut self, first: Notice) {
-        let (mut notice, mut handled) = (Some(first), 0);
-        while let Some(current) = notice {
-            self.dispatch(current);
+    /// Handles what has come, and sends what that gives rise to.
+    #[inline(never)]
+    fn pass(&mut self, pace: Pace) -> bool {
+        let (mut worked, mut handled) = (self.fabric.do_chores(), 0);
+        while let Some(notice) = self.fabric.next() {
+            self.dispatch(notice);
             handled += 1;
-            notice = if handled < PASS { self.fabric.next() } else { None };
+            if handled == PASS || (pace == Pace::Eager && self.fabric.came_through_memory()) {
+                self.fabric.rotate();
+                break;
+            }
         }
-        if handled == PASS {
-            self.fabric.rotate();
+        if handled > 0 {
+            self.run_services();
+            worked = true;
         }
-        self.run_services();
+        self.fabric.flush();
+        if !worked && self.fabric.has_chores() {
+            worked = self.fabric.catch_up();
+        }
+        self.news += u64::from(worked);
+        worked
     }
 
-    #[inline]
+    #[inline(always)]
     fn dispatch(&mut self, notice: Notice) {
         match notice {
             Notice::Arrived { peer, header, length } => {
@@ -188,19 +198,9 @@ fn run<S: Service + ?Sized>(service: &mut S, portals: &mut Portals<'_>) {
 }
 
 impl Machine for Engine {
-    #[inline]
-    fn progress(&mut self) -> bool {
-        let mut worked = self.fabric.do_chores();
-        if let Some(notice) = self.fabric.next() {
-            self.pass(notice);
-            worked = true;
-        }
-        self.fabric.flush();
-        if !worked && self.fabric.has_chores() {
-            worked = self.fabric.catch_up();
-        }
-        self.news += u64::from(worked);
-        worked
+    #[inline(always)]
+    fn progress_at(&mut self, pace: Pace) -> bool {
+        !self.fabric.is_quiet() && self.pass(pace)
     }
 
     fn attend(&mut self) {
@@ -225,7 +225,7 @@ impl Machine for Engine {
         self.fabric.nudge();
     }
 
-    #[inline]
+    #[inline(always)]
     fn has_chores(&self) -> bool {
         self.agenda.is_changed || self.fabric.has_chores()
     }

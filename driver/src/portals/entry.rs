@@ -55,11 +55,11 @@ impl Listed {
             || self.buffer.covers(self.offset_for(offset), length)
     }
 
-    /// The offset and length of an operation, truncated to whole elements.
-    #[inline]
+    /// The offset and length of an operation, truncated to whole elements, whose size is a power of two.
+    #[inline(always)]
     pub fn place(&mut self, offset: usize, length: usize, element: usize) -> (usize, usize) {
         let offset = self.offset_for(offset);
-        let length = length.min(self.buffer.len().saturating_sub(offset)) / element * element;
+        let length = length.min(self.buffer.len().saturating_sub(offset)) & !(element - 1);
         if self.options.contains(EntryOptions::MANAGE_LOCAL) {
             self.local_offset += length;
         }
@@ -113,23 +113,26 @@ impl State {
         if stage != Stage::Searching {
             check_room(self.entries.len(), self.limits.entries, "entries")?;
         }
-        Ok(self.entries.insert(Listed {
-            buffer,
-            place: Place::new(pattern),
-            options,
-            list,
-            stage,
-            portal: index,
-            events,
-            has_flow_control,
-            counter,
-            user,
-            context,
-            local_offset: 0,
-            min_free: if options.contains(EntryOptions::MANAGE_LOCAL) { min_free } else { 0 },
-            busy: 0,
-            headers: 0,
-        }))
+        Ok(self.entries.insert_with(
+            #[inline(always)]
+            || Listed {
+                buffer,
+                place: Place::new(pattern),
+                options,
+                list,
+                stage,
+                portal: index,
+                events,
+                has_flow_control,
+                counter,
+                user,
+                context,
+                local_offset: 0,
+                min_free: if options.contains(EntryOptions::MANAGE_LOCAL) { min_free } else { 0 },
+                busy: 0,
+                headers: 0,
+            },
+        ))
     }
 
     /// Matches an enrolled entry against the unexpected headers, and links it unless that uses it up.
@@ -140,7 +143,7 @@ impl State {
         let checked = self.portal(index).and_then(|portal| {
             check_room(portal.list(list).len(), limit, "list_length").map(|()| portal.unexpected.is_empty())
         });
-        let nothing_waits = checked.inspect_err(|_| drop(self.entries.remove(id)))?;
+        let nothing_waits = checked.inspect_err(|_| self.entries.discard(id))?;
         if list == List::Priority && !nothing_waits && self.claim_until_used_up(id) {
             self.entries[id].stage = Stage::Spent;
             self.settle(id);
@@ -201,7 +204,7 @@ impl State {
     }
 
     /// Takes an entry that is off its list as far towards its end as it can go.
-    #[inline]
+    #[inline(always)]
     pub(super) fn settle(&mut self, id: Id) {
         let Listed { stage, busy, headers, list, options, .. } = self.entries[id];
         if busy > 0 || matches!(stage, Stage::Linked | Stage::Dormant) {
@@ -218,12 +221,12 @@ impl State {
         if list == List::Overflow && announces {
             self.announce(id, EventKind::AutoFree);
         }
-        self.entries.remove(id);
+        self.entries.discard(id);
     }
 }
 
 impl Portals<'_> {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn append(&mut self, portal: Portal, entry: MatchEntry) -> Result<EntryHandle> {
         let id = self.state.enrol(portal, entry, Stage::Dormant)?;
         self.state.activate(id)?;
@@ -247,7 +250,7 @@ impl Portals<'_> {
         }
         let portal = state.portals[usize::from(portal.0)].as_mut().expect("a portal with entries stays open");
         portal.list(list).remove(&mut state.entries, handle.0);
-        state.entries.remove(handle.0);
+        state.entries.discard(handle.0);
         Ok(())
     }
 }

@@ -37,7 +37,7 @@ impl EventQueueState {
 
 impl State {
     /// Posts an event, unless the queue has been freed.
-    #[inline]
+    #[inline(always)]
     pub(super) fn post(&mut self, queue: EventQueue, flow_controlled: bool, event: Event) {
         let Some(queue) = self.event_queues.get_mut(queue.0) else { return };
         if queue.is_full(0) {
@@ -74,7 +74,7 @@ impl Portals<'_> {
     }
 
     /// Takes the oldest event, if there is one.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn take_event(&mut self, queue: EventQueue) -> Result<Option<Event>> {
         let queue = self.state.event_queues.get_mut(queue.0).ok_or_else(|| queue.stale())?;
         let Some(event) = queue.events.pop_front() else { return Ok(None) };

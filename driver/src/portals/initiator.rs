@@ -143,21 +143,28 @@ impl Portals<'_> {
         }
 
         let bound = &self.state.descriptors[transfer.descriptor.0];
-        let sent =
-            self.fabric.try_send(peer, &message.header(), operand.len() + transfer.length, |payload| {
+        let sent = self.fabric.try_send(
+            peer,
+            &message.header(),
+            operand.len() + transfer.length,
+            #[inline(always)]
+            |payload| {
                 let (front, back) = payload.split_at_mut(operand.len());
                 front.copy_from_slice(operand);
                 bound.buffer.copy_out(transfer.local_offset, back);
-            });
+            },
+        );
         if sent {
             self.state.report(bound.reporting, send_event(transfer));
         } else {
-            self.send_later(peer, message, transfer, operand);
+            // A copy, so that the message itself can stay in registers.
+            self.send_later(peer, Message::from(message.header()), transfer, operand);
         }
         Ok(peer)
     }
 
     /// Returns the ticket for the response, unless nobody would hear of it.
+    #[inline(always)]
     fn await_response(
         &mut self,
         peer: Peer,

@@ -32,7 +32,7 @@ pub struct Interface {
 }
 
 impl Interface {
-    #[inline]
+    #[inline(always)]
     pub(super) fn with<T>(&self, call: impl FnOnce(&mut Portals<'_>) -> T) -> T {
         call(&mut self.node.runner().lock().portals(self.kind))
     }
@@ -127,7 +127,7 @@ impl Interface {
     /// entry does not suit this kind of interface.
     #[inline]
     pub fn append(&self, portal: Portal, entry: MatchEntry) -> Result<EntryHandle> {
-        self.with(|portals| portals.append(portal, entry))
+        self.node.runner().lock().portals(self.kind).append(portal, entry)
     }
 
     /// Takes an entry off its list. If this succeeds, nothing more lands in it.
@@ -305,7 +305,7 @@ impl Interface {
     ///
     /// Those of the action's own call, and [`LimitReached`].
     pub fn trigger(&self, counter: Counter, threshold: u64, action: Action) -> Result<()> {
-        self.with(|portals| portals.trigger(counter, threshold, action))
+        self.node.runner().lock().portals(self.kind).trigger(counter, threshold, action)
     }
 
     /// As [`Self::trigger`], for [`Self::append`].

@@ -6,13 +6,17 @@ use super::table::Id;
 use super::wire::{self, Message, outcome};
 use super::{Ack, DescriptorHandle, DescriptorOptions, Event, EventKind, Failure};
 use crate::Buffer;
-use crate::fabric::{Fabric, Handling, Peer};
+use crate::fabric::{Fabric, Handling, Header, Peer};
 
 /// Sends a message whose payload is copied now, and whose fate nobody waits for.
-#[inline]
+#[inline(always)]
 pub(super) fn send_bytes(fabric: &mut Fabric, peer: Peer, message: &Message, bytes: &[u8]) {
+    #[cold]
+    fn send_copy(fabric: &mut Fabric, peer: Peer, header: Header, bytes: &[u8]) {
+        fabric.send(peer, &header, Buffer::empty().snapshot(bytes), Handling::InOrder, None);
+    }
     if !fabric.try_send(peer, &message.header(), bytes.len(), |payload| payload.copy_from_slice(bytes)) {
-        fabric.send(peer, &message.header(), Buffer::empty().snapshot(bytes), Handling::InOrder, None);
+        send_copy(fabric, peer, message.header(), bytes);
     }
 }
 

@@ -55,18 +55,25 @@ impl<T> Table<T> {
         id as usize & self.places.len().wrapping_sub(1)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn insert(&mut self, value: T) -> Id {
+        self.insert_with(|| value)
+    }
+
+    /// Builds the object in its place. Moving a large one there would cost more than all the rest.
+    #[inline(always)]
+    pub(crate) fn insert_with(&mut self, build: impl FnOnce() -> T) -> Id {
         if self.len * 4 >= self.places.len() * 3 {
             self.grow();
         }
         loop {
             self.serial = self.serial.wrapping_add(1) & SERIAL_MASK;
-            let place = self.place(self.serial);
+            let (place, id) =
+                (self.place(self.serial), Id::new(self.prefix | self.serial).expect("no tag is 0"));
             if let vacant @ None = &mut self.places[place] {
-                let id = Id::new(self.prefix | self.serial).expect("no tag is 0");
-                *vacant = Some((id, value));
                 self.len += 1;
+                // Forgetting the `None` spares a second look at it, and with that a temporary.
+                std::mem::forget(vacant.replace((id, build())));
                 return id;
             }
         }
@@ -84,7 +91,7 @@ impl<T> Table<T> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn get(&self, id: Id) -> Option<&T> {
         self.places
             .get(self.place(id.get()))?
@@ -93,18 +100,30 @@ impl<T> Table<T> {
             .map(|(_, value)| value)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn get_mut(&mut self, id: Id) -> Option<&mut T> {
         let place = self.place(id.get());
         self.places.get_mut(place)?.as_mut().filter(|(found, _)| *found == id).map(|(_, value)| value)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn remove(&mut self, id: Id) -> Option<T> {
         let place = self.place(id.get());
         let (_, value) = self.places.get_mut(place)?.take_if(|(found, _)| *found == id)?;
         self.len -= 1;
         Some(value)
+    }
+
+    /// As [`Self::remove`], but drops the object where it lies.
+    #[inline(always)]
+    pub(crate) fn discard(&mut self, id: Id) {
+        let place = self.place(id.get());
+        if let Some(place) =
+            self.places.get_mut(place).filter(|place| matches!(place, Some((found, _)) if *found == id))
+        {
+            *place = None;
+            self.len -= 1;
+        }
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = (Id, &T)> {
@@ -122,14 +141,14 @@ impl<T> Table<T> {
 impl<T> Index<Id> for Table<T> {
     type Output = T;
 
-    #[inline]
+    #[inline(always)]
     fn index(&self, id: Id) -> &T {
         self.get(id).expect("the id is held by something that keeps its object alive")
     }
 }
 
 impl<T> IndexMut<Id> for Table<T> {
-    #[inline]
+    #[inline(always)]
     fn index_mut(&mut self, id: Id) -> &mut T {
         self.get_mut(id).expect("the id is held by something that keeps its object alive")
     }

@@ -10,7 +10,7 @@
 //! Admission happens in the order of arrival, and decides everything before any memory is touched.
 
 use super::arithmetic;
-use super::entry::Stage;
+use super::entry::{Listed, Stage};
 use super::initiator::{Transit, check_arithmetic};
 use super::matching::Key;
 use super::responses::send_bytes;
@@ -67,11 +67,10 @@ impl State {
             return Err(Failure::PortalDisabled);
         }
         let key = Key { bits: event.match_bits, source: event.peer.to_bits() };
-        let fits = |entry: &super::entry::Listed| entry.has_room_for(event.remote_offset, event.requested);
-        let found = portal
-            .priority
-            .find(&mut self.entries, key, fits)
-            .or_else(|| portal.overflow.find(&mut self.entries, key, fits));
+        let (offset, length) = (event.remote_offset, event.requested);
+        let fits = move |entry: &Listed| entry.has_room_for(offset, length);
+        let found = portal.priority.find(&mut self.entries, key, fits);
+        let found = if found.is_some() { found } else { portal.overflow.find(&mut self.entries, key, fits) };
         let Some(id) = found else { return Err(self.run_out(event.portal, true)) };
 
         let entry = &mut self.entries[id];
@@ -112,7 +111,7 @@ impl State {
     }
 
     #[cold]
-    fn note_refusal(&mut self, event: &Event, failure: Failure) {
+    fn note_refusal(&mut self, event: Event, failure: Failure) {
         *match failure {
             Failure::PermissionViolation => &mut self.status.permission_violations,
             Failure::OperationViolation => &mut self.status.operation_violations,
@@ -127,7 +126,7 @@ impl State {
 
 impl Portals<'_> {
     /// A message has arrived, with `length` bytes of payload.
-    #[inline]
+    #[inline(always)]
     pub(super) fn receive(&mut self, peer: Peer, message: &Message, length: usize) {
         match message.kind {
             kind::PUT => self.take_put(peer, message, length),
@@ -155,7 +154,7 @@ impl Portals<'_> {
         let mut visit =
             Visit { peer, ticket: message.ticket, entry: None, offset: 0, header: None, outcome: 0, event };
         if let Err(failure) = self.state.admit(&mut visit, needs) {
-            self.state.note_refusal(&{ visit.event }, failure);
+            self.state.note_refusal(Event { ..visit.event }, failure);
             visit.event.failure = Some(failure);
         }
         visit
@@ -169,7 +168,7 @@ impl Portals<'_> {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn take_put(&mut self, peer: Peer, message: &Message, length: usize) {
         let event = Event {
             requested: length,
@@ -177,7 +176,10 @@ impl Portals<'_> {
             ..Event::new(EventKind::Put, Portal(message.portal), 0)
         };
         let visit = self.welcome(peer, message, event, EntryOptions::PUT);
-        let Some(payload) = self.fabric.payload() else { return self.land(visit, None) };
+        let Some(payload) = self.fabric.payload() else {
+            // A copy, so that the visit itself can stay in registers.
+            return self.land(Visit { ..visit }, None);
+        };
         if let Some(entry) = visit.entry.filter(|_| visit.event.length > 0) {
             self.state.entries[entry].buffer.copy_in(visit.offset, &payload[..visit.event.length]);
         }

@@ -107,7 +107,7 @@ impl Portals<'_> {
         for trigger in self.state.counters.get_mut(counter.0).ok_or_else(|| counter.stale())?.take_triggers()
         {
             if let Deferred::Append(entry) = self.withdraw(trigger) {
-                self.state.entries.remove(entry);
+                self.state.entries.discard(entry);
             }
         }
         Ok(())

@@ -27,6 +27,10 @@ use crate::{Error, ProgressMode, Result, barrier, clock};
 const SHORTEST_PERIOD: Duration = Duration::from_micros(250);
 const LONGEST_PERIOD: Duration = Duration::from_millis(4);
 
+/// The period after a peer has rung. The application may have just left, or the helper may have
+/// pushed it off their core; ending its lease to find out would cost more than looking again.
+const SECOND_LOOK: Duration = Duration::from_micros(30);
+
 /// How long the helper looks for more work before it sleeps.
 const SPIN: Duration = Duration::from_micros(20);
 
@@ -68,6 +72,7 @@ pub(super) fn spawn<M: Machine>(shared: Arc<Shared<M>>, alarms: Alarms) -> Resul
 
 impl<M: Machine> Helper<M> {
     fn run(mut self) {
+        let _ = nix::sys::prctl::set_timerslack(SECOND_LOOK.as_nanos() as u64 / 4);
         let mut posture = Posture::Standby(SHORTEST_PERIOD);
         while !self.shared.stopping.load(Relaxed) {
             let timer = match posture {
@@ -83,7 +88,12 @@ impl<M: Machine> Helper<M> {
     }
 
     fn visit(&self) -> Guard<'_, M> {
-        let mut guard = Guard { state: Some(self.shared.state.visit()), shared: &self.shared };
+        let mut guard = Guard {
+            state: self.shared.state.visit(),
+            shared: &self.shared,
+            is_helper: true,
+            aftermath: None,
+        };
         guard.state().helper_is_idle = false;
         guard
     }
@@ -97,7 +107,7 @@ impl<M: Machine> Helper<M> {
     fn respond(&mut self, posture: Posture, woken: Woken) -> Posture {
         let active = self.application_is_active();
         let due = woken.contact || self.deadline.is_some_and(|due| due <= clock::now());
-        let unattended = woken.traffic && self.shared.spinners.load(Relaxed) == 0;
+        let unattended = woken.traffic && self.shared.has_waiters.load(Relaxed);
         let mut woke_a_waiter = false;
         if due || unattended || !matches!(posture, Posture::Standby(_)) {
             let mut machine = self.visit();
@@ -117,7 +127,8 @@ impl<M: Machine> Helper<M> {
             Posture::Standby(period) if active && !woken.traffic => {
                 Posture::Standby((period * 2).clamp(SHORTEST_PERIOD, LONGEST_PERIOD))
             }
-            _ if active || woke_a_waiter => Posture::Standby(SHORTEST_PERIOD),
+            _ if woke_a_waiter => Posture::Standby(SHORTEST_PERIOD),
+            _ if active => Posture::Standby(if woken.traffic { SECOND_LOOK } else { SHORTEST_PERIOD }),
             Posture::Napping if !woken.traffic && !due && self.shared.mode == ProgressMode::Auto => {
                 self.go_idle()
             }
@@ -162,11 +173,10 @@ impl<M: Machine> Helper<M> {
 }
 
 impl<M: Machine> Guard<'_, M> {
-    /// Lets the machine go, marked so that the next call that leaves a chore rings the bell.
-    /// Returns the next deadline.
+    /// Marks the helper as idle, so that the next call that leaves a chore rings its bell, and
+    /// returns the next deadline.
     fn leave_idle(mut self) -> Option<Duration> {
-        let deadline = self.deadline();
-        self.hand_over(true);
-        deadline
+        self.state.helper_is_idle = true;
+        self.deadline()
     }
 }

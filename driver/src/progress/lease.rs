@@ -11,7 +11,8 @@ use std::cell::UnsafeCell;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use parking_lot::{Mutex, MutexGuard};
 
 use crate::barrier;
 
@@ -59,14 +60,14 @@ impl<T> Lease<T> {
     }
 
     /// Enters on behalf of the application.
-    #[inline]
+    #[inline(always)]
     pub(super) fn enter(&self) -> Guard<'_, T> {
         let thread = this_thread();
         if self.holder.load(Relaxed) == thread && !self.inside.load(Relaxed) {
             self.inside.store(true, Relaxed);
             barrier::light();
             if self.holder.load(Acquire) == thread {
-                return Guard { lease: self, turns: None };
+                return Guard { lease: self, is_leased: true };
             }
             self.inside.store(false, Release);
         }
@@ -83,21 +84,36 @@ impl<T> Lease<T> {
             || ![NOBODY, thread].contains(&turns.favourite)
             || !barrier::available()
         {
-            return Guard { lease: self, turns: Some(turns) };
+            return self.guard_with(turns);
         }
         turns.favourite = thread;
         self.inside.store(true, Relaxed);
         self.holder.store(thread, Relaxed);
-        Guard { lease: self, turns: None }
+        Guard { lease: self, is_leased: true }
     }
 
     /// Enters without ever earning the lease, as the helper thread does.
     pub(super) fn visit(&self) -> Guard<'_, T> {
-        Guard { lease: self, turns: Some(self.take_turn(this_thread()).0) }
+        self.guard_with(self.take_turn(this_thread()).0)
+    }
+
+    /// The mutex stays locked until the guard is dropped. Holding no `MutexGuard` keeps that guard in registers.
+    fn guard_with(&self, turns: MutexGuard<'_, Turns>) -> Guard<'_, T> {
+        std::mem::forget(turns);
+        Guard { lease: self, is_leased: false }
+    }
+
+    /// # Safety
+    ///
+    /// The caller must be a guard that [`Self::guard_with`] made.
+    #[cold]
+    unsafe fn unlock(&self) {
+        // SAFETY: that call forgot the mutex's own guard.
+        unsafe { self.turns.force_unlock() }
     }
 
     fn take_turn(&self, thread: usize) -> (MutexGuard<'_, Turns>, bool) {
-        let mut turns = self.turns.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut turns = self.turns.lock();
         let holder = self.holder.load(Relaxed);
         assert!(holder != thread || !self.inside.load(Relaxed), "Portcullis was called from inside itself");
         if holder != NOBODY {
@@ -115,8 +131,8 @@ impl<T> Lease<T> {
 
 pub(super) struct Guard<'a, T> {
     lease: &'a Lease<T>,
-    /// `None` for the holder of the lease.
-    turns: Option<MutexGuard<'a, Turns>>,
+    /// Whether it entered by the lease, and not by the mutex.
+    is_leased: bool,
 }
 
 impl<T> Guard<'_, T> {
@@ -146,10 +162,13 @@ impl<T> DerefMut for Guard<'_, T> {
 }
 
 impl<T> Drop for Guard<'_, T> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        if self.turns.is_none() {
+        if self.is_leased {
             self.lease.inside.store(false, Release);
+        } else {
+            // SAFETY: every other guard comes from `guard_with`.
+            unsafe { self.lease.unlock() }
         }
     }
 }

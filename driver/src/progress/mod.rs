@@ -21,16 +21,29 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use self::lease::Lease;
-use crate::fabric::Alarms;
+use crate::fabric::{Alarms, Bell};
 use crate::{Error, ProgressMode, Result, barrier};
 
 /// Without a helper, the side channel is looked at once in this many polls.
 const POLLS_BETWEEN_ATTENDING: u32 = 256;
 
+/// How much one call to [`Machine::progress_at`] does.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Pace {
+    /// It may stop after one message, which is probably the one being waited for. Looking for a
+    /// second can cost a cache miss.
+    Eager,
+    Thorough,
+}
+
 /// Protocols that move only when they are called.
 pub(crate) trait Machine: Send + 'static {
     /// Does a bounded amount of work, and says whether there was any.
-    fn progress(&mut self) -> bool;
+    fn progress(&mut self) -> bool {
+        self.progress_at(Pace::Thorough)
+    }
+
+    fn progress_at(&mut self, pace: Pace) -> bool;
 
     /// Serves the side channel and the timers. It makes system calls.
     fn attend(&mut self);
@@ -105,6 +118,8 @@ struct Shared<M> {
     polls: AtomicU32,
     /// Application threads that are spinning in a wait.
     spinners: AtomicU32,
+    /// Whether a thread or a task may be asleep, waiting for news.
+    has_waiters: AtomicBool,
     stopping: AtomicBool,
     mode: ProgressMode,
     scheduling: Scheduling,
@@ -152,6 +167,7 @@ impl<M: Machine> Runner<M> {
             state: Lease::new(State { machine, waiters: Vec::new(), helper_is_idle: false, vain_polls: 0 }),
             polls: AtomicU32::new(0),
             spinners: AtomicU32::new(0),
+            has_waiters: AtomicBool::new(false),
             stopping: AtomicBool::new(false),
             mode,
             scheduling,
@@ -160,7 +176,7 @@ impl<M: Machine> Runner<M> {
     }
 
     /// Takes the machine. Nothing that runs under the guard may call back into the library.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn lock(&self) -> Guard<'_, M> {
         self.shared.lock()
     }
@@ -177,7 +193,7 @@ impl<M: Machine> Drop for Runner<M> {
             return std::mem::forget((Arc::clone(&self.shared), self.helper.take()));
         }
         self.shared.stopping.store(true, Relaxed);
-        self.shared.ring();
+        self.shared.bell().into_iter().for_each(Bell::ring);
         // A waker that the helper runs may drop the last handle.
         if let Some(helper) = self.helper.take().filter(|it| it.thread().id() != std::thread::current().id())
         {
@@ -187,61 +203,77 @@ impl<M: Machine> Drop for Runner<M> {
 }
 
 impl<M: Machine> Shared<M> {
-    #[inline]
+    #[inline(always)]
     fn lock(&self) -> Guard<'_, M> {
-        Guard { state: Some(self.state.enter()), shared: self }
+        Guard { state: self.state.enter(), shared: self, is_helper: false, aftermath: None }
     }
 
-    fn ring(&self) {
-        if let Scheduling::Real(alarms) = &self.scheduling {
-            alarms.bell.ring();
-        }
+    fn bell(&self) -> Option<&Bell> {
+        if let Scheduling::Real(alarms) = &self.scheduling { Some(&alarms.bell) } else { None }
+    }
+
+    /// Collects whoever may go on once the machine has been let go.
+    #[cold]
+    fn hand_over(&self, state: &mut State<M>, is_helper: bool) -> Option<Box<Aftermath>> {
+        let call_helper =
+            !is_helper && state.machine.has_chores() && std::mem::take(&mut state.helper_is_idle);
+        let (mut wakers, news) = (state.machine.take_wakers(), state.machine.news());
+        wakers.extend(state.waiters.extract_if(.., |waiter| waiter.seen != news).map(|waiter| waiter.waker));
+        self.has_waiters.store(!state.waiters.is_empty(), Relaxed);
+        let bell = self.bell().filter(|_| call_helper).cloned();
+        (bell.is_some() || !wakers.is_empty()).then(|| Box::new(Aftermath { bell, wakers }))
+    }
+}
+
+/// Wakes others when it is dropped. Wakers are users' code, so they never run under the lease.
+struct Aftermath {
+    bell: Option<Bell>,
+    wakers: Vec<Waker>,
+}
+
+impl Drop for Aftermath {
+    #[cold]
+    fn drop(&mut self) {
+        self.bell.iter().for_each(Bell::ring);
+        self.wakers.drain(..).for_each(Waker::wake);
     }
 }
 
 /// The machine, for one thread at a time.
 pub(crate) struct Guard<'a, M: Machine> {
-    /// `None` only while the guard is being dropped.
-    state: Option<lease::Guard<'a, State<M>>>,
+    state: lease::Guard<'a, State<M>>,
     shared: &'a Shared<M>,
+    is_helper: bool,
+    /// Declared after `state`, and so dropped once the machine has been let go.
+    aftermath: Option<Box<Aftermath>>,
 }
 
 impl<M: Machine> Guard<'_, M> {
-    #[inline]
+    #[inline(always)]
     fn state(&mut self) -> &mut State<M> {
-        self.state.as_mut().expect("the guard is alive")
+        &mut self.state
     }
 
     /// Makes progress on behalf of the application, which keeps the helper away.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn poll(&mut self) -> bool {
+        self.poll_at(Pace::Thorough)
+    }
+
+    #[inline(always)]
+    fn poll_at(&mut self, pace: Pace) -> bool {
         let polls = self.shared.polls.load(Relaxed).wrapping_add(1);
         self.shared.polls.store(polls, Relaxed);
         if polls.is_multiple_of(POLLS_BETWEEN_ATTENDING) && self.shared.mode == ProgressMode::Manual {
             self.attend();
         }
-        self.progress()
+        self.progress_at(pace)
     }
 
     /// Whether another thread may be waiting for the machine, or for news of it.
-    #[inline]
+    #[inline(always)]
     fn is_wanted(&self) -> bool {
-        self.state.as_ref().is_some_and(|state| state.is_wanted() || !state.waiters.is_empty())
-    }
-
-    /// Wakes whoever may now go on. Wakers are users' code, so the machine is let go first.
-    #[cold]
-    fn hand_over(&mut self, helper_goes_idle: bool) {
-        let state = self.state();
-        let call_helper = state.machine.has_chores() && std::mem::take(&mut state.helper_is_idle);
-        state.helper_is_idle |= helper_goes_idle;
-        let (mut wakers, news) = (state.machine.take_wakers(), state.machine.news());
-        wakers.extend(state.waiters.extract_if(.., |waiter| waiter.seen != news).map(|waiter| waiter.waker));
-        self.state = None;
-        if call_helper {
-            self.shared.ring();
-        }
-        wakers.into_iter().for_each(Waker::wake);
+        self.state.is_wanted() || !self.state.waiters.is_empty()
     }
 }
 
@@ -250,7 +282,7 @@ impl<M: Machine> Deref for Guard<'_, M> {
 
     #[inline]
     fn deref(&self) -> &M {
-        &self.state.as_ref().expect("the guard is alive").machine
+        &self.state.machine
     }
 }
 
@@ -262,10 +294,10 @@ impl<M: Machine> DerefMut for Guard<'_, M> {
 }
 
 impl<M: Machine> Drop for Guard<'_, M> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        if self.state.as_ref().is_some_and(|state| !state.waiters.is_empty() || state.machine.has_chores()) {
-            self.hand_over(false);
+        if !self.state.waiters.is_empty() || self.state.machine.has_chores() {
+            self.aftermath = self.shared.hand_over(&mut self.state, self.is_helper);
         }
     }
 }

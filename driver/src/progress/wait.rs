@@ -10,12 +10,12 @@ use std::time::Duration;
 use nix::sys::resource::{UsageWho, getrusage};
 
 use super::helper::NAP;
-use super::{Guard, Machine, Runner, Scheduling, Shared, Sleeper, Waiter};
+use super::{Guard, Machine, Pace, Runner, Scheduling, Shared, Sleeper, Waiter};
 use crate::fabric::{Alarms, Bell};
 use crate::{ProgressMode, Result, barrier, clock};
 
 /// Polls between two looks at the clock, for a thread that has its core to itself.
-const POLLS_PER_ROUND: u32 = 512;
+const POLLS_PER_ROUND: u32 = 1024;
 
 /// Polls with no time-out, in a row and in vain, after which a crowded thread yields, and another nudges.
 const VAIN_POLLS_WHEN_CROWDED: u32 = 16;
@@ -33,27 +33,32 @@ const LONGEST_UNAIDED_SLEEP: Duration = Duration::from_millis(50);
 /// What a poll costs on the simulator, so that a loop of polls lets time pass.
 const SIMULATED_POLL: Duration = Duration::from_micros(1);
 
+/// How long a thread goes on yielding after it last lost its core that way, in yields.
+const CROWDED_FOR: u32 = 64;
+
 thread_local! {
-    /// Whether other threads want this thread's core, its count of lost turns, and of yields.
-    static CROWDING: Cell<(bool, i64, u32)> = const { Cell::new((false, 0, 0)) };
+    /// Yields left until this thread next asks whether others want its core. At 0 they do not.
+    static CROWDING: Cell<u32> = const { Cell::new(0) };
 }
 
 #[inline]
 fn is_crowded() -> bool {
-    CROWDING.get().0
+    CROWDING.get() > 0
 }
 
-/// Offers the core to others, and notes whether anyone has been taking it.
+/// Offers the core to others, and now and then notes whether anyone takes it.
 fn yield_core() {
+    let turns_lost =
+        || getrusage(UsageWho::RUSAGE_THREAD).map_or(0, |usage| usage.involuntary_context_switches());
+    let left = CROWDING.get();
+    // The last few all ask, since even on a crowded core a yield may come straight back.
+    let before = (left < 8).then(turns_lost);
     thread::yield_now();
-    let (crowded, switches, yields) = CROWDING.get();
-    if crowded && !yields.is_multiple_of(16) {
-        return CROWDING.set((crowded, switches, yields.wrapping_add(1)));
-    }
-    let now =
-        getrusage(UsageWho::RUSAGE_THREAD).map_or(switches, |usage| usage.involuntary_context_switches());
-    // The helper's timer alone takes a turn now and then.
-    CROWDING.set((now - switches > if crowded { 3 } else { 0 }, now, 1));
+    CROWDING.set(if before.is_some_and(|before| turns_lost() > before) {
+        CROWDED_FOR
+    } else {
+        left.saturating_sub(1)
+    });
 }
 
 enum Rouser {
@@ -102,6 +107,7 @@ impl<M: Machine> Guard<'_, M> {
 
     /// Has `waker` woken at the next news.
     fn enlist(&mut self, waker: &Waker) {
+        self.shared.has_waiters.store(true, Relaxed);
         let state = self.state();
         if !state.waiters.iter().any(|waiter| waiter.waker.will_wake(waker)) {
             state.waiters.push(Waiter { waker: waker.clone(), seen: state.machine.news() });
@@ -112,30 +118,33 @@ impl<M: Machine> Guard<'_, M> {
 impl<M: Machine> Runner<M> {
     /// Makes progress until `ready` gives a value, or else `timeout` has passed. With a time-out of
     /// zero it polls once. `ready` is asked first, so a wait that is already over costs no poll.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn wait<T>(
         &self,
         timeout: Option<Duration>,
         mut ready: impl FnMut(&mut M) -> Option<T>,
     ) -> Result<Option<T>> {
         let mut machine = self.lock();
-        let mut value = ready(&mut machine);
-        if value.is_some() {
-            return Ok(value);
-        }
         let real = matches!(self.shared.scheduling, Scheduling::Real(_));
         let brief = timeout == Some(Duration::ZERO);
-        let mut worked = false;
-        for _ in 0..if brief || !real || is_crowded() { 1 } else { POLLS_PER_ROUND } {
-            worked = machine.poll();
-            value = ready(&mut machine);
-            if value.is_some() {
+        let (mut polls, mut worked) = (0, false);
+        loop {
+            if let Some(value) = ready(&mut machine) {
                 machine.state().vain_polls = 0;
-                return Ok(value);
+                return Ok(Some(value));
             }
-            if machine.is_wanted() {
-                break;
+            if polls > 0 {
+                let most =
+                    if brief || !real || is_crowded() { 1 + u32::from(worked) } else { POLLS_PER_ROUND };
+                if polls >= most {
+                    break;
+                } else if machine.is_wanted() {
+                    drop(machine);
+                    machine = self.lock_after_others();
+                }
             }
+            worked = machine.poll_at(if worked { Pace::Thorough } else { Pace::Eager });
+            polls += 1;
         }
         if brief && real {
             machine.aborted().map_or(Ok(()), Err)?;
@@ -147,11 +156,19 @@ impl<M: Machine> Runner<M> {
             return Ok(None);
         }
         drop(machine);
+        let mut value = None;
         self.wait_long(timeout, &mut |machine| {
             value = ready(machine);
             value.is_some()
         })?;
         Ok(value)
+    }
+
+    /// Takes the machine again, after giving a thread that waits for it the time to get in.
+    #[cold]
+    fn lock_after_others(&self) -> Guard<'_, M> {
+        std::hint::spin_loop();
+        self.lock()
     }
 
     /// [`Self::wait`] for a future.
@@ -202,7 +219,8 @@ impl<M: Machine> Runner<M> {
                     return Ok(true);
                 }
                 if machine.is_wanted() {
-                    break;
+                    drop(machine);
+                    machine = self.lock_after_others();
                 }
             }
             machine.aborted().map_or(Ok(()), Err)?;

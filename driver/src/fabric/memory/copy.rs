@@ -10,7 +10,7 @@ use super::Buffer;
 /// # Safety
 ///
 /// Both ranges must be valid.
-#[inline]
+#[inline(always)]
 unsafe fn transfer(source: *const u8, target: *mut u8, length: usize) {
     /// # Safety
     ///
@@ -43,7 +43,7 @@ pub(super) fn settle(bytes: &mut [u8]) {
 
 impl Buffer {
     /// Fills `target` from `offset` on. Panics if that is out of bounds.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn copy_out(&self, offset: usize, target: &mut [u8]) {
         assert!(self.covers(offset, target.len()));
         match self.contiguous() {
@@ -54,7 +54,7 @@ impl Buffer {
     }
 
     /// Stores `source` from `offset` on. Panics if that is out of bounds.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn copy_in(&self, offset: usize, source: &[u8]) {
         assert!(self.covers(offset, source.len()));
         match self.contiguous() {

@@ -21,6 +21,19 @@ pub(super) struct Reading {
 }
 
 impl Queues {
+    /// Whether nothing has completed, and nothing waits to be posted. It counts as a poll.
+    #[inline]
+    pub(in crate::fabric) fn is_quiet(&mut self) -> bool {
+        if self.reading.is_some() || !self.unhandled.is_empty() || self.has_deferred() {
+            return false;
+        }
+        self.flushes += 1;
+        // A queue that has died says so again when it is read.
+        let Ok(count) = self.queue.poll(&mut self.completions[..BATCH]) else { return false };
+        self.unhandled = 0..count;
+        count == 0
+    }
+
     /// The next frame of any link. It stays valid until the next read, or its link's removal.
     #[inline]
     pub(in crate::fabric) fn read(&mut self, happenings: &mut Happenings) -> Option<Frame> {

@@ -76,7 +76,7 @@ impl Link {
         self.segment.side(self.they_are_second)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn write(&mut self, kind: u8, length: usize, fill: impl FnOnce(&mut [u8])) -> bool {
         let written = self.writer.write(&self.segment.side(self.they_are_second).inbox, kind, length, fill);
         self.blocked = !written;
@@ -91,18 +91,18 @@ impl Link {
         self.reader.has_record(&self.ours().inbox)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn read(&mut self) -> Result<Option<(u8, &[u8])>, Corrupt> {
         self.reader.read(&self.segment.side(self.we_are_second).inbox)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn release(&self) {
         self.reader.release(&self.ours().inbox);
         self.wake(WAKE_FOR_ROOM);
     }
 
-    #[inline]
+    #[inline(always)]
     fn wake(&self, reason: u32) {
         if self.needs_fence {
             fence(SeqCst)

@@ -44,8 +44,21 @@ impl SharedLinks {
         self.links.iter().all(Option::is_none)
     }
 
+    /// Whether any link has a frame. If so, it is that link's turn.
+    #[inline(always)]
+    pub(super) fn has_frame(&mut self) -> bool {
+        self.release();
+        for _ in 0..self.links.len() {
+            if self.links.get(self.turn).and_then(Option::as_ref).is_some_and(Link::has_frame) {
+                return true;
+            }
+            self.pass_turn();
+        }
+        false
+    }
+
     /// The next frame of any link. It stays valid until the next call that takes `&mut self`, writes aside.
-    #[inline]
+    #[inline(always)]
     pub(super) fn read(&mut self, happenings: &mut Happenings) -> Option<Frame> {
         for _ in 0..self.links.len() {
             if let Some(Some(link)) = self.links.get_mut(self.turn) {
@@ -66,8 +79,13 @@ impl SharedLinks {
         None
     }
 
-    /// Gives the latest frame back to its writer.
     #[inline]
+    pub(super) fn is_reading(&self) -> bool {
+        self.reading
+    }
+
+    /// Gives the latest frame back to its writer.
+    #[inline(always)]
     pub(super) fn release(&mut self) {
         if std::mem::take(&mut self.reading) {
             self[self.turn].release();

@@ -69,7 +69,7 @@ pub(super) struct Writer {
 
 impl Writer {
     /// Lets `fill` write a frame in place, and publishes it. `false` means that the ring is full.
-    #[inline]
+    #[inline(always)]
     pub(super) fn write(
         &mut self,
         ring: &Ring,
@@ -138,7 +138,7 @@ impl Reader {
     }
 
     /// The next frame's kind and bytes, which stay as they are until [`Self::release`].
-    #[inline]
+    #[inline(always)]
     pub(super) fn read<'a>(&mut self, ring: &'a Ring) -> Result<Option<(u8, &'a [u8])>, Corrupt> {
         loop {
             let start = self.position;

@@ -20,7 +20,7 @@ pub(super) struct Chain {
 }
 
 impl Chain {
-    #[inline]
+    #[inline(always)]
     pub fn push<T>(&mut self, table: &mut Table<T>, id: Id, link: impl Fn(&mut T) -> &mut Link) {
         *link(&mut table[id]) = Link { previous: self.last, next: None };
         match self.last.replace(id) {
@@ -29,7 +29,7 @@ impl Chain {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn remove<T>(&mut self, table: &mut Table<T>, id: Id, link: impl Fn(&mut T) -> &mut Link) {
         let Link { previous, next } = *link(&mut table[id]);
         match previous {

@@ -40,13 +40,13 @@ impl MatchList {
         self.len
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, entries: &mut Table<Listed>, id: Id) {
         self.recent.push(entries, id, link);
         self.len += 1;
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn remove(&mut self, entries: &mut Table<Listed>, id: Id) {
         self.len -= 1;
         if entries[id].place.order == 0 {
