@@ -66,6 +66,39 @@ static void gather_and_scatter_keep_rank_order(void)
     }
 }
 
+static void collectives_take_strided_data_and_work_in_place(void)
+{
+    int *all = calloc(ranks, 2 * sizeof(int)), mine[3] = {rank, -1, rank + 100}, root = ranks - 1;
+    MPI_Datatype ends;
+    MPI_Type_vector(2, 1, 2, MPI_INT, &ends);
+    MPI_Type_commit(&ends);
+    MPI_Gather(mine, 1, ends, all, 2, MPI_INT, root, WORLD);
+    for (int j = 0; rank == root && j < ranks; j++) CHECK(all[2 * j] == j && all[2 * j + 1] == j + 100);
+    mine[0] = mine[2] = 0;
+    MPI_Scatter(all, 2, MPI_INT, mine, 1, ends, root, WORLD);
+    CHECK(mine[0] == rank && mine[1] == -1 && mine[2] == rank + 100);
+    MPI_Bcast(mine, 1, ends, root, WORLD);
+    CHECK(mine[0] == root && mine[1] == -1 && mine[2] == root + 100);
+
+    MPI_Request request;
+    mine[2] = rank;
+    MPI_Ibcast(mine, 1, ends, root, WORLD, &request);
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+    CHECK(mine[1] == -1 && mine[2] == root);
+
+    int word = all[rank] = rank + 7;
+    MPI_Gather(rank == root ? MPI_IN_PLACE : &word, 1, MPI_INT, all, 1, MPI_INT, root, WORLD);
+    for (int j = 0; rank == root && j < ranks; j++) CHECK(all[j] == j + 7);
+    word = 0;
+    MPI_Scatter(all, 1, MPI_INT, rank == root ? MPI_IN_PLACE : &word, 1, MPI_INT, root, WORLD);
+    CHECK(rank == root || word == rank + 7);
+    word = 1;
+    MPI_Reduce(rank == root ? MPI_IN_PLACE : &word, &word, 1, MPI_INT, MPI_SUM, root, WORLD);
+    CHECK(rank != root || word == ranks);
+    MPI_Type_free(&ends);
+    free(all);
+}
+
 static void all_to_all_transposes(void)
 {
     int *out = malloc(ranks * sizeof(int)), *in = malloc(ranks * sizeof(int));
@@ -105,6 +138,7 @@ const struct test collective_tests[] = {
     TEST(reductions_combine_every_rank),
     TEST(reductions_know_every_kind_of_number),
     TEST(gather_and_scatter_keep_rank_order),
+    TEST(collectives_take_strided_data_and_work_in_place),
     TEST(all_to_all_transposes),
     TEST(nonblocking_collectives_overlap),
     TEST(communicators_stay_apart),

@@ -26,6 +26,20 @@ static void unexpected_messages_arrive_in_order(void)
     free(values);
 }
 
+static void many_long_sends_wait_for_the_last(void)
+{
+    enum { COUNT = 1000, SIZE = 3000 };
+    static MPI_Request requests[COUNT];
+    char *buffer = patterned(SIZE, rank);
+    for (int tag = 0; rank == 0 && tag < COUNT; tag++) MPI_Isend(buffer, SIZE, MPI_BYTE, 1, tag, WORLD, &requests[tag]);
+    for (int tag = COUNT - 1; rank < 2 && tag >= 0; tag--) {
+        if (rank == 0) MPI_Wait(&requests[tag], MPI_STATUS_IGNORE);
+        else MPI_Recv(memset(buffer, 0, SIZE), SIZE, MPI_BYTE, 0, tag, WORLD, MPI_STATUS_IGNORE);
+        CHECK(has_pattern(buffer, SIZE, 0));
+    }
+    free(buffer);
+}
+
 /* A figure of /proc/self/status, in KiB. */
 static long kibibytes(const char *name)
 {
@@ -96,6 +110,7 @@ static void threads_exchange_at_once(void)
 
 const struct test load_tests[] = {
     TEST(unexpected_messages_arrive_in_order),
+    TEST(many_long_sends_wait_for_the_last),
     TEST(fresh_buffers_leave_pinned_memory_flat),
     {0},
 };
