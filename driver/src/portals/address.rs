@@ -133,6 +133,14 @@ pub(super) struct Map {
     pub own: Option<Rank>,
 }
 
+impl Map {
+    /// The peer of a rank that has been named before.
+    #[inline(always)]
+    pub fn known_peer(&self, rank: Rank) -> Option<Peer> {
+        self.peers.get(rank.0 as usize)?.checked_sub(1).map(Peer)
+    }
+}
+
 impl Portals<'_> {
     pub(crate) fn set_map(&mut self, ids: Arc<[ProcessId]>) -> Result<()> {
         if !self.state.kind.is_logical() {
@@ -151,9 +159,9 @@ impl Portals<'_> {
     #[inline(always)]
     pub(crate) fn resolve(&mut self, address: Address) -> Result<Peer> {
         match address {
-            Address::Rank(rank) => match self.state.map.peers.get(rank.0 as usize) {
-                Some(&known @ 1..) => Ok(Peer(known - 1)),
-                _ => self.resolve_new(rank),
+            Address::Rank(rank) => match self.state.map.known_peer(rank) {
+                Some(peer) => Ok(peer),
+                None => self.resolve_new(rank),
             },
             Address::Process(_) if self.state.kind.is_logical() => Err(wrong_addressing(true)),
             Address::Process(id) => Ok(self.fabric.peer(id)),

@@ -85,6 +85,19 @@ pub(super) struct Bound {
     pub reporting: Reporting,
     /// Operations and triggers that have yet to finish with its memory.
     pub users: usize,
+    /// The longest put from it that no limit refuses.
+    pub longest_plain_put: usize,
+    /// Whether a successful send is neither posted nor counted.
+    pub is_silent_on_sending: bool,
+}
+
+impl Bound {
+    /// Whether it has `length` bytes from `offset` on, and they are not at a null address.
+    #[inline(always)]
+    pub fn holds(&self, offset: usize, length: usize) -> bool {
+        let is_null = |start: *mut u8| start.addr().wrapping_add(offset) < NULL_PAGE;
+        self.buffer.covers(offset, length) && !(self.buffer.contiguous().is_some_and(is_null) && length > 0)
+    }
 }
 
 impl State {
@@ -114,13 +127,11 @@ impl State {
         length: usize,
     ) -> Result<&Bound> {
         let bound = self.descriptors.get(handle.0).ok_or_else(|| handle.stale())?;
-        bound.buffer.check(offset, length)?;
-        if length > 0
-            && bound.buffer.contiguous().is_some_and(|start| start.addr().wrapping_add(offset) < NULL_PAGE)
-        {
-            return Err(null_address());
+        if bound.holds(offset, length) {
+            Ok(bound)
+        } else {
+            Err(bound.buffer.check(offset, length).err().unwrap_or_else(null_address))
         }
-        Ok(bound)
     }
 }
 
@@ -141,7 +152,20 @@ impl Portals<'_> {
         check_size(buffer.part_count(), state.limits.buffer_parts.max(1), "buffer_parts")?;
         check_room(state.descriptors.len(), state.limits.descriptors, "descriptors")?;
         let reporting = Reporting { options, events, counter };
-        Ok(DescriptorHandle(state.descriptors.insert(Bound { buffer, reporting, users: 0 })))
+        let volatile_size = if options.contains(DescriptorOptions::VOLATILE) {
+            state.limits.volatile_size
+        } else {
+            usize::MAX
+        };
+        let posts = events.is_some()
+            && !options.intersects(DescriptorOptions::NO_SUCCESS_EVENTS | DescriptorOptions::NO_SEND_EVENTS);
+        Ok(DescriptorHandle(state.descriptors.insert(Bound {
+            buffer,
+            reporting,
+            users: 0,
+            longest_plain_put: volatile_size.min(state.limits.message_size),
+            is_silent_on_sending: !posts && !options.contains(DescriptorOptions::COUNT_SENDS),
+        })))
     }
 
     #[inline]

@@ -145,7 +145,7 @@ impl Engine {
                 let message = Message::from(header);
                 match self.try_portals(message.slot.into()).filter(|portals| portals.state.users > 0) {
                     Some(mut portals) => portals.receive(peer, &message, length),
-                    None => self.turn_away(peer, &message),
+                    None => self.turn_away(peer, &message.copy()),
                 }
             }
             Notice::Done(token, succeeded) => {

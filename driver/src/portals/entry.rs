@@ -43,7 +43,26 @@ pub(super) struct Listed {
     pub headers: u32,
 }
 
+/// Where an entry's events go.
+#[derive(Clone, Copy)]
+pub(super) struct Voice {
+    pub options: EntryOptions,
+    events: Option<EventQueue>,
+    has_flow_control: bool,
+    counter: Option<Counter>,
+}
+
 impl Listed {
+    #[inline(always)]
+    pub fn voice(&self) -> Voice {
+        Voice {
+            options: self.options,
+            events: self.events,
+            has_flow_control: self.has_flow_control,
+            counter: self.counter,
+        }
+    }
+
     #[inline]
     fn offset_for(&self, asked: usize) -> usize {
         if self.options.contains(EntryOptions::MANAGE_LOCAL) { self.local_offset } else { asked }
@@ -113,26 +132,23 @@ impl State {
         if stage != Stage::Searching {
             check_room(self.entries.len(), self.limits.entries, "entries")?;
         }
-        Ok(self.entries.insert_with(
-            #[inline(always)]
-            || Listed {
-                buffer,
-                place: Place::new(pattern),
-                options,
-                list,
-                stage,
-                portal: index,
-                events,
-                has_flow_control,
-                counter,
-                user,
-                context,
-                local_offset: 0,
-                min_free: if options.contains(EntryOptions::MANAGE_LOCAL) { min_free } else { 0 },
-                busy: 0,
-                headers: 0,
-            },
-        ))
+        Ok(self.entries.vacancy().fill(Listed {
+            buffer,
+            place: Place::new(pattern),
+            options,
+            list,
+            stage,
+            portal: index,
+            events,
+            has_flow_control,
+            counter,
+            user,
+            context,
+            local_offset: 0,
+            min_free: if options.contains(EntryOptions::MANAGE_LOCAL) { min_free } else { 0 },
+            busy: 0,
+            headers: 0,
+        }))
     }
 
     /// Matches an enrolled entry against the unexpected headers, and links it unless that uses it up.
@@ -161,11 +177,10 @@ impl State {
 
     /// Posts and counts an operation that an entry has taken.
     #[inline(always)]
-    pub(super) fn report_operation(&mut self, id: Id, event: Event) {
-        self.report_to_entry(id, event, EntryOptions::NO_OPERATION_EVENTS, EntryOptions::COUNT_OPERATIONS);
+    pub(super) fn report_operation(&mut self, voice: Voice, event: Event) {
+        self.report_by(voice, event, EntryOptions::NO_OPERATION_EVENTS, EntryOptions::COUNT_OPERATIONS);
     }
 
-    #[inline(always)]
     pub(super) fn report_to_entry(
         &mut self,
         id: Id,
@@ -173,7 +188,12 @@ impl State {
         silenced: EntryOptions,
         counted: EntryOptions,
     ) {
-        let Listed { options, events, has_flow_control, counter, .. } = self.entries[id];
+        self.report_by(self.entries[id].voice(), event, silenced, counted);
+    }
+
+    #[inline(always)]
+    fn report_by(&mut self, voice: Voice, event: Event, silenced: EntryOptions, counted: EntryOptions) {
+        let Voice { options, events, has_flow_control, counter } = voice;
         let silenced =
             if event.failure.is_none() { silenced | EntryOptions::NO_SUCCESS_EVENTS } else { silenced };
         if let Some(queue) = events.filter(|_| !options.intersects(silenced)) {

@@ -5,7 +5,7 @@
 
 use super::descriptor::Reporting;
 use super::limits::check_size;
-use super::state::Portals;
+use super::state::{Portals, State};
 use super::table::Id;
 use super::target::Visit;
 use super::transfer::{Request, operand_size};
@@ -73,6 +73,23 @@ pub(super) fn check_arithmetic(
     Err(error!(InvalidArgument, "cannot do {operation:?} on {length} bytes of {datatype:?}: {problem}"))
 }
 
+impl State {
+    /// The message of a put, from which the other requests differ in a few fields.
+    #[inline(always)]
+    pub(super) fn request(&self, transfer: &Transfer) -> Message {
+        Message {
+            kind: kind::PUT,
+            slot: self.slot,
+            portal: transfer.portal.0,
+            rank: self.map.own.map_or(u32::MAX, |rank| rank.0),
+            match_bits: transfer.match_bits,
+            data: transfer.header_data,
+            offset: transfer.remote_offset as u64,
+            ..Message::default()
+        }
+    }
+}
+
 impl Portals<'_> {
     /// Starts an operation, and returns the peer that it goes to.
     #[inline(always)]
@@ -107,18 +124,10 @@ impl Portals<'_> {
     #[inline(always)]
     pub(super) fn start(&mut self, transfer: &Transfer, request: Request<'_>) -> Result<Peer> {
         let peer = self.check(transfer, request)?;
-        let mut message = Message {
-            slot: self.state.slot,
-            portal: transfer.portal.0,
-            rank: self.state.map.own.map_or(u32::MAX, |rank| rank.0),
-            match_bits: transfer.match_bits,
-            data: transfer.header_data,
-            offset: transfer.remote_offset as u64,
-            ..Message::default()
-        };
+        let mut message = self.state.request(transfer);
         let (mut operand, mut reply_to): (&[u8], _) = (&[], None);
         match request {
-            Request::Put => message.kind = kind::PUT,
+            Request::Put => {}
             Request::Get => {
                 (message.kind, message.data) = (kind::GET, transfer.length as u64);
                 reply_to = Some((transfer.descriptor, transfer.local_offset));
@@ -157,8 +166,7 @@ impl Portals<'_> {
         if sent {
             self.state.report(bound.reporting, send_event(transfer));
         } else {
-            // A copy, so that the message itself can stay in registers.
-            self.send_later(peer, Message::from(message.header()), transfer, operand);
+            self.send_later(peer, message.copy(), transfer, operand);
         }
         Ok(peer)
     }
@@ -219,7 +227,7 @@ impl Portals<'_> {
 }
 
 #[inline]
-fn send_event(transfer: &Transfer) -> Event {
+pub(super) fn send_event(transfer: &Transfer) -> Event {
     let event = Event::new(EventKind::Send, transfer.portal, transfer.context);
     Event { peer: transfer.target, requested: transfer.length, length: transfer.length, ..event }
 }

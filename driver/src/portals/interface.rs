@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::state::Portals;
 use super::transfer::Request;
 use super::{
-    Action, Address, Count, Counter, Datatype, DescriptorHandle, EntryHandle, EventQueue, Fetch,
+    Ack, Action, Address, Count, Counter, Datatype, DescriptorHandle, EntryHandle, EventQueue, Fetch,
     InterfaceKind, Limits, MatchEntry, MemoryDescriptor, Operation, Portal, PortalOptions, Status, Transfer,
 };
 #[cfg(doc)]
@@ -248,6 +248,13 @@ impl Interface {
     /// [`StaleHandle`]; [`Aborted`] if it had to wait, and then the put has been started.
     #[inline]
     pub fn put(&self, transfer: &Transfer) -> Result<()> {
+        let sent =
+            transfer.ack == Ack::None && self.node.runner().lock().portals(self.kind).put_at_once(transfer);
+        if sent { Ok(()) } else { self.put_in_full(transfer) }
+    }
+
+    #[inline(never)]
+    fn put_in_full(&self, transfer: &Transfer) -> Result<()> {
         self.issue(transfer, Request::Put)
     }
 

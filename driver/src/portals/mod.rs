@@ -30,6 +30,7 @@ pub(crate) mod engine;
 mod entry;
 mod event;
 mod event_queue;
+mod express;
 mod foreign;
 mod handle;
 mod initiator;

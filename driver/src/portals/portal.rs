@@ -6,8 +6,10 @@
 
 use std::fmt;
 
+use super::event_queue::EventQueueState;
 use super::matching::{MatchList, UnexpectedList};
 use super::state::{Portals, State};
+use super::table::Table;
 use super::{Event, EventKind, EventQueue, Failure, List};
 use crate::Result;
 use crate::error::error;
@@ -53,6 +55,16 @@ pub(super) struct PortalState {
 }
 
 impl PortalState {
+    /// Whether flow control has to refuse an operation that would post an event.
+    #[inline(always)]
+    pub fn lacks_event_space(&self, queues: &Table<EventQueueState>) -> bool {
+        self.has_flow_control
+            && self
+                .events
+                .and_then(|queue| queues.get(queue.0))
+                .is_some_and(|queue| queue.is_full(self.parked))
+    }
+
     #[inline]
     pub fn list(&mut self, list: List) -> &mut MatchList {
         match list {

@@ -36,6 +36,22 @@ pub(crate) struct Table<T> {
     serial: u32,
 }
 
+pub(crate) struct Vacancy<'a, T> {
+    place: &'a mut Option<(Id, T)>,
+    len: &'a mut usize,
+    id: Id,
+}
+
+impl<T> Vacancy<'_, T> {
+    #[inline(always)]
+    pub(crate) fn fill(self, value: T) -> Id {
+        *self.len += 1;
+        // Forgetting the `None` spares a second look at it, and with that a temporary.
+        std::mem::forget(self.place.replace((self.id, value)));
+        self.id
+    }
+}
+
 impl<T> Table<T> {
     /// The two bits below the tag say which of the four public interfaces owns the object.
     pub(crate) fn new(tag: Tag, slot: u8) -> Self {
@@ -57,26 +73,23 @@ impl<T> Table<T> {
 
     #[inline(always)]
     pub(crate) fn insert(&mut self, value: T) -> Id {
-        self.insert_with(|| value)
+        self.vacancy().fill(value)
     }
 
-    /// Builds the object in its place. Moving a large one there would cost more than all the rest.
+    /// Finds a place first, so that a large object can be built there. Moving it would cost more than all the rest.
     #[inline(always)]
-    pub(crate) fn insert_with(&mut self, build: impl FnOnce() -> T) -> Id {
+    pub(crate) fn vacancy(&mut self) -> Vacancy<'_, T> {
         if self.len * 4 >= self.places.len() * 3 {
             self.grow();
         }
-        loop {
+        let place = loop {
             self.serial = self.serial.wrapping_add(1) & SERIAL_MASK;
-            let (place, id) =
-                (self.place(self.serial), Id::new(self.prefix | self.serial).expect("no tag is 0"));
-            if let vacant @ None = &mut self.places[place] {
-                self.len += 1;
-                // Forgetting the `None` spares a second look at it, and with that a temporary.
-                std::mem::forget(vacant.replace((id, build())));
-                return id;
+            if self.places[self.place(self.serial)].is_none() {
+                break self.place(self.serial);
             }
-        }
+        };
+        let id = Id::new(self.prefix | self.serial).expect("no tag is 0");
+        Vacancy { place: &mut self.places[place], len: &mut self.len, id }
     }
 
     /// Doubles the table. An object either stays, or moves up by the old size.

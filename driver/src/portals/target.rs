@@ -18,8 +18,11 @@ use super::state::{Portals, State};
 use super::table::Id;
 use super::transfer::operand_size;
 use super::wire::{Message, kind, outcome};
-use super::{Address, Datatype, EntryOptions, Event, EventKind, Failure, Limits, List, Operation, Portal};
-use crate::fabric::{Handling, Peer};
+use super::{
+    Address, Datatype, EntryOptions, Event, EventKind, Failure, InterfaceKind, Limits, List, Operation,
+    Portal,
+};
+use crate::fabric::{Fabric, Handling, Peer};
 use crate::{Buffer, Rank};
 
 /// An operation that is being served.
@@ -53,6 +56,15 @@ impl Visit {
     }
 }
 
+impl InterfaceKind {
+    /// What a request is matched by: its initiator, and its match bits.
+    #[inline(always)]
+    pub(super) fn origin(self, fabric: &Fabric, peer: Peer, message: &Message) -> (Address, u64) {
+        let source = if self.is_logical() { Rank(message.rank).into() } else { fabric.id_of(peer).into() };
+        (source, if self.is_matching() { message.match_bits } else { 0 })
+    }
+}
+
 impl State {
     /// Finds the entry for a visit, and settles its offset and length.
     #[inline(always)]
@@ -81,12 +93,7 @@ impl State {
         }
         let keeps_header =
             entry.list == List::Overflow && !entry.options.contains(EntryOptions::NO_UNEXPECTED_HEADERS);
-        let out_of_events = portal.has_flow_control
-            && entry.posts_operations()
-            && portal
-                .events
-                .and_then(|queue| self.event_queues.get(queue.0))
-                .is_some_and(|queue| queue.is_full(portal.parked));
+        let out_of_events = entry.posts_operations() && portal.lacks_event_space(&self.event_queues);
         if out_of_events || (keeps_header && self.unexpected.len() >= self.limits.unexpected_headers) {
             let announce = !entry.options.contains(EntryOptions::NO_FLOW_CONTROL_EVENTS);
             return Err(self.run_out(event.portal, announce));
@@ -129,25 +136,22 @@ impl Portals<'_> {
     #[inline(always)]
     pub(super) fn receive(&mut self, peer: Peer, message: &Message, length: usize) {
         match message.kind {
-            kind::PUT => self.take_put(peer, message, length),
-            kind::RESPONSE => self.take_response(peer, message, length),
-            kind::GET => self.take_get(peer, message),
-            _ => self.take_atomic(peer, message, length),
+            kind::PUT if self.serve_at_once(peer, message) => {}
+            kind::PUT => self.take_put(peer, &message.copy(), length),
+            kind::RESPONSE => self.take_response(peer, &message.copy(), length),
+            kind::GET => self.take_get(peer, &message.copy()),
+            _ => self.take_atomic(peer, &message.copy(), length),
         }
         self.fire();
     }
 
     #[inline(always)]
     fn welcome(&mut self, peer: Peer, message: &Message, event: Event, needs: EntryOptions) -> Visit {
-        let kind = self.state.kind;
+        let (source, match_bits) = self.state.kind.origin(self.fabric, peer, message);
         let event = Event {
-            peer: if kind.is_logical() {
-                Address::Rank(Rank(message.rank))
-            } else {
-                Address::Process(self.fabric.id_of(peer))
-            },
+            peer: source,
             user: self.fabric.user_of(peer),
-            match_bits: if kind.is_matching() { message.match_bits } else { 0 },
+            match_bits,
             remote_offset: message.offset as usize,
             ..event
         };
@@ -168,7 +172,7 @@ impl Portals<'_> {
         })
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn take_put(&mut self, peer: Peer, message: &Message, length: usize) {
         let event = Event {
             requested: length,
@@ -268,7 +272,7 @@ impl Portals<'_> {
     #[inline(always)]
     fn finish(&mut self, visit: Visit) {
         if let Some(id) = visit.entry {
-            self.state.report_operation(id, visit.event);
+            self.state.report_operation(self.state.entries[id].voice(), visit.event);
             if let Some(header) = visit.header {
                 self.state.header_has_landed(header, visit.event.failure);
             }

@@ -4,32 +4,49 @@ use std::future::poll_fn;
 use std::time::Duration;
 
 use super::engine::Engine;
-use super::{Count, Counter, Event, EventQueue, Interface, Portal};
+use super::{Count, Counter, Event, EventKind, EventQueue, Interface, Portal};
 #[cfg(doc)]
 use crate::ErrorKind::{Aborted, InvalidArgument, StaleHandle, TimedOut};
 use crate::error::error;
 use crate::{Node, Result};
 
+const BLANK: Event = Event::new(EventKind::Put, Portal(0), 0);
+
 impl Interface {
-    #[inline]
-    fn first_event(&self, engine: &mut Engine, queues: &[EventQueue]) -> Option<Result<(usize, Event)>> {
+    /// Takes an event into `found`, and returns the index of its queue.
+    #[inline(always)]
+    fn first_event(
+        &self,
+        engine: &mut Engine,
+        queues: &[EventQueue],
+        found: &mut Event,
+    ) -> Option<Result<usize>> {
         let mut portals = engine.portals(self.kind);
-        (0..).zip(queues).find_map(|(index, &queue)| {
-            Some(portals.take_event(queue).transpose()?.map(|event| (index, event)))
-        })
+        for (index, &queue) in queues.iter().enumerate() {
+            match portals.take_event(queue) {
+                Ok(None) => continue,
+                Ok(Some(event)) => *found = event,
+                Err(stale) => return Some(Err(stale)),
+            }
+            return Some(Ok(index));
+        }
+        None
     }
 
-    #[inline]
+    #[inline(always)]
     fn first_reached(
         &self,
         engine: &mut Engine,
         counters: &[(Counter, u64)],
     ) -> Option<Result<(usize, Count)>> {
         let portals = engine.portals(self.kind);
-        (0..).zip(counters).find_map(|(index, &(counter, threshold))| match portals.count(counter) {
-            Ok(count) => count.ends_wait_for(threshold).then_some(Ok((index, count))),
-            Err(stale) => Some(Err(stale)),
-        })
+        for (index, &(counter, threshold)) in counters.iter().enumerate() {
+            match portals.count(counter) {
+                Ok(count) if !count.ends_wait_for(threshold) => {}
+                ended => return Some(ended.map(|count| (index, count))),
+            }
+        }
+        None
     }
 
     /// Takes an event from the first of `queues` that has one, with that queue's index. Returns
@@ -44,7 +61,13 @@ impl Interface {
         queues: &[EventQueue],
         timeout: impl Into<Option<Duration>>,
     ) -> Result<Option<(usize, Event)>> {
-        self.node.runner().wait(timeout.into(), |engine| self.first_event(engine, queues))?.transpose()
+        let mut event = BLANK;
+        let found = self.node.runner().wait(
+            timeout.into(),
+            #[inline(always)]
+            |engine| self.first_event(engine, queues, &mut event),
+        );
+        Ok(found?.transpose()?.map(|index| (index, event)))
     }
 
     /// Waits for an event, and takes it.
@@ -67,9 +90,12 @@ impl Interface {
     ///
     /// [`StaleHandle`]; [`Aborted`].
     pub async fn next_event(&self, queue: EventQueue) -> Result<Event> {
-        let found =
-            poll_fn(|context| self.node.runner().poll(context, |engine| self.first_event(engine, &[queue])));
-        Ok(found.await??.1)
+        let mut event = BLANK;
+        poll_fn(|context| {
+            self.node.runner().poll(context, |engine| self.first_event(engine, &[queue], &mut event))
+        })
+        .await??;
+        Ok(event)
     }
 
     /// A counter's value.
@@ -94,7 +120,14 @@ impl Interface {
         counters: &[(Counter, u64)],
         timeout: impl Into<Option<Duration>>,
     ) -> Result<Option<(usize, Count)>> {
-        self.node.runner().wait(timeout.into(), |engine| self.first_reached(engine, counters))?.transpose()
+        self.node
+            .runner()
+            .wait(
+                timeout.into(),
+                #[inline(always)]
+                |engine| self.first_reached(engine, counters),
+            )?
+            .transpose()
     }
 
     /// Waits until a counter has `threshold` successes or any failure, and returns its value.

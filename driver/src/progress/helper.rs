@@ -11,6 +11,7 @@
 //! In standby no alarm is armed, so an application that polls in a loop is never interrupted by
 //! its traffic, and keeps its lease.
 
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread::{self, JoinHandle};
@@ -89,10 +90,9 @@ impl<M: Machine> Helper<M> {
 
     fn visit(&self) -> Guard<'_, M> {
         let mut guard = Guard {
-            state: self.shared.state.visit(),
+            state: ManuallyDrop::new(self.shared.state.visit()),
             shared: &self.shared,
             is_helper: true,
-            aftermath: None,
         };
         guard.state().helper_is_idle = false;
         guard

@@ -136,6 +136,11 @@ pub(super) struct Guard<'a, T> {
 }
 
 impl<T> Guard<'_, T> {
+    #[inline(always)]
+    pub(super) fn is_leased(&self) -> bool {
+        self.is_leased
+    }
+
     /// Whether another thread may be waiting to enter. Only the holder of the lease can know that none is.
     #[inline]
     pub(super) fn is_wanted(&self) -> bool {

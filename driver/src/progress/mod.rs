@@ -12,6 +12,7 @@ mod helper;
 mod lease;
 mod wait;
 
+use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -112,6 +113,14 @@ struct State<M> {
     vain_polls: u32,
 }
 
+impl<M: Machine> State<M> {
+    /// Whether nobody needs to hear that the machine has been used.
+    #[inline(always)]
+    fn is_undisturbed(&self) -> bool {
+        self.waiters.is_empty() && !self.machine.has_chores()
+    }
+}
+
 struct Shared<M> {
     state: Lease<State<M>>,
     /// Polls by the application. It is written under the lease, and read without it.
@@ -205,47 +214,35 @@ impl<M: Machine> Drop for Runner<M> {
 impl<M: Machine> Shared<M> {
     #[inline(always)]
     fn lock(&self) -> Guard<'_, M> {
-        Guard { state: self.state.enter(), shared: self, is_helper: false, aftermath: None }
+        Guard { state: ManuallyDrop::new(self.state.enter()), shared: self, is_helper: false }
     }
 
     fn bell(&self) -> Option<&Bell> {
         if let Scheduling::Real(alarms) = &self.scheduling { Some(&alarms.bell) } else { None }
     }
 
-    /// Collects whoever may go on once the machine has been let go.
+    /// Lets the machine go, and then wakes whoever may go on. Wakers are users' code.
     #[cold]
-    fn hand_over(&self, state: &mut State<M>, is_helper: bool) -> Option<Box<Aftermath>> {
+    fn hand_over(&self, mut state: lease::Guard<'_, State<M>>, is_helper: bool) {
+        if state.is_undisturbed() {
+            return;
+        }
         let call_helper =
             !is_helper && state.machine.has_chores() && std::mem::take(&mut state.helper_is_idle);
         let (mut wakers, news) = (state.machine.take_wakers(), state.machine.news());
         wakers.extend(state.waiters.extract_if(.., |waiter| waiter.seen != news).map(|waiter| waiter.waker));
         self.has_waiters.store(!state.waiters.is_empty(), Relaxed);
-        let bell = self.bell().filter(|_| call_helper).cloned();
-        (bell.is_some() || !wakers.is_empty()).then(|| Box::new(Aftermath { bell, wakers }))
-    }
-}
-
-/// Wakes others when it is dropped. Wakers are users' code, so they never run under the lease.
-struct Aftermath {
-    bell: Option<Bell>,
-    wakers: Vec<Waker>,
-}
-
-impl Drop for Aftermath {
-    #[cold]
-    fn drop(&mut self) {
-        self.bell.iter().for_each(Bell::ring);
-        self.wakers.drain(..).for_each(Waker::wake);
+        drop(state);
+        self.bell().filter(|_| call_helper).into_iter().for_each(Bell::ring);
+        wakers.into_iter().for_each(Waker::wake);
     }
 }
 
 /// The machine, for one thread at a time.
 pub(crate) struct Guard<'a, M: Machine> {
-    state: lease::Guard<'a, State<M>>,
+    state: ManuallyDrop<lease::Guard<'a, State<M>>>,
     shared: &'a Shared<M>,
     is_helper: bool,
-    /// Declared after `state`, and so dropped once the machine has been let go.
-    aftermath: Option<Box<Aftermath>>,
 }
 
 impl<M: Machine> Guard<'_, M> {
@@ -296,8 +293,10 @@ impl<M: Machine> DerefMut for Guard<'_, M> {
 impl<M: Machine> Drop for Guard<'_, M> {
     #[inline(always)]
     fn drop(&mut self) {
-        if !self.state.waiters.is_empty() || self.state.machine.has_chores() {
-            self.aftermath = self.shared.hand_over(&mut self.state, self.is_helper);
+        // SAFETY: the field is not used again.
+        let state = unsafe { ManuallyDrop::take(&mut self.state) };
+        if !(state.is_leased() && state.is_undisturbed()) {
+            self.shared.hand_over(state, self.is_helper);
         }
     }
 }
