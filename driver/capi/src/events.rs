@@ -8,7 +8,7 @@ use portcullis::portals::{Event, EventQueue, Interface};
 
 use crate::abi::*;
 use crate::library::{check_initialised, check_not_aborted, on_interface, on_object, with_owner};
-use crate::pointers::{In, Out, Place, with_slice};
+use crate::pointers::{In, Out, Place};
 use crate::refusal::{Outcome, Refusal, answer};
 
 pub fn optional_queue(handle: Handle) -> Option<EventQueue> {
@@ -31,7 +31,7 @@ pub fn unless_uninitialised(refusal: Refusal) -> Refusal {
 }
 
 #[inline(always)]
-fn deliver(event: &Event, place: Place<PtlEvent>) -> c_int {
+fn deliver(event: &Event, place: &Place<PtlEvent>) -> c_int {
     let (operation, datatype) =
         event.arithmetic.map_or((0, 0), |(operation, datatype)| (operation as u8, datatype as u8));
     place.set(PtlEvent {
@@ -73,8 +73,8 @@ extern "C" fn PtlEQFree(eq_handle: Handle) -> c_int {
 extern "C" fn PtlEQGet(eq_handle: Handle, event: Out<PtlEvent>) -> c_int {
     on_object("PtlEQGet", eq_handle, |interface| {
         let place = event.place("event")?;
-        match interface.poll_events(&[EventQueue::from_bits(eq_handle)], Duration::ZERO) {
-            Ok(Some((_, event))) => Ok(deliver(&event, place)),
+        match interface.poll_events_into(&[eq_handle], Some(Duration::ZERO), |_, event| deliver(event, &place)) {
+            Ok(Some(code)) => Ok(code),
             Err(cause) if cause.kind() != ErrorKind::Aborted => Err(cause.into()),
             _ => Ok(PTL_EQ_EMPTY),
         }
@@ -86,7 +86,8 @@ extern "C" fn PtlEQWait(eq_handle: Handle, event: Out<PtlEvent>) -> c_int {
     on_object("PtlEQWait", eq_handle, |interface| {
         let place = event.place("event")?;
         check_not_aborted()?;
-        Ok(deliver(&interface.wait_event(EventQueue::from_bits(eq_handle), None)?, place))
+        let code = interface.poll_events_into(&[eq_handle], None, |_, event| deliver(event, &place))?;
+        Ok(code.unwrap_or(PTL_EQ_EMPTY))
     })
 }
 
@@ -100,12 +101,11 @@ fn poll(
 ) -> Outcome {
     let (place, which) = (event.place("event")?, which.place("which")?);
     check_not_aborted()?;
-    let queue = |index| EventQueue::from_bits(handles[index]);
-    let found = with_slice(handles.len(), queue, |queues| interface.poll_events(queues, time_out(timeout)))?;
-    Ok(found.map_or(PTL_EQ_EMPTY, |(index, event)| {
+    let code = interface.poll_events_into(handles, time_out(timeout), |index, event| {
         which.set(index as c_uint);
-        deliver(&event, place)
-    }))
+        deliver(event, &place)
+    })?;
+    Ok(code.unwrap_or(PTL_EQ_EMPTY))
 }
 
 #[unsafe(no_mangle)]

@@ -67,7 +67,7 @@ impl<T> Out<T> {
 
 impl<T> Place<T> {
     #[inline]
-    pub fn set(self, value: T) {
+    pub fn set(&self, value: T) {
         // SAFETY: the caller's promise.
         unsafe { self.0.write(value) }
     }

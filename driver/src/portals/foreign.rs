@@ -1,8 +1,11 @@
 //! What only the C interface needs. A C program holds handles as bare numbers, and may close an
 //! interface that its other threads are waiting on.
 
+use std::time::Duration;
+
 use super::table::Id;
-use super::{Counter, EntryHandle, EventQueue, Interface};
+use super::{Counter, EntryHandle, Event, EventQueue, Interface};
+use crate::Result;
 
 #[doc(hidden)]
 impl Interface {
@@ -16,6 +19,33 @@ impl Interface {
                 || state.counters.get(id).is_some()
                 || state.event_queues.get(id).is_some()
         })
+    }
+
+    /// [`Self::poll_events`] for bare handles. `deliver` copies the event straight to where it is
+    /// wanted, and must not call the library.
+    #[inline(always)]
+    pub fn poll_events_into<T>(
+        &self,
+        queues: &[u32],
+        timeout: Option<Duration>,
+        mut deliver: impl FnMut(usize, &Event) -> T,
+    ) -> Result<Option<T>> {
+        let found = self.node.runner().wait(
+            timeout,
+            #[inline(always)]
+            |engine| {
+                let mut portals = engine.portals(self.kind);
+                for (index, &queue) in queues.iter().enumerate() {
+                    match portals.take_event(EventQueue::from_bits(queue)) {
+                        Ok(None) => {}
+                        Ok(Some(event)) => return Some(Ok(deliver(index, &event))),
+                        Err(stale) => return Some(Err(stale)),
+                    }
+                }
+                None
+            },
+        );
+        found?.transpose()
     }
 
     /// Whether `entry` is the latest that unexpected headers filled while it was being appended. It says so once.

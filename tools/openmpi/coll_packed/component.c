@@ -35,13 +35,14 @@ static int broadcast(void *buffer, int count, MPI_Datatype type, int root, MPI_C
                      mca_coll_base_module_t *base)
 {
     packed_t *module = (packed_t *)base;
-    if (ompi_datatype_is_contiguous_memory_layout(type, count) && type->super.true_lb == 0) {
-        return module->broadcast(buffer, count, type, root, ranks, module->below);
-    }
     size_t size;
     ompi_datatype_type_size(type, &size);
     size *= count;
-    char *bytes = size <= INT_MAX ? malloc(size + 1) : NULL;
+    if (size == 0) return OMPI_SUCCESS;
+    if (ompi_datatype_is_contiguous_memory_layout(type, count) && type->super.true_lb == 0) {
+        return module->broadcast(buffer, count, type, root, ranks, module->below);
+    }
+    char *bytes = size <= INT_MAX ? malloc(size) : NULL;
     if (!bytes) return OMPI_ERR_OUT_OF_RESOURCE;
 
     bool is_root = ompi_comm_rank(ranks) == root;
