@@ -49,4 +49,6 @@ pub use fabric::{Buffer, ProcessId};
 pub use job::Job;
 pub use portals::address::Rank;
 pub use portals::node::Node;
+#[doc(hidden)]
+pub use progress::this_thread;
 pub use settings::{FabricKind, ProgressMode, Settings};

@@ -73,7 +73,9 @@ extern "C" fn PtlEQFree(eq_handle: Handle) -> c_int {
 extern "C" fn PtlEQGet(eq_handle: Handle, event: Out<PtlEvent>) -> c_int {
     on_object("PtlEQGet", eq_handle, |interface| {
         let place = event.place("event")?;
-        match interface.poll_events_into(&[eq_handle], Some(Duration::ZERO), |_, event| deliver(event, &place)) {
+        match interface
+            .poll_events_into(&[eq_handle], Some(Duration::ZERO), |_, event| deliver(event, &place))
+        {
             Ok(Some(code)) => Ok(code),
             Err(cause) if cause.kind() != ErrorKind::Aborted => Err(cause.into()),
             _ => Ok(PTL_EQ_EMPTY),

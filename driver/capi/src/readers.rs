@@ -6,9 +6,12 @@
 
 use std::cell::Cell;
 use std::ptr::null_mut;
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, compiler_fence, fence};
 use std::time::Duration;
+
+use portcullis::this_thread;
 
 /// Marks are never freed. A thread that ends leaves its own to the next.
 #[repr(align(128))]
@@ -21,6 +24,10 @@ struct Mark {
 }
 
 static MARKS: AtomicPtr<Mark> = AtomicPtr::new(null_mut());
+
+/// The first thread to read, and its mark, which it keeps. It then needs no thread-local variable,
+/// whose every use in a shared library is a call.
+static FIRST: OnceLock<(usize, &Mark)> = OnceLock::new();
 
 thread_local! {
     static OWN: Cell<Option<&'static Mark>> = const { Cell::new(None) };
@@ -58,15 +65,26 @@ fn take_mark() -> &'static Mark {
         });
         new
     });
-    // This fails in a thread that is already ending, which then keeps the mark.
-    let _ = ON_EXIT.try_with(|_| ());
-    OWN.set(Some(mark));
+    if FIRST.set((this_thread(), mark)).is_err() {
+        // This fails in a thread that is already ending, which then keeps the mark.
+        let _ = ON_EXIT.try_with(|_| ());
+        OWN.set(Some(mark));
+    }
     mark
+}
+
+#[inline(always)]
+fn own_mark() -> Option<&'static Mark> {
+    #[inline(never)]
+    fn local() -> Option<&'static Mark> {
+        OWN.get()
+    }
+    FIRST.get().filter(|(thread, _)| *thread == this_thread()).map(|&(_, mark)| mark).or_else(local)
 }
 
 /// Whether this thread is inside [`Shared::read`], as a signal handler may find it.
 pub fn this_thread_is_reading() -> bool {
-    OWN.get().is_some_and(|mark| mark.reading.load(Relaxed) != 0)
+    own_mark().is_some_and(|mark| mark.reading.load(Relaxed) != 0)
 }
 
 /// Clears a mark, even after a panic.
@@ -89,7 +107,7 @@ impl<T: Send + Sync> Shared<T> {
     /// Lends the value, if there is one. `call` must not read any `Shared` itself.
     #[inline(always)]
     pub fn read<R>(&self, call: impl FnOnce(Option<&T>) -> R) -> R {
-        let (reading, value) = (Reading(OWN.get().unwrap_or_else(take_mark)), self.0.load(Relaxed));
+        let (reading, value) = (Reading(own_mark().unwrap_or_else(take_mark)), self.0.load(Relaxed));
         reading.0.reading.store(value.addr(), Relaxed);
         if reading.0.needs_fence {
             fence(SeqCst)

@@ -42,10 +42,23 @@ struct Turns {
 unsafe impl<T: Send> Sync for Lease<T> {}
 
 /// A number that no other running thread has.
-#[inline]
-fn this_thread() -> usize {
-    thread_local!(static MARK: u8 = const { 0 });
-    MARK.with(|mark| std::ptr::from_ref(mark).addr())
+#[inline(always)]
+pub fn this_thread() -> usize {
+    // In a shared library, a thread-local variable costs a call. The thread pointer does not.
+    #[cfg(target_arch = "x86_64")]
+    {
+        let pointer;
+        // SAFETY: the ABI keeps the thread pointer's own value in the word that it points at.
+        unsafe {
+            std::arch::asm!("mov {}, fs:0", out(reg) pointer, options(nostack, nomem, pure, preserves_flags))
+        };
+        pointer
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    {
+        thread_local!(static MARK: u8 = const { 0 });
+        MARK.with(|mark| std::ptr::from_ref(mark).addr())
+    }
 }
 
 impl<T> Lease<T> {

@@ -22,6 +22,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use self::lease::Lease;
+pub use self::lease::this_thread;
 use crate::fabric::{Alarms, Bell};
 use crate::{Error, ProgressMode, Result, barrier};
 

@@ -2,7 +2,8 @@
  * An Open MPI collective component, "packed", that hands the broadcast below it contiguous bytes.
  *
  * The Portals component's broadcast crashes on a datatype with gaps: ranks other than the root
- * allocate their staging buffer with a size that they have not set. It also ignores a lower bound.
+ * allocate their staging buffer with a size that they have not set. It also ignores a lower bound, and
+ * divides by zero on a datatype with no bytes.
  */
 #include "ompi_config.h"
 

@@ -96,6 +96,11 @@ static void collectives_take_strided_data_and_work_in_place(void)
     MPI_Reduce(rank == root ? MPI_IN_PLACE : &word, &word, 1, MPI_INT, MPI_SUM, root, WORLD);
     CHECK(rank != root || word == ranks);
     MPI_Type_free(&ends);
+
+    MPI_Type_contiguous(0, MPI_INT, &ends);
+    MPI_Type_commit(&ends);
+    MPI_Bcast(mine, 1, ends, root, WORLD);
+    MPI_Type_free(&ends);
     free(all);
 }
 
