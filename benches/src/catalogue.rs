@@ -4,7 +4,7 @@ use anyhow::Result;
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 
 use crate::run::{Run, Samples};
-use crate::{c_interface, matching, transfers};
+use crate::{c_interface, matching, messages, transfers};
 
 /// What a test reports.
 #[derive(Clone, Copy, PartialEq)]
@@ -69,6 +69,12 @@ static TESTS: &[Test] = &[
     pair("unexpected_lat", Latency, matching::unexpected_lat, "put_lat into use-once entries, behind --depth unexpected headers"),
     pair("entry_cost", Latency, matching::entry_cost, "Appending and unlinking one of --depth entries"),
     pair("trigger_cost", Latency, matching::trigger_cost, "Setting and firing one of --depth triggers"),
+
+    pair("tag_lat", Latency, messages::tag_lat, "Half a round trip of tagged messages"),
+    pair("tag_rate", Rate, messages::tag_stream, "Windows of tagged messages"),
+    pair("tag_bw", Bandwidth, messages::tag_stream, "Windows of tagged messages"),
+    pair("tag_depth", Latency, messages::tag_depth, "tag_lat behind --depth receives that never match"),
+    Test { takes_any_ranks: true, ..pair("flood", Rate, messages::flood, "-n messages from all other ranks to one that is slow") },
 ];
 
 pub fn parser() -> impl TypedValueParser<Value = &'static Test> {

@@ -3,6 +3,7 @@
 mod c_interface;
 mod catalogue;
 mod matching;
+mod messages;
 mod options;
 mod pairing;
 mod report;

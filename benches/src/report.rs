@@ -1,5 +1,6 @@
 //! Printing results, as a table or as JSON.
 
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use anyhow::Result;
@@ -29,6 +30,8 @@ struct Row {
     mean: f64,
     iterations: u64,
     ranks: u32,
+    #[serde(flatten)]
+    figures: BTreeMap<&'static str, u64>,
 }
 
 pub struct Report {
@@ -63,6 +66,7 @@ impl Report {
             let Row { size, iterations, best, value, p99, mean, .. } = row;
             text +=
                 &format!("{size:>10} {iterations:>11} {best:>11.3} {value:>11.3} {p99:>11.3} {mean:>11.3}");
+            text.extend(row.figures.iter().map(|(name, figure)| format!("  {name} {figure}")));
         }
         self.bar.suspend(|| writeln!(io::stdout(), "{text}"))?;
         self.bar.inc(1);
@@ -95,6 +99,7 @@ impl Report {
             mean: figure(means[means.len() / 2]),
             iterations: *iterations,
             ranks: run.job.size(),
+            figures: run.figures.take(),
         })
     }
 }

@@ -1,5 +1,7 @@
 //! Timing a test's steps, and checking its data.
 
+use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
@@ -22,7 +24,9 @@ pub struct Run<'a> {
     pub job: &'a Job,
     pub size: usize,
     pub depth: usize,
-    iterations: Option<u64>,
+    pub iterations: Option<u64>,
+    /// What the test reports besides its times.
+    pub figures: RefCell<BTreeMap<&'static str, u64>>,
 }
 
 /// Microseconds for one operation, in each batch, in the order in which they ran.
@@ -33,7 +37,12 @@ pub struct Samples {
 
 impl<'a> Run<'a> {
     pub fn new(job: &'a Job, options: &Options, size: usize) -> Self {
-        Self { job, size, depth: options.depth, iterations: options.iterations }
+        Self { job, size, depth: options.depth, iterations: options.iterations, figures: RefCell::default() }
+    }
+
+    /// Adds a figure to the report.
+    pub fn note(&self, name: &'static str, value: u64) {
+        self.figures.borrow_mut().insert(name, value);
     }
 
     /// Whether this is rank 0, whose times are reported.

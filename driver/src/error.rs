@@ -1,5 +1,7 @@
 //! The one error type: a kind for programs, and a sentence for people.
 
+use std::any::Any;
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::Arc;
 use std::{fmt, io};
 
@@ -8,7 +10,10 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a call failed. Its text names the cause and, where there is one, the cure.
 #[derive(Clone)]
-pub struct Error(Arc<(ErrorKind, String)>);
+pub struct Error(Arc<(ErrorKind, String, Option<Detail>)>);
+
+/// A value for programs, which the layer that made the error offers through a method of its own.
+type Detail = Box<dyn Any + Send + Sync>;
 
 /// The kinds of [`Error`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -36,12 +41,24 @@ pub enum ErrorKind {
     Launcher,
     /// The operating system refused something.
     System,
+    /// A message was longer than its receive.
+    Truncated,
+    /// The operation was cancelled.
+    Cancelled,
 }
 
 impl Error {
     #[cold]
     pub(crate) fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
-        Self(Arc::new((kind, message.to_string())))
+        Self(Arc::new((kind, message.to_string(), None)))
+    }
+
+    pub(crate) fn with_detail(self, detail: impl Any + Send + Sync) -> Self {
+        Self(Arc::new((self.kind(), self.to_string(), Some(Box::new(detail)))))
+    }
+
+    pub(crate) fn detail<T: Any>(&self) -> Option<&T> {
+        self.0.2.as_ref()?.downcast_ref()
     }
 
     /// For `map_err`: the operating system refused to do `what`.
@@ -86,6 +103,10 @@ impl fmt::Debug for Error {
 }
 
 impl std::error::Error for Error {}
+
+// An error never changes, its detail included.
+impl UnwindSafe for Error {}
+impl RefUnwindSafe for Error {}
 
 impl From<portcullis_verbs::Error> for Error {
     fn from(cause: portcullis_verbs::Error) -> Self {

@@ -36,6 +36,7 @@ mod collective;
 mod error;
 mod fabric;
 mod job;
+pub mod message;
 pub mod portals;
 mod progress;
 mod settings;

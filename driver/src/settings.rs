@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::fmt;
 use std::net::Ipv4Addr;
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use tracing::level_filters::LevelFilter;
@@ -61,6 +62,10 @@ pub struct Settings {
     pub timeout: Duration,
     /// `PORTCULLIS_STATS`: whether totals are printed to standard error on closing.
     pub stats: bool,
+    /// `PORTCULLIS_OVERFLOW`: a rank's room, in bytes, for tagged messages that it has yet to receive.
+    pub overflow_size: usize,
+    /// `PORTCULLIS_SHARES`: whether each sender has a share of that room, and waits beyond it.
+    pub shares: bool,
     pub(crate) secret: Option<SecretText>,
     pub(crate) log: Option<LevelFilter>,
 }
@@ -85,6 +90,8 @@ impl Default for Settings {
             progress: ProgressMode::Auto,
             timeout: Duration::from_secs(10),
             stats: false,
+            overflow_size: 16 << 20,
+            shares: true,
             secret: None,
             log: None,
         }
@@ -119,6 +126,11 @@ const VARIABLES: &[(&str, &str, Store)] = &[
         duration(text).filter(|time| (1..=3600).contains(&time.as_secs())).map(|time| settings.timeout = time)
     }),
     ("STATS", "on or off", |settings, text| switch(text).map(|on| settings.stats = on)),
+    ("OVERFLOW", "a size from 1k to 2G, such as 64M", |settings, text| {
+        let size = parse_size::Config::new().with_binary().parse_size(text).ok()? as usize;
+        Settings::OVERFLOW_SIZES.contains(&size).then(|| settings.overflow_size = size)
+    }),
+    ("SHARES", "on or off", |settings, text| switch(text).map(|on| settings.shares = on)),
     ("SECRET", "any text", |settings, text| {
         settings.set_secret(text);
         Some(())
@@ -148,6 +160,8 @@ fn duration(text: &str) -> Option<Duration> {
 }
 
 impl Settings {
+    pub(crate) const OVERFLOW_SIZES: RangeInclusive<usize> = 1 << 10..=2 << 30;
+
     /// The defaults, changed by this process's `PORTCULLIS_` variables. An empty one counts as unset.
     ///
     /// # Errors

@@ -39,7 +39,7 @@ use slab::Slab;
 pub(crate) use self::alarms::{Alarms, Bell, Woken};
 use self::connect::Call;
 use self::contact::{Line, Secrets, Switchboard};
-pub(crate) use self::frame::Header;
+pub(crate) use self::frame::{Header, WHOLE_PAYLOAD};
 pub use self::id::ProcessId;
 use self::inbound::Incoming;
 use self::links::Links;

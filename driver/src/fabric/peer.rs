@@ -167,6 +167,12 @@ impl Fabric {
         if let Stage::Lost(loss) = &self.peers[peer].stage { Some(loss.error.clone()) } else { None }
     }
 
+    /// Whether a peer was lost after it had connected, and without a goodbye.
+    pub(crate) fn has_failed(&self, peer: Peer) -> bool {
+        let state = &self.peers[peer];
+        matches!(&state.stage, Stage::Lost(loss) if !loss.orderly) && state.identity.process != 0
+    }
+
     /// One line on a peer's connection, for a person.
     pub(crate) fn describe(&self, peer: Peer) -> String {
         let state = &self.peers[peer];

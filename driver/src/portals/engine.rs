@@ -86,6 +86,10 @@ impl Engine {
         Ok(())
     }
 
+    pub(crate) fn is_installed<S: Resident>(&self) -> bool {
+        self.services[S::PLACE].is_some()
+    }
+
     /// Lets `call` use an installed service and its interface, and then runs the service if that changed anything.
     #[inline(always)]
     pub(crate) fn serve<S: Resident, T>(&mut self, call: impl FnOnce(&mut S, &mut Portals<'_>) -> T) -> T {
@@ -240,6 +244,10 @@ impl Machine for Engine {
             news += state.news;
         }
         news
+    }
+
+    fn count_blocked(&mut self, change: isize) {
+        self.agenda.blocked = (self.agenda.blocked.0.wrapping_add_signed(change), self.fabric.now());
     }
 
     fn take_wakers(&mut self) -> Vec<Waker> {

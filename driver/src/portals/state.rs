@@ -8,6 +8,7 @@ use super::Limits;
 use super::address::Map;
 use super::counter::CounterState;
 use super::descriptor::Bound;
+use super::direct::Direct;
 use super::entry::Listed;
 use super::event_queue::EventQueueState;
 use super::initiator::{Awaited, Transit};
@@ -89,6 +90,7 @@ pub(crate) struct State {
     pub(super) due: VecDeque<super::table::Id>,
     /// Room for an atomic's old values.
     pub(super) scratch: Vec<u8>,
+    pub(super) direct: Direct,
 }
 
 impl State {
@@ -115,6 +117,7 @@ impl State {
             triggers: Table::new(Tag::Internal, slot),
             due: VecDeque::new(),
             scratch: Vec::new(),
+            direct: Direct::default(),
         }
     }
 }
@@ -126,6 +129,8 @@ pub(crate) struct Agenda {
     /// Whether there are wakers, or a deadline that a sleeping helper does not know of.
     pub(super) is_changed: bool,
     pub(super) aborted: Option<Error>,
+    /// How many threads sleep in a wait with no time-out, and when that last changed.
+    pub(super) blocked: (usize, Duration),
 }
 
 /// One interface with the node's fabric: what every Portals operation is a method of. None blocks.
@@ -146,6 +151,11 @@ impl Portals<'_> {
     pub(crate) fn wake(&mut self, waker: Waker) {
         self.agenda.wakers.push(waker);
         self.agenda.is_changed = true;
+    }
+
+    /// How many threads sleep in a wait with no time-out, and when that last changed.
+    pub(crate) fn blocked_waits(&self) -> (usize, Duration) {
+        self.agenda.blocked
     }
 
     /// Ends every wait of the node with `cause`, from now on.

@@ -138,6 +138,7 @@ impl Portals<'_> {
         match message.kind {
             kind::PUT if self.serve_at_once(peer, message) => {}
             kind::PUT => self.take_put(peer, &message.copy(), length),
+            kind::DIRECT => self.take_direct(peer, message),
             kind::RESPONSE => self.take_response(peer, &message.copy(), length),
             kind::GET => self.take_get(peer, &message.copy()),
             _ => self.take_atomic(peer, &message.copy(), length),

@@ -14,6 +14,8 @@ pub(super) mod kind {
     pub const FETCH: u8 = 3;
     /// An ack, or a reply with the data that was asked for.
     pub const RESPONSE: u8 = 4;
+    /// A [direct](crate::portals::direct) put, with its admission in place of an operation.
+    pub const DIRECT: u8 = 5;
 }
 
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]

@@ -109,7 +109,8 @@ impl<M: Machine> Helper<M> {
         let due = woken.contact || self.deadline.is_some_and(|due| due <= clock::now());
         let unattended = woken.traffic && self.shared.has_waiters.load(Relaxed);
         let mut woke_a_waiter = false;
-        if due || unattended || !matches!(posture, Posture::Standby(_)) {
+        let has_new_deadline = self.shared.has_new_deadline.swap(false, Relaxed);
+        if due || unattended || has_new_deadline || !matches!(posture, Posture::Standby(_)) {
             let mut machine = self.visit();
             if due {
                 machine.attend();

@@ -65,6 +65,9 @@ pub(crate) trait Machine: Send + 'static {
     /// A number that changes whenever a wait may have ended.
     fn news(&mut self) -> u64;
 
+    /// A thread starts (1) or ends (-1) a long wait with no time-out.
+    fn count_blocked(&mut self, change: isize);
+
     /// Hands over the wakers of futures that have become ready.
     fn take_wakers(&mut self) -> Vec<Waker>;
 
@@ -112,6 +115,8 @@ struct State<M> {
     helper_is_idle: bool,
     /// Polls with no time-out that have found nothing, in a row.
     vain_polls: u32,
+    /// The machine's deadline when it was last handed over.
+    deadline: Option<Duration>,
 }
 
 impl<M: Machine> State<M> {
@@ -131,6 +136,8 @@ struct Shared<M> {
     /// Whether a thread or a task may be asleep, waiting for news.
     has_waiters: AtomicBool,
     stopping: AtomicBool,
+    /// Whether the helper must look for a new deadline, even while the application polls.
+    has_new_deadline: AtomicBool,
     mode: ProgressMode,
     scheduling: Scheduling,
 }
@@ -174,11 +181,18 @@ impl<M: Machine> Runner<M> {
 
     fn new(machine: M, scheduling: Scheduling, mode: ProgressMode) -> Self {
         let shared = Shared {
-            state: Lease::new(State { machine, waiters: Vec::new(), helper_is_idle: false, vain_polls: 0 }),
+            state: Lease::new(State {
+                machine,
+                waiters: Vec::new(),
+                helper_is_idle: false,
+                vain_polls: 0,
+                deadline: None,
+            }),
             polls: AtomicU32::new(0),
             spinners: AtomicU32::new(0),
             has_waiters: AtomicBool::new(false),
             stopping: AtomicBool::new(false),
+            has_new_deadline: AtomicBool::new(false),
             mode,
             scheduling,
         };
@@ -227,6 +241,10 @@ impl<M: Machine> Shared<M> {
     fn hand_over(&self, mut state: lease::Guard<'_, State<M>>, is_helper: bool) {
         if state.is_undisturbed() {
             return;
+        }
+        let deadline = state.machine.deadline();
+        if std::mem::replace(&mut state.deadline, deadline) != deadline {
+            self.has_new_deadline.store(true, Relaxed);
         }
         let call_helper =
             !is_helper && state.machine.has_chores() && std::mem::take(&mut state.helper_is_idle);

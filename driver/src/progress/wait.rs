@@ -91,6 +91,22 @@ impl<M> Drop for Spinning<'_, M> {
     }
 }
 
+/// Counts a thread among those that only a peer can set going again.
+struct Blocked<'a, M: Machine>(&'a Shared<M>);
+
+impl<'a, M: Machine> Blocked<'a, M> {
+    fn start(shared: &'a Shared<M>) -> Self {
+        shared.lock().count_blocked(1);
+        Self(shared)
+    }
+}
+
+impl<M: Machine> Drop for Blocked<'_, M> {
+    fn drop(&mut self) {
+        self.0.lock().count_blocked(-1);
+    }
+}
+
 impl<M: Machine> Guard<'_, M> {
     /// A program that waits in a loop of its own polls, as Open MPI does, yields and nudges as a wait would.
     #[cold]
@@ -202,7 +218,10 @@ impl<M: Machine> Runner<M> {
             Scheduling::Simulated(sleeper) => return self.wait_simulated(&**sleeper, timeout, ready),
         };
         let deadline = timeout.and_then(|timeout| clock::now().checked_add(timeout));
-        while !self.spin(deadline, ready)? && !self.sleep(alarms, deadline, ready)? {}
+        if !self.spin(deadline, ready)? {
+            let _blocked = timeout.is_none().then(|| Blocked::start(&self.shared));
+            while !self.sleep(alarms, deadline, ready)? && !self.spin(deadline, ready)? {}
+        }
         Ok(())
     }
 
@@ -300,6 +319,7 @@ impl<M: Machine> Runner<M> {
         ready: &mut dyn FnMut(&mut M) -> bool,
     ) -> Result<()> {
         let deadline = timeout.and_then(|timeout| sleeper.now().checked_add(timeout.max(SIMULATED_POLL)));
+        let _blocked = timeout.is_none().then(|| Blocked::start(&self.shared));
         loop {
             let mut machine = self.lock();
             let worked = machine.progress();

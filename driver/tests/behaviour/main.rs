@@ -7,6 +7,7 @@ mod atomics;
 mod bad_input;
 mod connections;
 mod matching;
+mod messages;
 mod pressure;
 mod progress;
 mod put;

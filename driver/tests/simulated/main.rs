@@ -5,6 +5,7 @@ mod costs;
 mod devices;
 mod faults;
 mod member;
+mod messages;
 mod world;
 
 /// The first `count` seeds, or those in `SIM_SEEDS`, such as `100..200`.

@@ -1,5 +1,6 @@
 //! The scenarios of `portcullis sim`, one module each, and the run that they share.
 
+mod flood;
 mod report;
 mod wireup;
 
@@ -23,8 +24,14 @@ pub struct Scenario {
     run: fn(&Job, &Process) -> anyhow::Result<()>,
 }
 
-pub static SCENARIOS: &[Scenario] =
-    &[Scenario { name: "wireup", about: "Join the job, and check every rank's map of it", run: wireup::run }];
+pub static SCENARIOS: &[Scenario] = &[
+    Scenario { name: "wireup", about: "Join the job, and check every rank's map of it", run: wireup::run },
+    Scenario {
+        name: "flood",
+        about: "Overrun a slow receiver with tagged messages, and recover",
+        run: flood::run,
+    },
+];
 
 /// How often each rank moves the progress bar: on starting, on joining and on finishing.
 pub const STEPS_PER_RANK: u64 = 3;

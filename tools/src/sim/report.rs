@@ -1,10 +1,24 @@
 //! What a simulated run came to. Nothing in it depends on the real clock.
 
+use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
 use indicatif::HumanBytes;
 use portcullis::sim::{Failure, Outcome, RankOutcome, World};
+
+thread_local! {
+    /// The scenario's own figures. All ranks run in one thread.
+    static FIGURES: RefCell<BTreeMap<&'static str, u64>> = const { RefCell::new(BTreeMap::new()) };
+}
+
+/// Adds a figure to the report, which shows the highest that any rank gave.
+pub(super) fn note_figure(name: &'static str, value: u64) {
+    FIGURES.with_borrow_mut(|figures| {
+        _ = figures.insert(name, value.max(figures.get(name).copied().unwrap_or(0)))
+    });
+}
 
 #[derive(serde::Serialize)]
 pub struct Report {
@@ -15,6 +29,8 @@ pub struct Report {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
     virtual_time_us: f64,
+    #[serde(flatten)]
+    figures: BTreeMap<&'static str, u64>,
     /// Absent if the run was cut short.
     #[serde(flatten)]
     costs: Option<Costs>,
@@ -68,6 +84,7 @@ impl Report {
             ok: error.is_none(),
             error,
             virtual_time_us: time.as_nanos() as f64 / 1e3,
+            figures: FIGURES.take(),
             costs: outcome.as_ref().ok().map(|outcome| Costs::of(&outcome.ranks)),
         }
     }
@@ -80,6 +97,7 @@ impl fmt::Display for Report {
         let plural = if *ranks == 1 { "" } else { "s" };
         writeln!(formatter, "{scenario}, {ranks} rank{plural}, seed {seed}: {verdict}")?;
         writeln!(formatter, "  virtual time   {:.3?}", Duration::from_secs_f64(self.virtual_time_us / 1e6))?;
+        self.figures.iter().try_for_each(|(name, figure)| writeln!(formatter, "  {name:<14} {figure}"))?;
         let Some(costs) = &self.costs else { return Ok(()) };
         writeln!(formatter, "  messages       {} ({} moved)", costs.messages, HumanBytes(costs.bytes))?;
         writeln!(formatter, "  connections    {} at the busiest rank", costs.max_connections)?;

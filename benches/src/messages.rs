@@ -1,0 +1,123 @@
+//! Tagged messages. The `tag_` tests do the same work as their namesakes for MPI.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use portcullis::message::{ANY_SOURCE, Messenger, Request, Tag};
+use portcullis::{Buffer, Rank};
+
+use crate::run::{Run, Samples, pattern, verify};
+
+/// A window of a stream has this many messages, or as many as fill `WINDOW_BYTES`.
+const WINDOW: usize = 64;
+const WINDOW_BYTES: usize = 4 << 20;
+
+const PING: Tag = Tag(0);
+const STREAM: Tag = Tag(1);
+const WINDOW_DONE: Tag = Tag(2);
+const FIRST_IDLE_TAG: u32 = 100;
+
+/// The messages of a flood unless `-n` says otherwise, and the receiver's work on each.
+const FLOOD: u64 = 1_000_000;
+const WORK: Duration = Duration::from_nanos(500);
+const FLOOD_BATCH: u64 = 1000;
+
+fn ping_pong(run: &Run<'_>, messenger: &Messenger) -> Result<Samples> {
+    let (peer, leads) = (run.peer(), run.leads());
+    let mut bytes = pattern(run.job.rank(), run.size);
+    let samples = run.time(2, || {
+        if leads {
+            messenger.send(&bytes, peer, PING)?;
+        }
+        messenger.receive(&mut bytes, peer, PING)?;
+        if !leads {
+            messenger.send(&bytes, peer, PING)?;
+        }
+        Ok(())
+    })?;
+    verify(&bytes, Rank(0)).map(|()| samples)
+}
+
+pub fn tag_lat(run: &Run<'_>) -> Result<Samples> {
+    ping_pong(run, &Messenger::new(run.job)?)
+}
+
+pub fn tag_depth(run: &Run<'_>) -> Result<Samples> {
+    let messenger = Messenger::new(run.job)?;
+    let start = |tag| messenger.start_receive(Buffer::empty(), run.peer(), Tag(tag));
+    let _idle = (FIRST_IDLE_TAG..).take(run.depth).map(start).collect::<Result<Vec<_>, _>>()?;
+    ping_pong(run, &messenger)
+}
+
+/// Each rank starts a window of sends or receives and waits for them all. Then the receiver answers.
+pub fn tag_stream(run: &Run<'_>) -> Result<Samples> {
+    let (messenger, peer, leads) = (Messenger::new(run.job)?, run.peer(), run.leads());
+    let window = (WINDOW_BYTES / run.size.max(1)).clamp(2, WINDOW);
+    let whole = Buffer::from_slice(&pattern(run.job.rank(), window * run.size))?;
+    let slot = |index| whole.slice(index * run.size, run.size);
+    let mut slots = (0..window).map(slot).collect::<Result<Vec<_>, _>>()?;
+    let mut requests: Vec<Request<'_, Buffer>> = Vec::with_capacity(window);
+    let samples = run.time(window, || {
+        for slot in slots.drain(..) {
+            requests.push(match leads {
+                true => messenger.start_send(slot, peer, STREAM)?,
+                false => messenger.start_receive(slot, peer, STREAM)?,
+            });
+        }
+        for request in requests.drain(..) {
+            slots.push(request.wait()?.1);
+        }
+        if leads {
+            messenger.receive::<u8>(&mut [], peer, WINDOW_DONE)?;
+        } else {
+            messenger.send::<u8>(&[], peer, WINDOW_DONE)?;
+        }
+        Ok(())
+    })?;
+    verify(&whole.to_vec(), Rank(0)).map(|()| samples)
+}
+
+/// Every other rank sends to rank 0 as fast as it can. That one starts late, and works on each message.
+pub fn flood(run: &Run<'_>) -> Result<Samples> {
+    let messenger = Messenger::new(run.job)?;
+    let senders = u64::from(messenger.size() - 1);
+    let each = run.iterations.unwrap_or(FLOOD).div_ceil(senders);
+    let mut bytes = pattern(Rank(1), run.size);
+    let numbered = run.size.min(8);
+    let mut micros = Vec::with_capacity((each * senders / FLOOD_BATCH + 1) as usize);
+    if run.leads() {
+        std::thread::sleep(Duration::from_millis(100));
+        let (mut next, mut left) = (vec![0_u64; messenger.size() as usize], each * senders);
+        while left > 0 {
+            let (count, start) = (left.min(FLOOD_BATCH), Instant::now());
+            for _ in 0..count {
+                let source = messenger.receive(&mut bytes, ANY_SOURCE, STREAM)?.source;
+                let number = &mut next[source.0 as usize];
+                let is_next = bytes[..numbered] == number.to_le_bytes()[..numbered];
+                ensure!(is_next, "message {number} of rank {source} is lost or out of order");
+                *number += 1;
+                let began = Instant::now();
+                while began.elapsed() < WORK {}
+            }
+            micros.push(start.elapsed().as_secs_f64() * 1e6 / count as f64);
+            left -= count;
+        }
+        ensure!(bytes[numbered..] == pattern(Rank(1), run.size)[numbered..], "the data is wrong");
+    } else {
+        for number in 0..each {
+            bytes[..numbered].copy_from_slice(&number.to_le_bytes()[..numbered]);
+            messenger.send(&bytes, Rank(0), STREAM)?;
+        }
+    }
+    run.job.barrier()?;
+    run.note("recoveries", messenger.statistics().recoveries);
+    run.note("peak_memory_bytes", peak_memory()?);
+    Ok(Samples { micros, iterations: each * senders })
+}
+
+/// The most memory that this process has had resident.
+fn peak_memory() -> Result<u64> {
+    let status = std::fs::read_to_string("/proc/self/status")?;
+    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap_or_default();
+    Ok(line.trim_end_matches("kB").trim().parse::<u64>()? << 10)
+}

@@ -1,0 +1,158 @@
+//! The calls that send and receive.
+
+use std::time::Duration;
+
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::memory::sealed::{Lend, Seal};
+use super::memory::{Borrowed, Memory};
+use super::service::{Key, Messages, Started};
+use super::wire::SYNC;
+use super::{Messenger, Request, Status, Tag};
+#[cfg(doc)]
+use crate::ErrorKind;
+use crate::portals::state::Portals;
+use crate::{Buffer, Rank, Result};
+
+/// A blocking send waits while more messages than this wait for room in its link.
+const BACKLOG: usize = 16;
+
+impl Messenger {
+    /// Sends `values` to `target`, and returns once they may be changed. A short message usually
+    /// leaves at once; a long one waits for its receive.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](ErrorKind::InvalidArgument) for a rank or a tag out of range;
+    /// [`PeerFailed`](ErrorKind::PeerFailed); [`LimitReached`](ErrorKind::LimitReached) if unreceived
+    /// messages leave the program no way on, and then this one is not sent.
+    #[inline]
+    pub fn send<T: IntoBytes + Immutable>(&self, values: &[T], target: Rank, tag: Tag) -> Result<()> {
+        let ((target, bits), mut memory) = (self.address(target, tag)?, Borrowed::source(values));
+        if self.try_send(target, bits, &mut memory) { Ok(()) } else { self.send_slowly(memory, target, bits) }
+    }
+
+    /// As [`Self::send`], but returns only once a receive has matched the message.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Self::send`].
+    pub fn send_synchronous<T: IntoBytes + Immutable>(
+        &self,
+        values: &[T],
+        target: Rank,
+        tag: Tag,
+    ) -> Result<()> {
+        let (target, bits) = self.address(target, tag)?;
+        self.send_slowly(Borrowed::source(values), target, bits | SYNC)
+    }
+
+    /// Starts sending all of `memory` to `target`. It never blocks.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](ErrorKind::InvalidArgument) for a rank or a tag out of range. Other
+    /// errors come from the request.
+    #[inline]
+    pub fn start_send<M: Memory>(&self, mut memory: M, target: Rank, tag: Tag) -> Result<Request<'_, M>> {
+        let (target, bits) = self.address(target, tag)?;
+        if self.try_send(target, bits, &mut memory) {
+            let status = Status { source: self.rank(), tag, length: memory.view(Seal(())).len() };
+            return Ok(Request::ended(self, memory, status));
+        }
+        let started = self.queue(target, bits, &memory.view(Seal(())));
+        Ok(Request::new(self, memory, started.map(Started::Pending)))
+    }
+
+    /// As [`Self::start_send`], but the request ends only once a receive has matched the message.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Self::start_send`].
+    pub fn start_send_synchronous<M: Memory>(
+        &self,
+        mut memory: M,
+        target: Rank,
+        tag: Tag,
+    ) -> Result<Request<'_, M>> {
+        let (target, bits) = self.address(target, tag)?;
+        let started = self.queue(target, bits | SYNC, &memory.view(Seal(())));
+        Ok(Request::new(self, memory, started.map(Started::Pending)))
+    }
+
+    /// Receives the oldest message that matches `source` and `tag` into the start of `values`.
+    /// Either may be a wildcard: [`ANY_SOURCE`](super::ANY_SOURCE) or [`ANY_TAG`](super::ANY_TAG).
+    ///
+    /// # Errors
+    ///
+    /// [`Truncated`](ErrorKind::Truncated) if the message is longer than `values`, which then hold its
+    /// start, while [`Error::status`](crate::Error::status) has its length. Otherwise as for [`Self::send`].
+    #[inline]
+    pub fn receive<T: FromBytes + IntoBytes>(
+        &self,
+        values: &mut [T],
+        source: impl Into<Option<Rank>>,
+        tag: impl Into<Option<Tag>>,
+    ) -> Result<Status> {
+        self.start_receive(Borrowed::target(values), source, tag)?.wait_or_cancel(None)
+    }
+
+    /// As [`Self::receive`], but gives up if no message has matched within `timeout`.
+    ///
+    /// # Errors
+    ///
+    /// [`TimedOut`](ErrorKind::TimedOut), and then no message is taken. Otherwise as for [`Self::receive`].
+    pub fn receive_within<T: FromBytes + IntoBytes>(
+        &self,
+        values: &mut [T],
+        source: impl Into<Option<Rank>>,
+        tag: impl Into<Option<Tag>>,
+        timeout: Duration,
+    ) -> Result<Status> {
+        self.start_receive(Borrowed::target(values), source, tag)?.wait_or_cancel(Some(timeout))
+    }
+
+    /// Starts receiving into the start of `memory`. It never blocks.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Self::start_send`].
+    #[inline]
+    pub fn start_receive<M: Memory>(
+        &self,
+        mut memory: M,
+        source: impl Into<Option<Rank>>,
+        tag: impl Into<Option<Tag>>,
+    ) -> Result<Request<'_, M>> {
+        let wish = self.wish(source.into(), tag.into())?;
+        let view = memory.view(Seal(()));
+        let started = self.serve(|messages, portals| messages.receive(portals, wish, &view));
+        Ok(Request::new(self, memory, started))
+    }
+
+    #[inline(always)]
+    fn try_send(&self, target: u32, bits: u64, memory: &mut impl Memory) -> bool {
+        let view = memory.view(Seal(()));
+        self.serve(|messages, portals| messages.try_send(portals, target, bits, &view))
+    }
+
+    #[inline(never)]
+    fn queue(&self, target: u32, bits: u64, buffer: &Buffer) -> Result<Key> {
+        let mut engine = self.node().runner().lock();
+        // A program that only sends would never see the credit and the room that have come back.
+        if engine.serve(|messages: &mut Messages, _| buffer.len() <= messages.longest_eager) {
+            engine.poll();
+        }
+        engine.serve(|messages: &mut Messages, portals| messages.send(portals, target, bits, buffer.clone()))
+    }
+
+    #[inline(never)]
+    fn send_slowly(&self, mut memory: Borrowed<'_>, target: u32, bits: u64) -> Result<()> {
+        let started = self.queue(target, bits, &memory.view(Seal(())));
+        Request::new(self, memory, started.map(Started::Pending)).wait_or_cancel(None)?;
+        let has_room = |messages: &mut Messages, portals: &mut Portals<'_>| {
+            (portals.fabric.backlog(messages.lanes[target as usize].peer) <= BACKLOG).then_some(())
+        };
+        self.node().runner().wait(None, |engine| engine.serve(has_room)).map(drop)
+    }
+}

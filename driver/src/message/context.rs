@@ -1,0 +1,228 @@
+//! Making and closing a messenger, and the translation between its ranks and the job's.
+
+use std::fmt;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::service::{Messages, Summary};
+use super::{Options, Statistics, Status, Tag, wire};
+use crate::error::error;
+use crate::portals::direct::Wish;
+use crate::portals::state::Portals;
+use crate::{Error, Group, Job, Node, Rank, Result};
+
+/// A context for tagged messages among a group of ranks, like an MPI communicator.
+///
+/// Messages match only within their context, and those from one sender to one receiver never
+/// overtake one another. Clones are the same context, and any thread may use one. Dropping a
+/// rank's last messenger waits until its sends have ended, or for [`Settings::timeout`](crate::Settings::timeout).
+#[derive(Clone)]
+pub struct Messenger(Arc<Inner>);
+
+struct Inner {
+    node: Node,
+    rank: Rank,
+    /// The number by which peers address the context here.
+    context: u32,
+    /// Each member's rank in the job, and its own number for the context.
+    members: Box<[(u32, u32)]>,
+    /// The members' ranks here by their ranks in the job, where those differ.
+    places: FxHashMap<u32, u32>,
+}
+
+/// What members tell each other: a context's number, or `u64::MAX` for a failure, and the options.
+type Greeting = [u64; 6];
+
+impl Messenger {
+    /// A new context for the whole job, with the default options. Every rank must call it.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Self::with_options`].
+    pub fn new(job: &Job) -> Result<Self> {
+        Self::with_options(job, Options::new(job.node().settings()))
+    }
+
+    /// A new context for the whole job. Every rank must call it, with the same options.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if an option is out of range, or differs
+    /// from another rank's or an earlier messenger's; [`PeerFailed`](crate::ErrorKind::PeerFailed).
+    pub fn with_options(job: &Job, options: Options) -> Result<Self> {
+        let world = job.world();
+        let installed = options.check().and_then(|()| {
+            let (place, patience) = ((job.rank().0, world.processes()), job.node().settings().timeout);
+            let mut engine = job.node().runner().lock();
+            if !engine.is_installed::<Messages>() {
+                engine.install(Messages::limits(&options), |portals| {
+                    Messages::new(portals, options, place, patience)
+                })?;
+            }
+            match engine.serve(|messages: &mut Messages, _| messages.options) {
+                earlier if earlier == options => Ok(()),
+                earlier => {
+                    Err(error!(InvalidArgument, "a job's messengers share their options: {earlier:?}"))
+                }
+            }
+        });
+        Self::open(&world, installed.map(|()| options))
+    }
+
+    /// A new context for `group`, whose ranks it uses. Every member must call it.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the group is another job's;
+    /// [`PeerFailed`](crate::ErrorKind::PeerFailed).
+    pub fn context(&self, group: &Group) -> Result<Self> {
+        if group.node().id() != self.node().id() {
+            return Err(error!(InvalidArgument, "the group belongs to another job than the messenger"));
+        }
+        Self::open(group, Ok(self.options()))
+    }
+
+    /// A rank that has failed already still takes part, so that the others fail with it.
+    fn open(group: &Group, options: Result<Options>) -> Result<Self> {
+        let node = group.node().clone();
+        let opened = options.and_then(|options| {
+            let open =
+                |messages: &mut Messages, _: &mut Portals<'_>| messages.open_context(group.members().into());
+            Ok((node.runner().lock().serve(open)?, options.table()))
+        });
+        let mut greeting: Greeting = [u64::MAX; _];
+        if let Ok((context, table)) = &opened {
+            greeting[0] = u64::from(*context);
+            greeting[1..].copy_from_slice(&table.map(|(_, value, ..)| value as u64));
+        }
+        let greetings = group.allgather(greeting.as_bytes());
+        let (context, table) = opened?;
+        let mut inner =
+            Inner { node, rank: group.rank(), context, members: Box::new([]), places: <_>::default() };
+
+        let read = |(&Rank(rank), bytes): (&Rank, &Vec<u8>)| {
+            let theirs =
+                Greeting::read_from_bytes(bytes).ok().filter(|it| it[0] < wire::MOST_CONTEXTS.into());
+            let theirs =
+                theirs.ok_or_else(|| error!(PeerFailed, "rank {rank} could not make its messenger"))?;
+            match table.iter().zip(&theirs[1..]).find(|&(ours, &theirs)| ours.1 as u64 != theirs) {
+                Some(((name, ours, ..), theirs)) => Err(error!(
+                    InvalidArgument,
+                    "the message option `{name}` is {ours} here and {theirs} on rank {rank}, but must be the same"
+                )),
+                None => Ok((rank, theirs[0] as u32)),
+            }
+        };
+        inner.members = group.members().iter().zip(&greetings?).map(read).collect::<Result<_>>()?;
+        let places = group.members().iter().zip(0..).map(|(rank, place)| (rank.0, place));
+        inner.places = places.filter(|(rank, place)| rank != place).collect();
+        Ok(Self(Arc::new(inner)))
+    }
+
+    /// This process's rank in the context.
+    pub fn rank(&self) -> Rank {
+        self.0.rank
+    }
+
+    /// How many ranks the context has.
+    pub fn size(&self) -> u32 {
+        self.0.members.len() as u32
+    }
+
+    /// The options in force.
+    pub fn options(&self) -> Options {
+        self.serve(|messages, _| messages.options)
+    }
+
+    /// What this rank's slow paths have done so far, in all its contexts.
+    pub fn statistics(&self) -> Statistics {
+        self.serve(|messages, _| messages.statistics)
+    }
+
+    /// Lines for a person on this rank's waiting operations and unreceived messages, in all its
+    /// contexts. They name ranks by their place in the job, and their wording may change.
+    pub fn explain(&self) -> Vec<String> {
+        self.serve(|messages, portals| messages.explain(portals))
+    }
+
+    /// A fault for tests: while it is on, sends are announced before their entries are linked.
+    #[cfg(feature = "sim")]
+    #[doc(hidden)]
+    pub fn delay_links(&self, on: bool) -> Result<()> {
+        self.serve(|messages, portals| messages.delay_links(portals, on))
+    }
+
+    #[inline]
+    pub(super) fn node(&self) -> &Node {
+        &self.0.node
+    }
+
+    #[inline(always)]
+    pub(super) fn serve<T>(&self, call: impl FnOnce(&mut Messages, &mut Portals<'_>) -> T) -> T {
+        self.node().runner().lock().serve(call)
+    }
+
+    /// The job's rank for `target`, and the match bits of a message to it.
+    #[inline]
+    pub(super) fn address(&self, target: Rank, tag: Tag) -> Result<(u32, u64)> {
+        let (rank, context) = self.member(target)?;
+        Ok((rank, wire::bits(context, check_tag(tag)?)))
+    }
+
+    #[inline]
+    pub(super) fn wish(&self, source: Option<Rank>, tag: Option<Tag>) -> Result<Wish> {
+        let source = source.map(|source| self.member(source)).transpose()?.map(|(rank, _)| rank);
+        Ok(wire::wish(self.0.context, source, tag.map(check_tag).transpose()?))
+    }
+
+    #[inline]
+    pub(super) fn status(&self, Summary { source, tag, length }: Summary) -> Status {
+        let places = &self.0.places;
+        let source = if places.is_empty() { source } else { places.get(&source).copied().unwrap_or(source) };
+        Status { source: Rank(source), tag: Tag(tag), length }
+    }
+
+    #[inline]
+    fn member(&self, rank: Rank) -> Result<(u32, u32)> {
+        #[cold]
+        fn unknown(rank: Rank, size: u32) -> Error {
+            error!(InvalidArgument, "rank {rank} is not in the context, whose ranks are 0 to {}", size - 1)
+        }
+        self.0.members.get(rank.0 as usize).copied().ok_or_else(|| unknown(rank, self.size()))
+    }
+}
+
+#[inline]
+fn check_tag(tag: Tag) -> Result<u32> {
+    #[cold]
+    fn too_high(tag: Tag) -> Error {
+        error!(InvalidArgument, "tag {tag} is beyond the highest, {}", Tag::MAX)
+    }
+    if tag <= Tag::MAX { Ok(tag.0) } else { Err(too_high(tag)) }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        let runner = self.node.runner();
+        if runner.is_inherited() || std::thread::panicking() {
+            return;
+        }
+        runner.lock().serve(|messages: &mut Messages, _| messages.contexts.remove(&self.context));
+        let is_over = |messages: &mut Messages, _: &mut Portals<'_>| {
+            (!messages.contexts.is_empty() || messages.slots.unfinished == 0 && messages.fragments.is_empty())
+                .then_some(())
+        };
+        if let Ok(None) = runner.wait(Some(self.node.settings().timeout), |engine| engine.serve(is_over)) {
+            let lines = runner.lock().serve(|messages: &mut Messages, portals| messages.explain(portals));
+            tracing::warn!("closing with messages undelivered: {}", lines.join("; "));
+        }
+    }
+}
+
+impl fmt::Debug for Messenger {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "Messenger(rank {} of {}, context {})", self.rank(), self.size(), self.0.context)
+    }
+}

@@ -1,0 +1,59 @@
+//! Tagged messages, as in MPI: matched by source and tag, delivered once and in order, in bounded memory.
+//!
+//! ```
+//! use portcullis::message::{ANY_SOURCE, Messenger, Tag};
+//! use portcullis::{Job, Rank, Settings};
+//!
+//! Job::in_threads(2, &Settings::default(), |job| {
+//!     let messenger = Messenger::new(job)?;
+//!     if messenger.rank() == Rank(0) {
+//!         messenger.send(&[1.5_f64, 2.5], Rank(1), Tag(7))?;
+//!     } else {
+//!         let request = messenger.start_receive(vec![0.0_f64; 4], ANY_SOURCE, Tag(7))?;
+//!         let (status, values) = request.wait()?;
+//!         assert_eq!(values[..status.count::<f64>()], [1.5, 2.5]);
+//!     }
+//!     Ok(())
+//! })?;
+//! # Ok::<(), portcullis::Error>(())
+//! ```
+//!
+//! A short message travels with its header, into its receive or into the receiver's overflow
+//! space. The receiver pulls a long one, with no call needed from either side. Each sender has a
+//! share of that space; beyond it, it sends headers alone, and then waits. If a receiver is overrun
+//! all the same, the job recovers and replays what was refused.
+//!
+//! Values are plain data, in the sense of the [`zerocopy`] traits: numbers, arrays of them, and
+//! structs that derive those traits. They travel as bytes.
+
+// The layout, for readers of the source: `context`, `calls`, `probing`, `request` and `waiting` are
+// the public calls. They take the engine, and call the `service`, whose protocols are `sending`,
+// `receiving`, `pulling`, `cancelling`, `recovery` and `stall`. `wire` is what those exchange.
+
+#![deny(unsafe_code)]
+
+mod calls;
+mod cancelling;
+mod context;
+mod explain;
+mod memory;
+mod options;
+mod peers;
+mod probing;
+mod pulling;
+mod receiving;
+mod recovery;
+mod request;
+mod sending;
+mod service;
+mod stall;
+mod status;
+mod waiting;
+mod wire;
+
+pub use context::Messenger;
+pub use memory::Memory;
+pub use options::Options;
+pub use probing::Claimed;
+pub use request::{Request, wait_all, wait_any};
+pub use status::{ANY_SOURCE, ANY_TAG, Statistics, Status, Tag};

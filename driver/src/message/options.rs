@@ -1,0 +1,95 @@
+//! The limits of the message layer, and what follows from them.
+
+use super::wire::HEADER_COST;
+use crate::error::error;
+use crate::portals::direct;
+use crate::{Result, Settings};
+
+/// With shares, blocks are the fast part of the overflow space, and the heap is the rest.
+const BLOCKS_WITH_SHARES: usize = 1 << 20;
+const LARGEST_BLOCK: usize = 64 << 10;
+
+/// How messages travel, and how much may wait unreceived. Every rank of a job must give the same.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Options {
+    /// The most bytes that travel with their header: up to 8 KiB, which is the default. The
+    /// receiver pulls longer messages.
+    pub eager_size: usize,
+    /// The most bytes that one get pulls: from 1 KiB to 1 GiB, and 2 MiB by default.
+    pub fragment_size: usize,
+    /// A rank's room for messages that it has yet to receive: [`Settings::overflow_size`] by
+    /// default. Each counts as 256 bytes, and an eager one as its length too.
+    pub overflow_size: usize,
+    /// The most sends that may await an ack, and the most gets in flight to one rank: from 1 to
+    /// 65,536, and 64 by default.
+    pub send_slots: usize,
+    /// Whether each sender has a share of every receiver's room: [`Settings::shares`] by default.
+    /// Without shares, every overrun takes a job-wide recovery.
+    pub shares: bool,
+}
+
+impl Options {
+    /// The defaults under these settings.
+    pub fn new(settings: &Settings) -> Self {
+        Self {
+            eager_size: direct::LONGEST,
+            fragment_size: 2 << 20,
+            overflow_size: settings.overflow_size,
+            send_slots: 64,
+            shares: settings.shares,
+        }
+    }
+
+    /// Each option's name, value and bounds.
+    pub(super) fn table(&self) -> [(&'static str, usize, usize, usize); 5] {
+        let overflow = Settings::OVERFLOW_SIZES;
+        [
+            ("eager_size", self.eager_size, 0, direct::LONGEST),
+            ("fragment_size", self.fragment_size, 1 << 10, 1 << 30),
+            ("overflow_size", self.overflow_size, *overflow.start(), *overflow.end()),
+            ("send_slots", self.send_slots, 1, 1 << 16),
+            ("shares", self.shares.into(), 0, 1),
+        ]
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        match self.table().into_iter().find(|&(_, value, least, most)| value < least || value > most) {
+            Some((name, value, least, most)) => Err(error!(
+                InvalidArgument,
+                "the message option `{name}` is {value}, but takes {least} to {most}"
+            )),
+            None => Ok(()),
+        }
+    }
+
+    /// The longest eager message. In a very small overflow space it must still fit half a block.
+    pub(super) fn longest_eager(&self) -> usize {
+        self.eager_size.min(self.block_size() / 2)
+    }
+
+    pub(super) fn block_size(&self) -> usize {
+        (self.overflow_size / 4).min(LARGEST_BLOCK)
+    }
+
+    pub(super) fn blocks(&self) -> usize {
+        self.overflow_size.min(if self.shares { BLOCKS_WITH_SHARES } else { usize::MAX }) / self.block_size()
+    }
+
+    /// The bytes that one of `ranks` senders is assured of at each receiver.
+    pub(super) fn share(&self, ranks: usize) -> usize {
+        if self.shares { self.overflow_size / ranks } else { 0 }
+    }
+
+    /// The unexpected headers at which a receiver is overrun. With shares, a quarter lie beyond them.
+    pub(super) fn headers(&self) -> usize {
+        let within = self.overflow_size / HEADER_COST;
+        if self.shares { within + within / 4 } else { within }
+    }
+
+    /// The headers that a sender may leave unmatched beyond its share. It takes more than eight
+    /// such senders to overrun a receiver.
+    pub(super) fn headers_beyond_share(&self) -> usize {
+        if self.shares { (self.overflow_size / HEADER_COST / 32).max(1) } else { usize::MAX }
+    }
+}

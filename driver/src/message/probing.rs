@@ -1,0 +1,205 @@
+//! Looking at a message before receiving it.
+
+use std::fmt;
+use std::time::Duration;
+
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::explain::describe_wish;
+use super::memory::sealed::Seal;
+use super::memory::{Borrowed, Memory};
+use super::receiving::summary_of;
+use super::service::Messages;
+use super::waiting::BRIEF;
+use super::wire::MESSAGES;
+use super::{Messenger, Request, Status, Tag};
+#[cfg(doc)]
+use crate::ErrorKind;
+use crate::error::error;
+use crate::portals::direct::{Envelope, Wish};
+use crate::portals::state::Portals;
+use crate::{Buffer, Rank, Result};
+
+/// A way of finding an unreceived message.
+type Look<T> = fn(&mut Messages, &mut Portals<'_>, Wish) -> Option<T>;
+
+fn peek(_: &mut Messages, portals: &mut Portals<'_>, wish: Wish) -> Option<Envelope> {
+    portals.peek_header(MESSAGES, wish)
+}
+
+fn take(messages: &mut Messages, portals: &mut Portals<'_>, wish: Wish) -> Option<(Envelope, Buffer)> {
+    portals.take_header(MESSAGES, wish).inspect(|(envelope, _)| messages.repay(portals, envelope))
+}
+
+impl Messenger {
+    /// Waits until a message that matches has arrived, and leaves it unreceived.
+    ///
+    /// # Errors
+    ///
+    /// [`TimedOut`](ErrorKind::TimedOut), and those of [`Self::send`].
+    pub fn probe(
+        &self,
+        source: impl Into<Option<Rank>>,
+        tag: impl Into<Option<Tag>>,
+        timeout: impl Into<Option<Duration>>,
+    ) -> Result<Status> {
+        let envelope = self.look(self.wish(source.into(), tag.into())?, timeout.into(), peek)?;
+        Ok(self.status(summary_of(&envelope)))
+    }
+
+    /// As [`Self::probe`], without waiting.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](ErrorKind::InvalidArgument) for a rank or a tag out of range;
+    /// [`PeerFailed`](ErrorKind::PeerFailed) if the source has failed, but not if it has merely left.
+    pub fn try_probe(
+        &self,
+        source: impl Into<Option<Rank>>,
+        tag: impl Into<Option<Tag>>,
+    ) -> Result<Option<Status>> {
+        let envelope = self.glance(self.wish(source.into(), tag.into())?, peek)?;
+        Ok(envelope.map(|envelope| self.status(summary_of(&envelope))))
+    }
+
+    /// A matched probe: as [`Self::probe`], but no other receive can take the message any more.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Self::probe`].
+    pub fn claim(
+        &self,
+        source: impl Into<Option<Rank>>,
+        tag: impl Into<Option<Tag>>,
+        timeout: impl Into<Option<Duration>>,
+    ) -> Result<Claimed<'_>> {
+        let (envelope, payload) = self.look(self.wish(source.into(), tag.into())?, timeout.into(), take)?;
+        Ok(Claimed { messenger: self, envelope, payload: Some(payload) })
+    }
+
+    /// As [`Self::claim`], without waiting.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Self::try_probe`].
+    pub fn try_claim(
+        &self,
+        source: impl Into<Option<Rank>>,
+        tag: impl Into<Option<Tag>>,
+    ) -> Result<Option<Claimed<'_>>> {
+        let found = self.glance(self.wish(source.into(), tag.into())?, take)?;
+        Ok(found.map(|(envelope, payload)| Claimed { messenger: self, envelope, payload: Some(payload) }))
+    }
+
+    /// Receives a message of any length into a new vector.
+    ///
+    /// # Errors
+    ///
+    /// [`Truncated`](ErrorKind::Truncated) if it is not a whole number of values;
+    /// [`System`](ErrorKind::System) if there is no memory for it; and those of [`Self::send`].
+    pub fn receive_vec<T: FromBytes + IntoBytes>(
+        &self,
+        source: impl Into<Option<Rank>>,
+        tag: impl Into<Option<Tag>>,
+    ) -> Result<(Status, Vec<T>)> {
+        let message = self.claim(source, tag, None)?;
+        let status = message.status();
+        let mut values = Vec::new();
+        let reserved = values.try_reserve_exact(status.count::<T>());
+        reserved
+            .map_err(|_| error!(System, "there is no memory for a message of {} bytes", status.length))?;
+        values.resize_with(status.count::<T>(), T::new_zeroed);
+        message.receive(&mut values).map(|status| (status, values))
+    }
+
+    fn glance<T>(&self, wish: Wish, look: Look<T>) -> Result<Option<T>> {
+        let found = self.wait_until(
+            Some(Duration::ZERO),
+            |_| None,
+            |messages, portals| look(messages, portals, wish),
+        )?;
+        self.serve(|messages, portals| {
+            // It may have come since, as its source's last word.
+            let found = found.or_else(|| look(messages, portals, wish));
+            match found.is_none().then(|| messages.check_sources(portals, wish)) {
+                Some(Err(cause)) if wish.source.is_none_or(|source| messages.pair(source).has_failed) => {
+                    Err(cause)
+                }
+                _ => Ok(found),
+            }
+        })
+    }
+
+    fn look<T>(&self, wish: Wish, timeout: Option<Duration>, look: Look<T>) -> Result<T> {
+        let wait = |timeout, lingers: bool| {
+            let ready = |messages: &mut Messages, portals: &mut Portals<'_>| {
+                look(messages, portals, wish).map(Ok).or_else(|| {
+                    let mut hope = messages.check_sources(portals, wish);
+                    if lingers && wish.source.is_none() {
+                        hope = hope.and_then(|()| messages.watch_sources(portals, wish));
+                    }
+                    hope.err().map(Err)
+                })
+            };
+            self.wait_until(timeout, |_| wish.source, ready)?.transpose()
+        };
+        let first = timeout.map_or(BRIEF, |timeout| timeout.min(BRIEF));
+        let found = match wait(Some(first), false)? {
+            None if timeout != Some(first) => wait(timeout.map(|timeout| timeout - first), true)?,
+            found => found,
+        };
+        found.ok_or_else(|| self.timed_out(timeout, |_| format!("a probe waits for {}", describe_wish(wish))))
+    }
+}
+
+/// A message that [`Messenger::claim`] has taken. Dropping it discards the message, and its send ends.
+#[must_use = "dropping it discards the message"]
+pub struct Claimed<'a> {
+    messenger: &'a Messenger,
+    envelope: Envelope,
+    /// What came with the header. `None` once it is being received.
+    payload: Option<Buffer>,
+}
+
+impl<'a> Claimed<'a> {
+    /// The message's source, tag and length.
+    pub fn status(&self) -> Status {
+        self.messenger.status(summary_of(&self.envelope))
+    }
+
+    /// Receives it into the start of `values`.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Messenger::receive`].
+    pub fn receive<T: FromBytes + IntoBytes>(self, values: &mut [T]) -> Result<Status> {
+        self.start_receive(Borrowed::target(values)).wait_or_cancel(None)
+    }
+
+    /// Starts receiving it into the start of `memory`.
+    pub fn start_receive<M: Memory>(mut self, memory: M) -> Request<'a, M> {
+        self.start(memory)
+    }
+
+    fn start<M: Memory>(&mut self, mut memory: M) -> Request<'a, M> {
+        let (payload, view) = (self.payload.take().unwrap_or_default(), memory.view(Seal(())));
+        payload.modify(0, payload.len().min(view.len()), |bytes| view.copy_in(0, bytes));
+        let started =
+            self.messenger.serve(|messages, portals| messages.complete(portals, &self.envelope, &view));
+        Request::new(self.messenger, memory, Ok(started))
+    }
+}
+
+impl Drop for Claimed<'_> {
+    fn drop(&mut self) {
+        if self.payload.is_some() && !self.messenger.node().runner().is_inherited() {
+            drop(self.start(Buffer::empty()));
+        }
+    }
+}
+
+impl fmt::Debug for Claimed<'_> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "Claimed({:?})", self.status())
+    }
+}

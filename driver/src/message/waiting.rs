@@ -1,0 +1,78 @@
+//! How the calls of this layer wait.
+
+use std::time::Duration;
+
+use super::Messenger;
+use super::service::{Key, Messages, Operation};
+use crate::error::error;
+use crate::portals::state::Portals;
+use crate::{Error, Result};
+
+/// A wait that lasts this long makes itself known, so that it can be found to be part of a stall.
+pub(super) const BRIEF: Duration = Duration::from_millis(250);
+
+impl Messages {
+    /// The one rank that an operation waits for, if it is one.
+    pub(super) fn partner(&self, key: Key) -> Option<u32> {
+        match &self.operations[key] {
+            Operation::Posted(posted) => posted.wish.source,
+            Operation::Pulling(pull) => Some(pull.summary.source),
+            Operation::Sending(send) => Some(send.target),
+            Operation::Done(_) | Operation::Failed(_) => None,
+        }
+    }
+}
+
+impl Messenger {
+    /// Makes progress until `ready` gives a value, or else `timeout` has passed. `partner` names
+    /// the one rank on which that depends, if it is one.
+    #[inline(always)]
+    pub(super) fn wait_until<T>(
+        &self,
+        timeout: Option<Duration>,
+        partner: impl FnOnce(&Messages) -> Option<u32>,
+        mut ready: impl FnMut(&mut Messages, &mut Portals<'_>) -> Option<T>,
+    ) -> Result<Option<T>> {
+        match self.node().runner().wait(timeout.or(Some(BRIEF)), |engine| engine.serve(&mut ready))? {
+            None if timeout.is_none() => self.block(partner, &mut ready),
+            value => Ok(value),
+        }
+    }
+
+    #[cold]
+    fn block<T>(
+        &self,
+        partner: impl FnOnce(&Messages) -> Option<u32>,
+        ready: &mut dyn FnMut(&mut Messages, &mut Portals<'_>) -> Option<T>,
+    ) -> Result<Option<T>> {
+        let (partner, stalls) = self.serve(|messages, _| {
+            let partner = partner(messages);
+            messages.watch.waits.push(partner);
+            (partner, messages.watch.stalls.0)
+        });
+        let mut ends = |messages: &mut Messages, portals: &mut Portals<'_>| {
+            let value = ready(messages, portals).map(Ok);
+            value.or_else(|| {
+                messages.watch.stalls.1.clone().filter(|_| messages.watch.stalls.0 != stalls).map(Err)
+            })
+        };
+        let outcome = self.node().runner().wait(None, |engine| engine.serve(&mut ends));
+        self.serve(|messages, _| {
+            let waits = &mut messages.watch.waits;
+            waits.iter().position(|&listed| listed == partner).map(|place| waits.swap_remove(place))
+        });
+        outcome?.transpose()
+    }
+
+    /// The error of a wait whose time is up. It lists what is unreceived, which shows up a mistyped tag.
+    #[cold]
+    pub(super) fn timed_out(
+        &self,
+        timeout: Option<Duration>,
+        what: impl FnOnce(&Messages) -> String,
+    ) -> Error {
+        let lines =
+            self.serve(|messages, portals| [vec![what(messages)], Messages::describe_unreceived(portals)]);
+        error!(TimedOut, "timed out after {:?}: {}", timeout.unwrap_or_default(), lines.concat().join("; "))
+    }
+}

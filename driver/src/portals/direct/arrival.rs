@@ -1,0 +1,135 @@
+//! Admitting a direct put: to a posted entry, to overflow space, or not at all.
+
+use super::{Admission, Delivery, Envelope};
+use crate::fabric::Peer;
+use crate::portals::entry::Stage;
+use crate::portals::matching::Key;
+use crate::portals::responses::send_bytes;
+use crate::portals::state::{Portals, State};
+use crate::portals::table::Id;
+use crate::portals::wire::{Message, kind};
+use crate::portals::{EntryOptions, Event, EventKind, Failure, MatchEntry, Portal};
+use crate::{Buffer, Rank};
+
+impl Portals<'_> {
+    #[inline(always)]
+    pub(in crate::portals) fn take_direct(&mut self, peer: Peer, message: &Message) {
+        let is_known = (message.rank as usize) < self.state.map.ids.len();
+        match self.fabric.payload() {
+            Some(payload) if is_known && message.operation == Admission::Assured as u8 => {
+                if !self.state.deliver(message, payload) {
+                    self.state.keep(&message.copy(), payload, true);
+                }
+            }
+            Some(payload) if is_known => {
+                let failure = self.state.try_admit(&message.copy(), payload).err();
+                self.acknowledge(peer, &message.copy(), failure);
+            }
+            _ => {
+                self.discard_payload();
+                self.fabric.lose(peer, "it sent a message that makes no sense");
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn acknowledge(&mut self, peer: Peer, &Message { slot, ticket, .. }: &Message, failure: Option<Failure>) {
+        let failure = failure.map_or(0, |failure| failure as u8);
+        let ack = Message { kind: kind::RESPONSE, slot, ticket, failure, ..Message::default() };
+        send_bytes(self.fabric, peer, &ack, &[]);
+    }
+}
+
+#[inline(always)]
+fn key_of(message: &Message) -> Key {
+    Key { bits: message.match_bits, source: message.rank.into() }
+}
+
+impl State {
+    /// Lands a put in the first posted entry that matches, if there is one.
+    #[inline(always)]
+    fn deliver(&mut self, message: &Message, payload: &[u8]) -> bool {
+        let Some(Some(portal)) = self.portals.get_mut(usize::from(message.portal)) else { return false };
+        let Some(id) = portal.priority.find(&mut self.entries, key_of(message), |_| true) else {
+            return false;
+        };
+        portal.priority.remove(&mut self.entries, id);
+        let entry = &self.entries[id];
+        entry.buffer.copy_in(0, &payload[..payload.len().min(entry.buffer.len())]);
+        let &Message { match_bits: bits, data, offset: label, rank, .. } = message;
+        let envelope = Envelope { bits, data, label, rank };
+        self.direct.deliveries.push_back(Delivery { envelope, context: entry.context as usize });
+        self.entries.discard(id);
+        self.is_dirty = true;
+        true
+    }
+
+    #[inline(never)]
+    fn try_admit(&mut self, message: &Message, payload: &[u8]) -> Result<(), Failure> {
+        let index = Portal(message.portal);
+        let portal = self.portal(index).map_err(|_| Failure::Dropped)?;
+        let resumes = message.operation == Admission::Resumed as u8;
+        portal.is_enabled |= resumes;
+        let was_enabled = portal.is_enabled;
+        if resumes {
+            self.direct.barred.remove(&message.rank);
+        }
+        if !self.direct.barred.contains(&message.rank) {
+            let has_room = was_enabled && self.unexpected.len() < self.limits.unexpected_headers;
+            if self.deliver(message, payload) || (has_room && self.keep(message, payload, false)) {
+                return Ok(());
+            }
+            if was_enabled {
+                self.run_out(index, true);
+            }
+            self.direct.barred.insert(message.rank);
+        }
+        self.status.dropped += 1;
+        Err(Failure::PortalDisabled)
+    }
+
+    /// Lands a put in overflow space and keeps its header, if there is room or it is assured of some.
+    #[inline(never)]
+    fn keep(&mut self, message: &Message, payload: &[u8], is_assured: bool) -> bool {
+        let (index, key) = (Portal(message.portal), key_of(message));
+        let Some(Some(portal)) = self.portals.get_mut(usize::from(index.0)) else { return false };
+        let holder =
+            match portal.overflow.find(&mut self.entries, key, |it| it.has_room_for(0, payload.len())) {
+                Some(id) => id,
+                None if is_assured => self.spill(index, payload.len()),
+                None => return false,
+            };
+        let entry = &mut self.entries[holder];
+        let (offset, length) = entry.place(0, payload.len(), 1);
+        entry.buffer.copy_in(offset, &payload[..length]);
+        let event = Event {
+            peer: Rank(message.rank).into(),
+            match_bits: message.match_bits,
+            header_data: message.data,
+            remote_offset: message.offset as usize,
+            requested: payload.len(),
+            length,
+            address: entry.buffer.address_of(offset),
+            ..Event::new(EventKind::Put, index, 0)
+        };
+        let is_last = entry.stage == Stage::Linked && entry.is_used_up();
+        let header = self.keep_header(holder, key, event);
+        self.unexpected[header].has_landed = true;
+        if let (true, Some(portal)) = (is_last, &mut self.portals[usize::from(index.0)]) {
+            portal.overflow.remove(&mut self.entries, holder);
+            self.entries[holder].stage = Stage::Spent;
+            self.settle(holder);
+        }
+        true
+    }
+
+    /// An overflow entry for one put, which is on no list and goes with its header.
+    #[cold]
+    fn spill(&mut self, index: Portal, length: usize) -> Id {
+        let entry = MatchEntry::new(&Buffer::scratch(length)).overflow().with(EntryOptions::NO_UNLINK_EVENTS);
+        // A search is the one kind of entry that no limit refuses.
+        let id = self.enrol(index, entry, Stage::Searching).expect("the portal is open");
+        self.entries[id].stage = Stage::Retired;
+        id
+    }
+}

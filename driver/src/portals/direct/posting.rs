@@ -1,0 +1,118 @@
+//! Asking for a direct put, and looking among those that came unasked. Each call answers at once.
+
+use super::Envelope;
+use crate::portals::entry::Stage;
+use crate::portals::limits::check_room;
+use crate::portals::matching::{Key, Pattern, Unexpected};
+use crate::portals::state::{Portals, State};
+use crate::portals::table::Id;
+use crate::portals::{EntryHandle, MatchEntry, Portal, Source};
+use crate::{Buffer, Rank, Result};
+
+/// The direct puts that an entry or a search matches.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Wish {
+    pub bits: u64,
+    pub ignored: u64,
+    pub source: Option<u32>,
+}
+
+impl Wish {
+    #[inline]
+    fn pattern(self) -> Pattern {
+        let (source, mask) = self.source.map_or((0, 0), |rank| (rank.into(), u64::MAX));
+        Pattern::new(Key { bits: self.bits, source }, Key { bits: !self.ignored, source: mask })
+    }
+}
+
+/// What became of [`Portals::post`].
+pub(crate) enum Posting {
+    Linked(EntryHandle),
+    /// It matched an unexpected header, whose payload is now in the buffer.
+    Matched(Envelope),
+}
+
+#[inline]
+fn envelope_of(Unexpected { key, event, .. }: &Unexpected) -> Envelope {
+    Envelope {
+        bits: key.bits,
+        data: event.header_data,
+        label: event.remote_offset as u64,
+        rank: key.source as u32,
+    }
+}
+
+impl State {
+    #[inline]
+    fn find_header(&mut self, portal: Portal, wish: Wish) -> Option<Id> {
+        let list = &mut self.portals.get_mut(usize::from(portal.0))?.as_mut()?.unexpected;
+        if list.is_empty() { None } else { list.find(&mut self.unexpected, wish.pattern(), |_| true) }
+    }
+
+    /// Removes a header, and copies as much of its payload as fits into `buffer`.
+    #[inline(never)]
+    fn unpack(&mut self, id: Id, buffer: &Buffer) -> Envelope {
+        let header = &self.unexpected[id];
+        let (envelope, holder, event) = (envelope_of(header), header.holder, &header.event);
+        let (portal, length) = (usize::from(event.portal.0), event.length.min(buffer.len()));
+        let entry = &mut self.entries[holder];
+        let offset = event.address - entry.buffer.address_of(0);
+        entry.buffer.modify(offset, length, |payload| buffer.copy_in(0, payload));
+        entry.headers -= 1;
+        self.portals[portal].iter_mut().for_each(|portal| portal.unexpected.remove(&mut self.unexpected, id));
+        self.unexpected.remove(id);
+        self.settle(holder);
+        envelope
+    }
+}
+
+impl Portals<'_> {
+    /// Appends a use-once entry for a direct put to the priority list.
+    #[inline(always)]
+    pub(crate) fn post(
+        &mut self,
+        portal: Portal,
+        wish: Wish,
+        buffer: &Buffer,
+        context: usize,
+    ) -> Result<Posting> {
+        let state = &mut *self.state;
+        if let Some(header) = state.find_header(portal, wish) {
+            return Ok(Posting::Matched(state.unpack(header, buffer)));
+        }
+        let source = wish.source.map_or(Source::Any, |rank| Rank(rank).into());
+        let entry = MatchEntry::new(buffer).matching(wish.bits, wish.ignored).source(source);
+        check_room(state.portal(portal)?.priority.len(), state.limits.list_length, "list_length")?;
+        let id = state.enrol(portal, entry.context(context as u64), Stage::Linked)?;
+        if let Some(portal) = &mut state.portals[usize::from(portal.0)] {
+            portal.priority.push(&mut state.entries, id);
+        }
+        Ok(Posting::Linked(EntryHandle(id)))
+    }
+
+    /// The oldest unexpected header that `wish` matches.
+    pub(crate) fn peek_header(&mut self, portal: Portal, wish: Wish) -> Option<Envelope> {
+        self.state.find_header(portal, wish).map(|id| envelope_of(&self.state.unexpected[id]))
+    }
+
+    /// Removes the oldest unexpected header that `wish` matches, and returns it with a copy of its payload.
+    pub(crate) fn take_header(&mut self, portal: Portal, wish: Wish) -> Option<(Envelope, Buffer)> {
+        let id = self.state.find_header(portal, wish)?;
+        let payload = Buffer::scratch(self.state.unexpected[id].event.length);
+        Some((self.state.unpack(id, &payload), payload))
+    }
+
+    /// Removes the unexpected header with this initiator and label, if it is still there.
+    pub(crate) fn discard_header(&mut self, portal: Portal, rank: u32, label: u64) -> Option<Envelope> {
+        let is_meant = |envelope: Envelope| (envelope.rank, envelope.label) == (rank, label);
+        let (id, _) = self.headers(portal).find(|&(_, envelope)| is_meant(envelope))?;
+        Some(self.state.unpack(id, &Buffer::empty()))
+    }
+
+    /// The unexpected headers, oldest first.
+    pub(crate) fn headers(&self, portal: Portal) -> impl Iterator<Item = (Id, Envelope)> {
+        let portal = self.state.portals.get(usize::from(portal.0)).and_then(Option::as_ref);
+        let headers = portal.into_iter().flat_map(|portal| portal.unexpected.iter(&self.state.unexpected));
+        headers.map(|(id, header)| (id, envelope_of(header)))
+    }
+}

@@ -1,0 +1,82 @@
+//! A program that cannot move within its limits is told so, and one that is slow is not.
+
+use std::time::Duration;
+
+use portcullis::message::{Messenger, Tag};
+use portcullis::{Error, ErrorKind, Job, Rank, Result};
+
+use super::{FIRST, SECOND, messenger_with, tiny};
+use crate::harness::{Fabric, compute};
+
+const TIMEOUT: Duration = Duration::from_secs(1);
+
+fn run_impatiently(
+    fabric: Fabric,
+    ranks: u32,
+    shares: bool,
+    body: impl Fn(&Job, &Messenger) -> Result<()> + Sync,
+) {
+    let mut settings = fabric.settings();
+    settings.timeout = TIMEOUT;
+    fabric.run_with(ranks, &settings, |job| {
+        body(job, &messenger_with(job, tiny(shares))?).and_then(|()| job.barrier())
+    });
+}
+
+#[track_caller]
+fn assert_names_the_limit(error: &Error, kind: ErrorKind) {
+    let text = error.to_string();
+    assert!(error.kind() == kind && text.contains("rank 1's overflow space of 4096 bytes"), "{error:?}");
+    assert!(text.contains("PORTCULLIS_OVERFLOW"), "{text}");
+}
+
+on_every_fabric! {
+    fn a_send_that_can_never_go_names_the_limit_and_is_not_sent(fabric) {
+        for shares in [true, false] {
+            run_impatiently(fabric, 2, shares, |_, messenger| {
+                let mut sent = [0_u32];
+                if messenger.rank() == FIRST {
+                    let attempt = |number: u32| Some((number, messenger.send(&[number], SECOND, Tag(0)).err()?));
+                    let (number, error) = (0..100).find_map(attempt).unwrap();
+                    assert_names_the_limit(&error, ErrorKind::LimitReached);
+                    return messenger.send(&[number], SECOND, Tag(1));
+                }
+                messenger.receive(&mut sent, FIRST, Tag(1))?;
+                for number in 0..sent[0] {
+                    assert_eq!(messenger.receive_vec::<u32>(FIRST, Tag(0))?.1, [number]);
+                }
+                assert_eq!(messenger.try_probe(FIRST, None)?, None);
+                Ok(())
+            });
+        }
+    }
+
+    fn a_receive_that_waits_behind_its_own_ranks_sends_names_the_limit(fabric) {
+        run_impatiently(fabric, 2, true, |job, messenger| {
+            if messenger.rank() == SECOND {
+                return messenger.receive::<u8>(&mut [], FIRST, Tag(1)).and_then(|_| job.barrier());
+            }
+            let start = |_| messenger.start_send(vec![0_u8], SECOND, Tag(0));
+            let mut sends = (0..30).map(start).collect::<Result<Vec<_>>>()?;
+            assert_names_the_limit(&sends[29].wait_for(Duration::ZERO).unwrap_err(), ErrorKind::TimedOut);
+            assert_names_the_limit(&messenger.receive::<u8>(&mut [], SECOND, None).unwrap_err(), ErrorKind::LimitReached);
+            sends.iter_mut().rev().try_for_each(|send| send.cancel().map(drop))?;
+            messenger.send::<u8>(&[], SECOND, Tag(1))?;
+            job.barrier()
+        });
+    }
+
+    fn a_receiver_that_waits_for_a_slow_third_rank_is_not_stalled(fabric) {
+        run_impatiently(fabric, 3, true, |_, messenger| match messenger.rank() {
+            FIRST => (0..50_u32).try_for_each(|number| messenger.send(&[number], SECOND, Tag(0))),
+            SECOND => {
+                messenger.receive::<u8>(&mut [], None, Tag(1))?;
+                (0..50).try_for_each(|_| messenger.receive(&mut [0_u32], FIRST, Tag(0)).map(drop))
+            }
+            Rank(_) => {
+                compute(TIMEOUT * 5 / 2);
+                messenger.send::<u8>(&[], SECOND, Tag(1))
+            }
+        });
+    }
+}
