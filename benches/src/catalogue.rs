@@ -4,7 +4,7 @@ use anyhow::Result;
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 
 use crate::run::{Run, Samples};
-use crate::{c_interface, matching, messages, transfers};
+use crate::{c_interface, matching, messages, transfers, windows};
 
 /// What a test reports.
 #[derive(Clone, Copy, PartialEq)]
@@ -75,6 +75,14 @@ static TESTS: &[Test] = &[
     pair("tag_bw", Bandwidth, messages::tag_stream, "Windows of tagged messages"),
     pair("tag_depth", Latency, messages::tag_depth, "tag_lat behind --depth receives that never match"),
     Test { takes_any_ranks: true, ..pair("flood", Rate, messages::flood, "-n messages from all other ranks to one that is slow") },
+
+    pair("write_lat", Latency, windows::write_lat, "Half a round trip of puts into windows, as ib_write_lat"),
+    pair("read_lat", Latency, windows::read_lat, "One get from a window, as ib_read_lat"),
+    pair("fadd_lat", Latency, windows::fadd_lat, "One fetch-add on a window, as ib_atomic_lat"),
+    pair("write_bw", Bandwidth, windows::write_bw, "A stream of puts into a window"),
+    pair("pscw_lat", Latency, windows::pscw_lat, "Post, start, put, complete and wait, on both ranks"),
+    pair("fence_lat", Latency, windows::fence_lat, "A put and a fence, on both ranks"),
+    pair("lock_lat", Latency, windows::lock_lat, "An exclusive lock, a put and the unlock"),
 ];
 
 pub fn parser() -> impl TypedValueParser<Value = &'static Test> {

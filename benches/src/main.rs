@@ -9,6 +9,7 @@ mod pairing;
 mod report;
 mod run;
 mod transfers;
+mod windows;
 
 use std::process::ExitCode;
 

@@ -43,6 +43,7 @@ mod settings;
 #[cfg(feature = "sim")]
 #[doc(hidden)]
 pub mod sim;
+pub mod window;
 
 pub use collective::Group;
 pub use error::{Error, ErrorKind, Result};

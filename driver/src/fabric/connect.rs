@@ -13,9 +13,10 @@ use portcullis_verbs::Endpoint;
 
 use super::contact::{Details, Handshake, Heard, Identity, Line, LineEvent, Medium, Record, Step};
 use super::links::Route;
+use super::neighbours::Parcel;
 use super::peer::Stage;
 use super::shared::{self, End, Neighbour};
-use super::{Fabric, Peer};
+use super::{Fabric, Notice, Peer};
 use crate::error::error;
 use crate::{Error, Result, barrier};
 
@@ -223,6 +224,10 @@ impl Fabric {
                 self.bring_up(peer);
             }
             Step::Go if matches!(self.peers[peer].stage, Stage::Joining) => self.bring_up(peer),
+            Step::Parcel(label, lane) => {
+                self.parcels.push(Parcel { peer, label, file: files.into_iter().next(), lane });
+                self.tell(Notice::Worked);
+            }
             Step::Busy => self.redial_later(peer),
             Step::Goodbye => {
                 self.hang_up(line);
@@ -243,7 +248,7 @@ impl Fabric {
         }
     }
 
-    fn open_queues(&mut self, peer: Peer) -> Result<Endpoint> {
+    pub(super) fn open_queues(&mut self, peer: Peer) -> Result<Endpoint> {
         let queues = self.links.queues.as_mut().ok_or_else(|| error!(Device, "no RDMA adapter is in use"))?;
         let [a, b, c, ..] = self.switchboard.random();
         let (index, endpoint) =
@@ -311,12 +316,12 @@ impl Fabric {
         Ok(())
     }
 
-    fn bring_up(&mut self, peer: Peer) {
+    pub(super) fn bring_up(&mut self, peer: Peer) {
         self.peers[peer].stage = Stage::Up;
         self.backlogged.push(peer);
         self.post_early_work(peer);
         // A new link is not armed, so whoever sleeps must look again.
-        self.has_chores = true;
+        self.tell(Notice::Worked);
         tracing::debug!("connected to {}", self.describe(peer));
     }
 

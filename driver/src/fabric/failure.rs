@@ -63,6 +63,12 @@ impl Fabric {
         tokens.extend(state.landing.take().into_iter().chain(state.asked_again.drain(..)).map(|it| it.token));
         self.notices.extend(tokens.into_iter().map(|token| Notice::Done(token, false)));
         self.tell(Notice::Lost(peer));
+        self.parcels.retain(|parcel| parcel.peer != peer);
+        if let (Some(twin), Stage::Lost(loss)) = (self.peers[peer].twin, &self.peers[peer].stage)
+            && !matches!(self.peers[twin].stage, Stage::Lost(_))
+        {
+            self.bury(twin, loss.clone());
+        }
     }
 
     /// A peer that has yet to get all that it was sent, if there is one.

@@ -22,7 +22,7 @@ mod id;
 mod inbound;
 mod links;
 mod memory;
-#[expect(dead_code, reason = "windows and the flush are its users")]
+mod neighbours;
 mod one_sided;
 mod open;
 mod outbound;
@@ -45,7 +45,6 @@ use self::inbound::Incoming;
 use self::links::Links;
 pub use self::memory::Buffer;
 pub(crate) use self::memory::Registered;
-#[expect(unused_imports, reason = "windows and the flush are its users")]
 pub(crate) use self::one_sided::{Local, Ticket, Work};
 pub(crate) use self::outbound::Handling;
 use self::outbound::Offered;
@@ -63,7 +62,7 @@ pub(crate) enum Notice {
     Arrived { peer: Peer, header: Header, length: usize },
     /// The fabric is done with a payload that it was sending or landing, and says whether all went well.
     Done(Token, bool),
-    /// Some [`Ticket`] may have got its outcome.
+    /// Some [`Ticket`] may have got its outcome, a connection is up, or a parcel has come.
     Worked,
     /// The peer is gone, and its tokens have all come back. [`Fabric::failure`] says why.
     Lost(Peer),
@@ -105,6 +104,8 @@ pub(crate) struct Fabric {
     neighbourhood: Option<Bell>,
     /// This node as reached through the adapter, if it also reaches itself through shared memory.
     loopback: Option<Peer>,
+    /// What neighbours have handed over, until it is taken.
+    parcels: Vec<neighbours::Parcel>,
     patience: Duration,
     totals: Totals,
 }

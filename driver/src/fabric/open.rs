@@ -63,6 +63,7 @@ impl Fabric {
             redials: Vec::new(),
             neighbourhood,
             loopback: None,
+            parcels: Vec::new(),
             patience: settings.timeout,
             totals: Totals::default(),
         }

@@ -55,6 +55,8 @@ pub(super) struct PeerState {
     /// Payloads that it has been asked to send again, oldest first.
     pub asked_again: VecDeque<Landing>,
     pub ledger: Ledger,
+    /// A neighbour's [lane](super::neighbours), or a lane's neighbour.
+    pub twin: Option<Peer>,
 }
 
 /// Names the peer for a person.
@@ -122,6 +124,7 @@ impl Fabric {
             landing: None,
             asked_again: VecDeque::new(),
             ledger: Ledger::default(),
+            twin: None,
         });
         Peer(self.peers.0.len() as u32 - 1)
     }

@@ -12,3 +12,5 @@ mod pressure;
 mod progress;
 mod put;
 mod triggers;
+mod window_access;
+mod window_epochs;

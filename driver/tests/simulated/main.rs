@@ -6,6 +6,7 @@ mod devices;
 mod faults;
 mod member;
 mod messages;
+mod windows;
 mod world;
 
 /// The first `count` seeds, or those in `SIM_SEEDS`, such as `100..200`.

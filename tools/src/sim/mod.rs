@@ -1,6 +1,7 @@
 //! The scenarios of `portcullis sim`, one module each, and the run that they share.
 
 mod flood;
+mod pscw;
 mod report;
 mod wireup;
 
@@ -30,6 +31,11 @@ pub static SCENARIOS: &[Scenario] = &[
         name: "flood",
         about: "Overrun a slow receiver with tagged messages, and recover",
         run: flood::run,
+    },
+    Scenario {
+        name: "pscw",
+        about: "Post, start, complete and wait among random groups, then from all ranks to one",
+        run: pscw::run,
     },
 ];
 

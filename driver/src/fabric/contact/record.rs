@@ -94,6 +94,8 @@ pub(in crate::fabric) enum Step {
     /// Its half of the link could not be made, and why.
     Fail(String),
     Goodbye,
+    /// A label for the file that travels beside the record, and perhaps half of a lane.
+    Parcel(u64, Option<Endpoint>),
 }
 
 impl Record {
@@ -111,10 +113,15 @@ impl Record {
             Step::Go => 9,
             Step::Fail(_) => 10,
             Step::Goodbye => 11,
+            Step::Parcel(..) => 12,
         };
         match step {
             Step::Accept(details) | Step::Ready(details) => record.put_details(details),
             Step::Fail(cause) => record.put_text(cause),
+            &Step::Parcel(label, endpoint) => {
+                record.nonce = u128::from(label).to_le_bytes();
+                record.put_details(&Details { identity: Identity::default(), has_barrier: false, endpoint });
+            }
             _ => {}
         }
         record
@@ -135,6 +142,7 @@ impl Record {
             9 => Step::Go,
             10 => Step::Fail(self.text()),
             11 => Step::Goodbye,
+            12 => Step::Parcel(u128::from_le_bytes(self.nonce) as u64, self.details().endpoint),
             _ => return Err(Refusal::Nonsense),
         })
     }

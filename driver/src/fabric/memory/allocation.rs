@@ -38,7 +38,11 @@ impl Allocation {
         if length >= HUGE_PAGE {
             let _ = pages.advise(Advice::HugePage);
         }
-        Ok(Self { registrations: Mutex::default(), storage: Storage::Pages(pages.into()) })
+        Ok(Self::of(pages.into()))
+    }
+
+    pub(super) fn of(pages: MmapRaw) -> Self {
+        Self { registrations: Mutex::default(), storage: Storage::Pages(pages) }
     }
 
     pub(super) fn on_heap(length: usize) -> Self {

@@ -11,7 +11,7 @@ use super::Buffer;
 ///
 /// Both ranges must be valid.
 #[inline(always)]
-unsafe fn transfer(source: *const u8, target: *mut u8, length: usize) {
+pub(super) unsafe fn transfer(source: *const u8, target: *mut u8, length: usize) {
     /// # Safety
     ///
     /// Both must be valid for a `T`.

@@ -6,6 +6,7 @@
 
 mod allocation;
 mod copy;
+mod mapping;
 mod registration;
 
 use std::sync::Arc;

@@ -1,7 +1,7 @@
 //! From one-sided work to work requests. They join the same queue as packets, and are held back
 //! in the same cases. The last of each chain is signalled, so their end is never asked for.
 
-use portcullis_verbs::{LocalSlice, Operation, RemoteAddress, SendRequest};
+use portcullis_verbs::{Endpoint, LocalSlice, Operation, RemoteAddress, SendRequest};
 
 use super::packet::PACKET;
 use super::sending::{Held, SEND_BUFFERS};
@@ -87,6 +87,10 @@ impl Queues {
             self.defer(index);
         }
         number
+    }
+
+    pub(in crate::fabric) fn endpoint(&self, index: usize) -> Endpoint {
+        *self.links[index].queue_pair.endpoint()
     }
 
     /// How many requests a link has finished.

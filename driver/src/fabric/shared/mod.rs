@@ -10,6 +10,7 @@ use std::ops::{Index, IndexMut};
 use std::sync::atomic::{Ordering::SeqCst, fence};
 
 pub(super) use self::link::{End, Link, Neighbour};
+pub(super) use self::segment::create_file;
 use super::links::{Frame, Happening, Happenings};
 
 /// Creates the memory for one [`Link`].

@@ -26,21 +26,25 @@ pub(super) struct Side {
 
 const SIZE: usize = size_of::<[Side; 2]>();
 
+/// Creates a file to share. Its pages are taken now, so that a lack of memory is an error, not a signal.
+pub(in crate::fabric) fn create_file(length: usize) -> io::Result<File> {
+    let file = memfd_create(c"portcullis", MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?;
+    while let Err(cause) = fallocate(&file, FallocateFlags::empty(), 0, length as i64) {
+        if cause != nix::Error::EINTR {
+            return Err(cause.into());
+        }
+    }
+    fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK))?;
+    Ok(file.into())
+}
+
 pub(super) struct Segment {
     mapping: MmapRaw,
 }
 
 impl Segment {
-    /// Creates the file. Its pages are taken now, so that a lack of memory is an error, not a signal.
     pub(super) fn create() -> io::Result<File> {
-        let file = memfd_create(c"portcullis", MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?;
-        while let Err(cause) = fallocate(&file, FallocateFlags::empty(), 0, SIZE as i64) {
-            if cause != nix::Error::EINTR {
-                return Err(cause.into());
-            }
-        }
-        fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK))?;
-        Ok(file.into())
+        create_file(SIZE)
     }
 
     /// Maps a file, if it is large enough and can never shrink.

@@ -1,0 +1,220 @@
+//! Atomics of every operation and type, built from those on an aligned 64-bit word.
+//!
+//! Adding to a 64-bit integer and comparing-and-swapping one are the adapter's or the CPU's own.
+//! Anything else reads the words around its elements, and swaps in the results if they are still
+//! as they were. So all of them may meet on one word. An element of two words fits neither way,
+//! and always goes to the target's Portals layer.
+
+use std::ops::Range;
+use std::sync::atomic::Ordering::SeqCst;
+
+use portcullis_verbs::Operation as Verb;
+
+use super::Window;
+use super::errand::Task;
+use super::members::Method;
+use super::transfer::Place;
+use crate::fabric::{Local, Work};
+use crate::portals::arithmetic::apply;
+use crate::portals::{Datatype, Operation};
+use crate::{Buffer, Result};
+
+/// How many words are in flight at once.
+const BATCH: usize = 64;
+
+/// The most bytes that one errand combines.
+const ERRAND_PIECE: usize = 8 << 10;
+
+/// What is done to some elements.
+#[derive(Clone, Copy)]
+pub(super) struct Update<'a> {
+    pub operation: Operation,
+    pub datatype: Datatype,
+    pub source: &'a [u8],
+    /// Empty unless the operation takes one.
+    pub operand: &'a [u8],
+}
+
+/// The aligned words that an update touches. It starts `lead` bytes into the first.
+#[derive(Clone, Copy)]
+struct Words<'a> {
+    update: Update<'a>,
+    first: Place,
+    lead: usize,
+}
+
+fn word_of(bytes: &[u8]) -> u64 {
+    u64::from_ne_bytes(*bytes.first_chunk().expect("the element is a word"))
+}
+
+impl Words<'_> {
+    fn count(&self) -> usize {
+        (self.lead + self.update.source.len()).div_ceil(8)
+    }
+
+    /// Where the update's bytes lie in a word, and which of them they are.
+    #[inline]
+    fn overlap(&self, index: usize) -> (Range<usize>, Range<usize>) {
+        let (start, end) =
+            ((8 * index).max(self.lead), (8 * index + 8).min(self.lead + self.update.source.len()));
+        (start - 8 * index..end - 8 * index, start - self.lead..end - self.lead)
+    }
+
+    fn updated(&self, index: usize, old: u64) -> u64 {
+        let ((here, ours), mut word) = (self.overlap(index), old.to_ne_bytes());
+        let Update { operation, datatype, source, operand } = self.update;
+        apply(operation, datatype, &mut word[here], &source[ours], operand);
+        u64::from_ne_bytes(word)
+    }
+
+    /// Copies a word's share of the old values, if they are wanted.
+    #[inline]
+    fn report(&self, index: usize, word: u64, old: &mut [u8]) {
+        let (here, ours) = self.overlap(index);
+        if let Some(old) = old.get_mut(ours) {
+            old.copy_from_slice(&word.to_ne_bytes()[here]);
+        }
+    }
+
+    /// What is added to a word, if that is all that happens to it.
+    #[inline]
+    fn addend(&self, index: usize) -> Option<u64> {
+        self.is(Operation::Sum).then(|| word_of(&self.update.source[8 * index..]))
+    }
+
+    #[inline]
+    fn is(&self, operation: Operation) -> bool {
+        self.update.operation == operation && matches!(self.update.datatype, Datatype::I64 | Datatype::U64)
+    }
+}
+
+impl Window {
+    /// Adds to a word, after all earlier reads and atomics, and waits for its old value.
+    #[inline]
+    pub(super) fn fetch_add(&self, word: Place, addend: u64) -> Result<u64> {
+        if self.method(word.part) == Method::Processor {
+            return Ok(self.mapped(word).word(word.offset).fetch_add(addend, SeqCst));
+        }
+        let (source, mut old) = (&addend.to_ne_bytes(), [0; 8]);
+        let update = Update { operation: Operation::Sum, datatype: Datatype::U64, source, operand: &[] };
+        self.update(word, update, &mut old).map(|()| u64::from_ne_bytes(old))
+    }
+
+    /// Memory that the CPU does the atomics on.
+    #[inline]
+    pub(super) fn mapped(&self, place: Place) -> &Buffer {
+        self.members.mapped(place.target, place.part).expect("the method needs every member mapped")
+    }
+
+    /// Updates elements, each atomically. `old` is empty, or else takes their old values.
+    #[inline]
+    pub(super) fn update(&self, place: Place, update: Update<'_>, old: &mut [u8]) -> Result<()> {
+        let lead = (self.members.remote(place.target, place.part, place.offset).address % 8) as usize;
+        let words = Words { update, first: Place { offset: place.offset - lead, ..place }, lead };
+        match self.method(place.part) {
+            _ if update.datatype.size() > 8 => self.update_by_errands(place, update, old),
+            Method::Portals => self.update_by_errands(place, update, old),
+            Method::Adapter => self.update_by_adapter(words, old),
+            Method::Processor => {
+                let memory = self.mapped(place);
+                for index in 0..words.count() {
+                    let word = memory.word(words.first.offset + 8 * index);
+                    let before = match words.addend(index) {
+                        Some(addend) => word.fetch_add(addend, SeqCst),
+                        None => word
+                            .fetch_update(SeqCst, SeqCst, |it| {
+                                Some(words.updated(index, it)).filter(|&new| new != it)
+                            })
+                            .unwrap_or_else(|unchanged| unchanged),
+                    };
+                    words.report(index, before, old);
+                }
+                // A caller may be spinning on the word of a neighbour that has died.
+                if old.is_empty() { Ok(()) } else { self.with(|context| context.check_alive(place.target)) }
+            }
+        }
+    }
+
+    fn update_by_adapter(&self, words: Words<'_>, old: &mut [u8]) -> Result<()> {
+        let Place { target, part, offset } = words.first;
+        let remote = |index: usize| self.members.remote(target, part, offset + 8 * index);
+        if old.is_empty() && words.is(Operation::Sum) {
+            // Additions commute, and every other atomic has ended before its call returns.
+            return (0..words.count()).try_for_each(|index| {
+                let operation = Verb::FetchAdd(remote(index), words.addend(index).unwrap_or_default());
+                self.send_work(target, Work { operation, local: Local::Discarded, fenced: false })
+            });
+        }
+        self.with_bounce(|bounce| {
+            let start = |slot: usize, length, operation, fenced| {
+                self.send_work(
+                    target,
+                    Work { operation, local: Local::Registered(bounce, 8 * slot, length), fenced },
+                )
+            };
+            let result = |slot: usize| bounce.buffer().word(8 * slot).load(SeqCst);
+            if words.is(Operation::CompareSwap) {
+                let (expected, new) = (word_of(words.update.operand), word_of(words.update.source));
+                start(0, 8, Verb::CompareSwap { word: remote(0), expected, new }, true)?;
+                return self.drain(target).map(|()| words.report(0, result(0), old));
+            }
+            for first in (0..words.count()).step_by(BATCH) {
+                let count = BATCH.min(words.count() - first);
+                if words.is(Operation::Sum) {
+                    for slot in 0..count {
+                        let addend = words.addend(first + slot).unwrap_or_default();
+                        start(slot, 8, Verb::FetchAdd(remote(first + slot), addend), slot == 0)?;
+                    }
+                    self.drain(target)?;
+                } else {
+                    start(0, 8 * count, Verb::Read(remote(first)), false)?;
+                    self.drain(target)?;
+                    // A word is done when the adapter found it as expected, or it needs no change.
+                    let mut expectations = [None; BATCH];
+                    let mut pending = u64::MAX >> (BATCH - count);
+                    while pending != 0 {
+                        for (slot, expectation) in expectations.iter_mut().enumerate() {
+                            if pending & 1 << slot == 0 {
+                                continue;
+                            }
+                            let expected = result(slot);
+                            let new = words.updated(first + slot, expected);
+                            if expectation.replace(expected) == Some(expected) || new == expected {
+                                pending &= !(1 << slot);
+                            } else {
+                                start(
+                                    slot,
+                                    8,
+                                    Verb::CompareSwap { word: remote(first + slot), expected, new },
+                                    false,
+                                )?;
+                            }
+                        }
+                        self.drain(target)?;
+                    }
+                }
+                (0..count).for_each(|slot| words.report(first + slot, result(slot), old));
+            }
+            Ok(())
+        })
+    }
+
+    fn update_by_errands(&self, place: Place, update: Update<'_>, old: &mut [u8]) -> Result<()> {
+        let Update { operation, datatype, source, operand } = update;
+        for (offset, piece) in (0..).step_by(ERRAND_PIECE).zip(source.chunks(ERRAND_PIECE)) {
+            let place = place.plus(offset);
+            if old.is_empty() && !operation.is_swap() {
+                self.send_errand(place, &Buffer::from_slice(piece)?, Task::Atomic(operation, datatype))?;
+                continue;
+            }
+            let halves = Buffer::zeroed(2 * piece.len())?;
+            halves.copy_in(0, piece);
+            self.send_errand(place, &halves, Task::Fetch(operation, datatype, operand))?;
+            if let Some(old) = old.get_mut(offset..offset + piece.len()) {
+                self.drain(place.target)?;
+                halves.copy_out(piece.len(), old);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,316 @@
+//! Making a window: two allgathers, each of which carries any member's failure to all.
+//!
+//! ```text
+//! allocate ─▶ allgather(host, device, length) ─▶ choose who does atomics ─▶ register, connect,
+//!             trade memory with neighbours ─▶ allgather(addresses, keys)
+//! ```
+
+use std::fs::File;
+
+use portcullis_verbs::{Access, Atomics, RemoteAddress};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::Window;
+use super::control::{Layout, RankSet};
+use super::members::{ADDRESS_SPACE, Entry, Members, Method, Part};
+use super::service::Windows;
+use super::state::State;
+use crate::error::error;
+use crate::fabric::Peer;
+use crate::portals::engine::Engine;
+use crate::portals::state::Portals;
+use crate::portals::{EntryOptions, MatchEntry};
+use crate::{Buffer, Error, ErrorKind, Group, Rank, Result};
+
+/// A group of up to this many connects as its window is made, so that a target need never run
+/// again. In a larger one, a pair connects on first use, which takes the target's helper thread.
+const CONNECTED_AT_ONCE: u32 = 64;
+
+/// The kinds that a member's failure keeps on its way to the others.
+const KINDS: [ErrorKind; 5] = [
+    ErrorKind::PeerFailed,
+    ErrorKind::InvalidArgument,
+    ErrorKind::LimitReached,
+    ErrorKind::Device,
+    ErrorKind::System,
+];
+
+/// What each member says of itself first.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Introduction {
+    /// 0 if it shares memory with nobody.
+    neighbourhood: u64,
+    /// How many bytes of data follow the control memory in its file.
+    shared_data: u64,
+    serial: u32,
+    has_adapter: u8,
+    has_atomics: u8,
+    is_mappable: u8,
+    _padding: u8,
+}
+
+/// This rank's memory.
+struct Memory {
+    data: Buffer,
+    control: Buffer,
+    file: Option<File>,
+    is_ours: bool,
+}
+
+/// What all members conclude from the introductions.
+struct Plan {
+    id: u64,
+    methods: [Method; 2],
+    is_registered: bool,
+    /// The other members on this host, and what they said.
+    neighbours: Vec<(Rank, Introduction)>,
+}
+
+type Mappings = Vec<(Rank, [Option<Buffer>; 2])>;
+
+enum Wanted<'a> {
+    Allocated(usize),
+    Given(&'a Buffer),
+}
+
+impl Window {
+    /// Makes a window with `length` zero bytes on this rank, rounded up to a multiple of eight.
+    /// Every member must call this or [`Self::over`], each with a length of its own, which may be 0.
+    ///
+    /// # Errors
+    ///
+    /// It fails on every member if it fails on one: [`System`](ErrorKind::System) without the
+    /// memory, [`LimitReached`](ErrorKind::LimitReached) at the memlock limit or beyond
+    /// [`Self::MAX_RANKS`], and [`PeerFailed`](ErrorKind::PeerFailed) if a member is lost.
+    pub fn allocate(group: &Group, length: usize) -> Result<Self> {
+        Self::create(group, Wanted::Allocated(length))
+    }
+
+    /// Makes a window of memory that the caller has. Other ranks of this host cannot map it, so in
+    /// a group that is all on one host they reach it more slowly, through this rank's helper thread.
+    ///
+    /// Memory from [`Buffer::from_raw_parts`] must stay valid until the window is freed or dropped.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Self::allocate`], and [`InvalidArgument`](ErrorKind::InvalidArgument) for an I/O vector.
+    pub fn over(group: &Group, memory: &Buffer) -> Result<Self> {
+        Self::create(group, Wanted::Given(memory))
+    }
+
+    fn create(group: &Group, wanted: Wanted<'_>) -> Result<Self> {
+        let (layout, runner) = (Layout { members: group.size() }, group.node().runner());
+        if layout.members > Self::MAX_RANKS {
+            return Err(error!(
+                LimitReached,
+                "a window has at most {} members, not {}",
+                Self::MAX_RANKS,
+                layout.members
+            ));
+        }
+        let neighbourhood = runner.lock().fabric.neighbourhood();
+        let memory = Memory::new(wanted, layout, neighbourhood.is_some());
+        let introduction = memory.as_ref().map_err(Error::clone).and_then(|memory| {
+            let mut engine = runner.lock();
+            Windows::install(&mut engine, group.processes())?;
+            Ok(memory.introduce(&mut engine, neighbourhood))
+        });
+        let plan = Plan::new(group, &agree(group, introduction)?);
+        let memory = memory?;
+
+        let place = runner.lock().serve(|windows: &mut Windows, _| {
+            let place = windows.states.insert(State::new(
+                plan.id,
+                group.rank(),
+                group.members(),
+                memory.control.clone(),
+            ));
+            windows.by_id.insert(plan.id, place);
+            place
+        });
+        let mappings = plan.meet_neighbours(group, &memory);
+        let entry = mappings.as_ref().map_err(Error::clone).and_then(|_| {
+            let entry = runner.lock().serve(|windows: &mut Windows, portals| {
+                memory.open(&mut windows.states[place], portals, plan.is_registered)
+            })?;
+            if layout.members <= CONNECTED_AT_ONCE {
+                connect(group, (0..layout.members).map(Rank).filter(|&member| member != group.rank()))?;
+            }
+            Ok(entry)
+        });
+        let entries = agree(group, entry).and_then(|entries: Vec<Entry>| {
+            let is_sound = entries.iter().all(Entry::is_sound);
+            is_sound
+                .then_some(entries)
+                .ok_or_else(|| error!(PeerFailed, "a member gave a misaligned address"))
+        });
+        let entries = entries.inspect_err(|_| {
+            runner.lock().serve(|windows: &mut Windows, portals| windows.remove(portals, place));
+        })?;
+
+        let mut members = Members::new(entries.into());
+        members.add_near(group.rank(), [Some(memory.data.clone()), Some(memory.control)]);
+        mappings?.into_iter().for_each(|(member, parts)| members.add_near(member, parts));
+        let Plan { id, methods, is_registered, .. } = plan;
+        let (group, targets) = (group.clone(), RankSet::new(layout.members));
+        Ok(Self { group, id, place, memory: memory.data, members, layout, methods, is_registered, targets })
+    }
+}
+
+impl Memory {
+    fn new(wanted: Wanted<'_>, layout: Layout, is_shared: bool) -> Result<Self> {
+        let (given, length) = match wanted {
+            Wanted::Given(buffer) => (Some(buffer), buffer.len()),
+            Wanted::Allocated(length) => (None, length),
+        };
+        let start = given.map_or(Some(0), |buffer| buffer.contiguous().map(<*mut u8>::addr));
+        let start = start.ok_or_else(|| error!(InvalidArgument, "an I/O vector cannot be a window"))?;
+        if start.saturating_add(length) as u64 >= ADDRESS_SPACE - 8 {
+            return Err(error!(
+                InvalidArgument,
+                "a window of {length} bytes does not fit below address 2^48"
+            ));
+        }
+        let allocated = if given.is_some() { 0 } else { length.next_multiple_of(8) };
+        let (control, data, file) = if is_shared {
+            let (whole, file) = Buffer::shareable(layout.len() + allocated)?;
+            (whole.part(0, layout.len()), whole.part(layout.len(), allocated), Some(file))
+        } else {
+            (Buffer::zeroed(layout.len())?, Buffer::zeroed(allocated)?, None)
+        };
+        Ok(Self { data: given.cloned().unwrap_or(data), control, file, is_ours: given.is_none() })
+    }
+
+    fn introduce(&self, engine: &mut Engine, neighbourhood: Option<u64>) -> Introduction {
+        let serial = engine.serve(|windows: &mut Windows, _| {
+            windows.desk.begun = windows.desk.begun.wrapping_add(1);
+            windows.desk.begun
+        });
+        Introduction {
+            neighbourhood: neighbourhood.unwrap_or(0),
+            shared_data: if self.is_ours { self.data.len() as u64 } else { 0 },
+            serial,
+            has_adapter: engine.fabric.rail().is_some().into(),
+            has_atomics: (engine.fabric.atomics() != Atomics::None).into(),
+            is_mappable: (self.is_ours || self.data.is_empty()).into(),
+            _padding: 0,
+        }
+    }
+
+    /// Lets the members in, and says what they need for it.
+    fn open(&self, state: &mut State, portals: &mut Portals<'_>, is_registered: bool) -> Result<Entry> {
+        let mut access = Access::LOCAL_WRITE | Access::REMOTE_WRITE | Access::REMOTE_READ;
+        access.set(Access::REMOTE_ATOMIC, portals.fabric.atomics() != Atomics::None);
+        let mut addresses = [RemoteAddress::default(); 2];
+        for (part, buffer) in [(Part::Data, &self.data), (Part::Control, &self.control)] {
+            let (opening, address) = (&mut state.openings[part as usize], &mut addresses[part as usize]);
+            let entry = MatchEntry::new(buffer).matching(state.id, 0).with(EntryOptions::GET);
+            opening.entry = Some(portals.append(part.portal(), entry)?);
+            address.address = buffer.address_of(0) as u64;
+            if is_registered && !buffer.is_empty() {
+                *address =
+                    opening.registration.insert(portals.fabric.register(buffer, access, None)?).remote(0);
+            }
+        }
+        Ok(Entry::new(self.data.len(), addresses))
+    }
+}
+
+impl Plan {
+    fn new(group: &Group, all: &[Introduction]) -> Self {
+        let here = all[group.rank().0 as usize].neighbourhood;
+        let is_near = |other: &Introduction| here != 0 && other.neighbourhood == here;
+        let (methods, is_registered) = if all.iter().all(is_near) {
+            let is_mapped = all.len() == 1 || all.iter().all(|member| member.is_mappable != 0);
+            ([if is_mapped { Method::Processor } else { Method::Portals }, Method::Processor], false)
+        } else if all.iter().all(|member| member.has_atomics != 0) {
+            ([Method::Adapter; 2], true)
+        } else {
+            ([Method::Portals; 2], all.iter().all(|member| member.has_adapter != 0))
+        };
+        let members = (0..).map(Rank).zip(all.iter().copied());
+        let neighbours =
+            members.filter(|(member, other)| *member != group.rank() && is_near(other)).collect();
+        Self {
+            id: u64::from(group.members()[0].0) << 32 | u64::from(all[0].serial),
+            methods,
+            is_registered,
+            neighbours,
+        }
+    }
+
+    /// Gives our memory to every neighbour, and maps theirs. Each waits for all the others, so no
+    /// failure cuts this short.
+    fn meet_neighbours(&self, group: &Group, memory: &Memory) -> Result<Mappings> {
+        let (runner, control) = (group.node().runner(), memory.control.len());
+        let Some(file) = &memory.file else { return Ok(Vec::new()) };
+        let mut outcome = connect(group, self.neighbours.iter().map(|&(member, _)| member));
+        for &(member, _) in &self.neighbours {
+            let mut engine = runner.lock();
+            let peer = peer_of(&mut engine, group, member);
+            outcome = outcome.and(engine.fabric.send_parcel(peer, self.id, file, self.is_registered));
+        }
+        let map = |&(member, other): &(Rank, Introduction)| {
+            let peer = peer_of(&mut runner.lock(), group, member);
+            let file = runner.wait(None, |engine| engine.fabric.take_parcel(peer, self.id))?;
+            let data = other.shared_data.min(ADDRESS_SPACE) as usize;
+            let whole = Buffer::map(file.expect("there is no time-out")?, control + data)?;
+            Ok((
+                member,
+                [(other.is_mappable != 0).then(|| whole.part(control, data)), Some(whole.part(0, control))],
+            ))
+        };
+        let mappings: Vec<Result<_>> = self.neighbours.iter().map(map).collect();
+        outcome.and(mappings.into_iter().collect())
+    }
+}
+
+fn peer_of(engine: &mut Engine, group: &Group, member: Rank) -> Peer {
+    let in_job = group.members()[member.0 as usize];
+    engine
+        .serve(|_: &mut Windows, portals| portals.resolve(in_job.into()).expect("every member is in the map"))
+}
+
+/// Waits until the connection to each of `members` is up or lost.
+fn connect(group: &Group, members: impl Iterator<Item = Rank>) -> Result<()> {
+    let runner = group.node().runner();
+    let mut engine = runner.lock();
+    let peers: Vec<_> = members.map(|member| peer_of(&mut engine, group, member)).collect();
+    for &peer in &peers {
+        engine.fabric.reach(peer);
+    }
+    drop(engine);
+    let outcomes = peers.into_iter().map(|peer| {
+        let outcome = runner.wait(None, |Engine { fabric, .. }| {
+            fabric.is_up(peer).then_some(Ok(())).or_else(|| fabric.failure(peer).map(Err))
+        });
+        outcome?.expect("there is no time-out")
+    });
+    outcomes.fold(Ok(()), Result::and)
+}
+
+/// Gives every member what each has to say, or else the failure of the first that has failed.
+fn agree<T: FromBytes + IntoBytes + Immutable>(group: &Group, ours: Result<T>) -> Result<Vec<T>> {
+    const WELL: u8 = u8::MAX;
+    let words = match &ours {
+        Ok(value) => [&[WELL], value.as_bytes()].concat(),
+        Err(cause) => {
+            let kind = KINDS.iter().position(|&kind| kind == cause.kind()).unwrap_or(0) as u8;
+            [&[kind], cause.to_string().as_bytes()].concat()
+        }
+    };
+    let all = group.allgather(&words);
+    ours?;
+    let read = |(words, in_job): (Vec<u8>, &Rank)| {
+        let astray = || error!(InvalidArgument, "rank {in_job} is in some other collective call");
+        let (&status, rest) = words.split_first().ok_or_else(astray)?;
+        if status == WELL {
+            return T::read_from_bytes(rest).map_err(|_| astray());
+        }
+        let (kind, cause) =
+            (KINDS.get(usize::from(status)).ok_or_else(astray)?, String::from_utf8_lossy(rest));
+        Err(Error::new(*kind, format_args!("rank {in_job} could not make its part of the window: {cause}")))
+    };
+    all?.into_iter().zip(group.members()).map(read).collect()
+}

@@ -1,0 +1,118 @@
+//! The end of a window. A request that meets a revoked key breaks its whole connection, so nobody
+//! closes its memory until everybody's operations have ended.
+//!
+//! The members tell each other in the rounds of a [fence](super::fence), but by notes, which the
+//! service passes on by itself. So a window that is only dropped waits for no other member.
+
+use super::members::Part;
+use super::service::{Desk, Note, Windows};
+use super::signal::Awaited;
+use super::state::{Opening, State};
+use super::{Context, Window};
+use crate::Result;
+use crate::portals::state::Portals;
+
+impl State {
+    pub(super) fn has_left(&self) -> bool {
+        self.leaving == Some(self.layout.rounds())
+    }
+
+    fn enter_round(&mut self, round: u32, desk: &Desk, portals: &mut Portals<'_>) {
+        self.leaving = Some(round);
+        if let Some(&partner) = self.partners.get(round as usize) {
+            desk.send(portals, self, partner, Note::Leaving(round));
+        }
+    }
+
+    pub(super) fn go_on_leaving(&mut self, desk: &Desk, portals: &mut Portals<'_>) {
+        while let Some(round) =
+            self.leaving.filter(|round| self.leaves_heard & 1 << round != 0 && !self.has_left())
+        {
+            self.enter_round(round + 1, desk, portals);
+        }
+    }
+}
+
+impl Opening {
+    /// Shuts others out. `false` means that an errand of theirs is still using the memory.
+    pub(super) fn close(&mut self, portals: &mut Portals<'_>) -> bool {
+        self.registration = None;
+        self.entry.take_if(|entry| portals.unlink(*entry).is_ok());
+        self.entry.is_none()
+    }
+}
+
+impl Context<'_, '_> {
+    /// Tells the members that might be waiting for us that they would do so in vain. Whoever waits
+    /// long has connected to those that it waits for.
+    fn say_that_we_left(&mut self) {
+        let (fabric, us) = (&*self.portals.fabric, self.state.rank);
+        let processes = self.window.group.processes();
+        let members = (0..).map(crate::Rank).zip(self.window.group.members());
+        let connected: Vec<_> = members
+            .filter(|&(member, in_job)| member != us && fabric.is_in_touch(processes[in_job.0 as usize]))
+            .collect();
+        connected.into_iter().for_each(|(member, _)| self.tell(member, Note::Left));
+    }
+}
+
+impl Window {
+    /// Waits until this rank's operations have ended and every member has freed or dropped the
+    /// window. No other rank touches its memory after that.
+    ///
+    /// # Errors
+    ///
+    /// [`PeerFailed`](crate::ErrorKind::PeerFailed) if a member is lost. Memory from
+    /// [`Self::allocate`] then stays open to the survivors until the node closes.
+    pub fn free(self) -> Result<()> {
+        let drained = self.leave();
+        let left = self.await_signals(Awaited::Leaving, |_| ());
+        if let Err(cause) = &left {
+            self.with(|context| context.desk.spread_fault(context.portals, context.state, cause));
+        }
+        drained.and(left)
+    }
+
+    /// Whether a destructor may take part in a protocol.
+    pub(super) fn may_communicate(&self) -> bool {
+        !std::thread::panicking() && !self.group.node().runner().is_inherited()
+    }
+
+    fn leave(&self) -> Result<()> {
+        let drained = self.drain_all(|_, _| true);
+        self.with(|context| {
+            context.say_that_we_left();
+            context.state.enter_round(0, context.desk, context.portals);
+            context.state.go_on_leaving(context.desk, context.portals);
+            context.ring_doorbells();
+        });
+        drained
+    }
+}
+
+impl Drop for Window {
+    fn drop(&mut self) {
+        let runner = self.group.node().runner();
+        if runner.is_inherited() {
+            return;
+        }
+        if std::thread::panicking() {
+            self.with(|context| context.say_that_we_left());
+        } else if !self.with(|context| context.state.is_leaving()) {
+            let _ = self.leave();
+        }
+        // Nothing keeps such memory alive from here on, whoever is still using it.
+        if !self.memory.stays_pinned() {
+            let _ = self.until(|context| {
+                context.state.openings[Part::Data as usize].close(context.portals).then_some(Ok(()))
+            });
+        }
+        runner.lock().serve(|windows: &mut Windows, portals| {
+            let state = &mut windows.states[self.place];
+            state.is_orphan = true;
+            if state.has_left() {
+                windows.remove(portals, self.place);
+            }
+        });
+    }
+}

@@ -1,0 +1,234 @@
+//! Signalling a member through its control memory, and waiting for signals.
+//!
+//! A signal raises no completion, so it wakes nobody. A waiter looks at its memory after naps that
+//! grow. Once they are long it tells the first member that it misses, which then sends a note with
+//! its next signal. The note only makes the wait end sooner: the naps alone make it end.
+//!
+//! ```text
+//! waiter                                  sender
+//!   look, nap, look, nap ...
+//!   note: sleeping ─────────────────────────▶
+//!   ◀═══════════════════════════════ fetch-add
+//!   ◀────────────────────────────── note: wake
+//! ```
+
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::time::Duration;
+
+use portcullis_verbs::Operation as Verb;
+
+use super::control::{RankSet, Slot, fence_counter, ranks_in};
+use super::errand::Task;
+use super::members::{Method, Part};
+use super::service::Note;
+use super::transfer::{Busy, Place};
+use super::{Context, Window};
+use crate::fabric::{Local, Work};
+use crate::portals::{Datatype, Operation};
+use crate::{Buffer, Error, Rank, Result};
+
+const FIRST_NAP: Duration = Duration::from_micros(2);
+
+/// From a nap of this length on, the waiter asks to be woken, and watches for lost members.
+const LONG_NAP: Duration = Duration::from_millis(1);
+
+const LONGEST_NAP: Duration = Duration::from_millis(500);
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Awaited {
+    /// From the targets of start.
+    Posts,
+    /// From the origins of the exposure.
+    Completions,
+    /// One round of the latest fence.
+    Fence(u32),
+    /// The last round of leaving.
+    Leaving,
+}
+
+impl Context<'_, '_> {
+    /// Adds to a word of a member's control memory. Through the adapter it follows all that was
+    /// started on that queue pair; anything else must be [drained](Window::is_unordered) first.
+    #[inline]
+    fn signal(&mut self, target: Rank, offset: usize, addend: u64) -> Result<()> {
+        let (window, place) = (self.window, Place::control(target, offset));
+        match window.method(Part::Control) {
+            Method::Processor => {
+                self.check_alive(target)?;
+                window.mapped(place).word(offset).fetch_add(addend, Release);
+            }
+            Method::Adapter => {
+                let operation = Verb::FetchAdd(window.members.remote(target, Part::Control, offset), addend);
+                self.start_work(target, Work { operation, local: Local::Discarded, fenced: true })?;
+            }
+            Method::Portals => {
+                let task = Task::Atomic(Operation::Sum, Datatype::U64);
+                self.start_errand(place, &Buffer::from_slice(&[addend])?, task)?;
+            }
+        }
+        self.wake_if_asleep(target);
+        Ok(())
+    }
+
+    #[inline]
+    fn wake_if_asleep(&mut self, member: Rank) {
+        if !self.state.sleepers.is_empty() && self.state.sleepers.remove(&member) {
+            self.tell(member, Note::Wake);
+        }
+    }
+
+    pub(super) fn tell(&mut self, member: Rank, note: Note) {
+        let in_job = self.in_job(member);
+        self.desk.send(self.portals, self.state, in_job, note);
+    }
+
+    /// Flips our slot at a member. We know how it stands, so an addition does it with no carry.
+    #[inline]
+    pub(super) fn flip(&mut self, slot: Slot, target: Rank) -> Result<()> {
+        let (index, bit) = RankSet::locate(self.state.rank);
+        let rises = self.state.slots[slot as usize].sent.flip(target);
+        self.signal(target, slot.word(index), if rises { bit } else { bit.wrapping_neg() })
+    }
+
+    /// Tells our partner in a round of the latest fence that we have got this far.
+    #[inline]
+    pub(super) fn signal_fence(&mut self, round: u32) -> Result<()> {
+        let (partner, _) = self.state.layout.partners(self.state.rank, round);
+        self.state.fence_signals = self.state.fence_signals.wrapping_add(1);
+        if self.window.method(Part::Control) != Method::Processor {
+            return self.signal(partner, fence_counter(round), 1);
+        }
+        // The counter has one writer, and a store does not stall it as an addition would.
+        let place = Place::control(partner, fence_counter(round));
+        self.window.mapped(place).word(place.offset).store(self.state.fences, Release);
+        self.wake_if_asleep(partner);
+        Ok(())
+    }
+
+    /// Hands the adapter what a burst has held back.
+    #[inline]
+    pub(super) fn ring_doorbells(&mut self) {
+        if self.window.is_registered {
+            self.portals.fabric.flush();
+        }
+    }
+
+    #[inline]
+    fn senders(&self, awaited: Awaited) -> (Slot, &RankSet) {
+        match awaited {
+            Awaited::Posts => (Slot::Post, &self.window.targets),
+            _ => (Slot::Completion, &self.state.origins),
+        }
+    }
+
+    #[inline]
+    pub(super) fn has_come(&self, awaited: Awaited) -> bool {
+        match awaited {
+            Awaited::Posts | Awaited::Completions => {
+                let (slot, senders) = self.senders(awaited);
+                self.state.unsignalled(slot, senders).all(|bits| bits == 0)
+            }
+            Awaited::Fence(round) => {
+                self.state.control.word(fence_counter(round)).load(Acquire) >= self.state.fences
+            }
+            Awaited::Leaving => self.state.has_left(),
+        }
+    }
+
+    fn missing(&self, awaited: Awaited) -> Vec<Rank> {
+        let sender_in = |round| vec![self.state.layout.partners(self.state.rank, round).1];
+        match awaited {
+            _ if self.has_come(awaited) => Vec::new(),
+            Awaited::Fence(round) => sender_in(round),
+            Awaited::Leaving => sender_in(self.state.leaving.unwrap_or_default()),
+            Awaited::Posts | Awaited::Completions => {
+                let (slot, senders) = self.senders(awaited);
+                ranks_in(self.state.unsignalled(slot, senders)).collect()
+            }
+        }
+    }
+
+    /// Why something will never come, if that is known.
+    pub(super) fn obstacle(&mut self, awaited: Awaited) -> Option<Error> {
+        let needs_everyone = matches!(awaited, Awaited::Fence(_) | Awaited::Leaving);
+        // A member's last signal has landed by the time that we know it to be gone.
+        let lost = self.missing(awaited).into_iter().find_map(|member| self.watch(member).err());
+        lost.or_else(|| self.state.fault.clone().filter(|_| needs_everyone))
+            .filter(|_| !self.has_come(awaited))
+    }
+
+    fn ask_to_be_woken(&mut self, awaited: Awaited) {
+        let Some(&member) = self.missing(awaited).first() else { return };
+        self.state.waiting = Some((awaited, member));
+        let note = match awaited {
+            Awaited::Leaving => return,
+            // It is as many signals into the fence as we are.
+            Awaited::Fence(_) => Note::SleepingInFence(self.state.fence_signals),
+            Awaited::Posts | Awaited::Completions => {
+                let slot = self.senders(awaited).0;
+                Note::SleepingOn(slot, self.state.slots[slot as usize].seen.contains(member))
+            }
+        };
+        self.tell(member, note);
+    }
+}
+
+impl Window {
+    /// Whether a signal to a target could overtake what is in flight to it.
+    #[inline]
+    pub(super) fn is_unordered(&self, busy: &Busy) -> bool {
+        busy.errands > 0 || busy.failure.is_some() || self.method(Part::Control) != Method::Adapter
+    }
+
+    /// Waits for signals, and then lets `then` go on with the engine still in hand.
+    #[inline]
+    pub(super) fn await_signals(&self, awaited: Awaited, then: impl Fn(&mut Context<'_, '_>)) -> Result<()> {
+        let ready = |context: &mut Context<'_, '_>| context.has_come(awaited).then(|| then(context));
+        match self.group.node().runner().wait(Some(FIRST_NAP), |engine| self.within(engine, ready))? {
+            Some(()) => Ok(()),
+            None => {
+                let outcome = self.await_slowly(awaited);
+                self.with(|context| {
+                    context.state.waiting = None;
+                    outcome.map(|()| then(context))
+                })
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn await_slowly(&self, awaited: Awaited) -> Result<()> {
+        let (runner, mut nap) = (self.group.node().runner(), FIRST_NAP);
+        // What might end a long nap, as it stood when last looked at.
+        let omens = |context: &Context<'_, '_>| {
+            let state = &context.state;
+            (state.wakes, context.desk.losses, state.left.len(), state.fault.is_some(), state.leaving)
+        };
+        loop {
+            let was_short = nap < LONG_NAP;
+            nap = (nap * if was_short { 2 } else { 4 }).min(LONGEST_NAP);
+            let mut before = None;
+            if nap >= LONG_NAP {
+                before = Some(self.with(|context| {
+                    context.obstacle(awaited).map_or(Ok(()), Err)?;
+                    if was_short {
+                        context.ask_to_be_woken(awaited);
+                    }
+                    Result::<_>::Ok(omens(context))
+                })?);
+            }
+            let has_come = runner.wait(Some(nap), |engine| {
+                self.within(engine, |context| {
+                    let has_come = context.has_come(awaited);
+                    (has_come || before.is_some_and(|before| before != omens(context))).then_some(has_come)
+                })
+            })?;
+            match has_come {
+                Some(true) => return Ok(()),
+                // The note may have overtaken its signal.
+                Some(false) => nap = FIRST_NAP,
+                None => {}
+            }
+        }
+    }
+}

@@ -1,0 +1,191 @@
+//! All that changes in one window on one rank.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Write;
+use std::sync::atomic::Ordering::Acquire;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::control::{Layout, RankSet, Slot, ranks_in};
+use super::signal::Awaited;
+use super::transfer::Busy;
+use crate::error::error;
+use crate::fabric::Registered;
+use crate::portals::EntryHandle;
+use crate::{Buffer, Error, Rank, Result};
+
+/// The kind of epoch in which this rank is an origin.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Opened {
+    Nothing,
+    Start,
+    Fence,
+    /// Those in [`State::locks`].
+    Locks,
+    AllLocks,
+}
+
+/// One kind of slot. A slot holds a signal while it differs from what has been seen.
+pub(super) struct Slots {
+    /// The state of our slot at each member.
+    pub sent: RankSet,
+    pub seen: RankSet,
+}
+
+/// What lets others into one part of this rank's memory.
+#[derive(Default)]
+pub(super) struct Opening {
+    pub entry: Option<EntryHandle>,
+    pub registration: Option<Registered>,
+}
+
+pub(super) struct State {
+    pub id: u64,
+    pub rank: Rank,
+    pub layout: Layout,
+    pub control: Buffer,
+    pub openings: [Opening; 2],
+    /// The rank in the job of the member that we tell in each round.
+    pub partners: Vec<Rank>,
+
+    pub opened: Opened,
+    pub is_exposed: bool,
+    pub slots: [Slots; 2],
+    /// Those whom the open exposure has posted to.
+    pub origins: RankSet,
+    /// Origins of exposures that ended without their completions.
+    pub overdue: BTreeSet<Rank>,
+    /// Fences that have been entered, and rounds of them that we have signalled.
+    pub fences: u64,
+    pub fence_signals: u32,
+    /// Targets whose lock is held or being taken, or can never be taken again.
+    pub locks: FxHashSet<Rank>,
+    pub broken_locks: BTreeMap<Rank, Error>,
+    /// Targets with operations in flight.
+    pub busy: FxHashMap<Rank, Busy>,
+
+    /// Members that want a note with our next signal.
+    pub sleepers: BTreeSet<Rank>,
+    /// How many notes have told us to look again.
+    pub wakes: u64,
+    /// What a thread has long been waiting for, and the first member that holds it up.
+    pub waiting: Option<(Awaited, Rank)>,
+    /// Members that have said that they are leaving.
+    pub left: BTreeSet<Rank>,
+    /// Why no step that needs every member can end any more.
+    pub fault: Option<Error>,
+    /// The round of leaving that we have reached, and a bit for each in which we have been told.
+    pub leaving: Option<u32>,
+    pub leaves_heard: u32,
+    /// Whether the [`Window`](super::Window) is gone.
+    pub is_orphan: bool,
+}
+
+impl State {
+    pub fn new(id: u64, rank: Rank, members: &[Rank], control: Buffer) -> Self {
+        let layout = Layout { members: members.len() as u32 };
+        let set = || RankSet::new(layout.members);
+        Self {
+            id,
+            rank,
+            layout,
+            control,
+            openings: Default::default(),
+            partners: (0..layout.rounds())
+                .map(|round| members[layout.partners(rank, round).0.0 as usize])
+                .collect(),
+            opened: Opened::Nothing,
+            is_exposed: false,
+            slots: [(); 2].map(|()| Slots { sent: set(), seen: set() }),
+            origins: set(),
+            overdue: BTreeSet::new(),
+            fences: 0,
+            fence_signals: 0,
+            locks: FxHashSet::default(),
+            broken_locks: BTreeMap::new(),
+            busy: FxHashMap::default(),
+            sleepers: BTreeSet::new(),
+            wakes: 0,
+            waiting: None,
+            left: BTreeSet::new(),
+            fault: None,
+            leaving: None,
+            leaves_heard: 0,
+            is_orphan: false,
+        }
+    }
+
+    pub fn is_leaving(&self) -> bool {
+        self.leaving.is_some()
+    }
+
+    /// Of `senders`, the bits of those whose slots hold no signal.
+    #[inline]
+    pub fn unsignalled(&self, slot: Slot, senders: &RankSet) -> impl Iterator<Item = u64> {
+        let words = senders.words().zip(self.slots[slot as usize].seen.words()).enumerate();
+        words.map(move |(index, (wanted, seen))| {
+            wanted & !(self.control.word(slot.word(index)).load(Acquire) ^ seen)
+        })
+    }
+
+    /// Refuses to `act` unless that is `allowed`.
+    #[inline]
+    pub fn permit(&self, allowed: bool, act: &str) -> Result<()> {
+        if allowed { Ok(()) } else { Err(self.refusal(act)) }
+    }
+
+    #[cold]
+    fn refusal(&self, act: &str) -> Error {
+        error!(InUse, "cannot {act} while the window has {} open; end that first", self.epochs())
+    }
+
+    fn epochs(&self) -> String {
+        let access = match self.opened {
+            Opened::Nothing => None,
+            Opened::Start => Some("an access epoch".to_owned()),
+            Opened::Fence => Some("a fence epoch".to_owned()),
+            Opened::Locks => {
+                Some(format!("a lock on {}", list(self.locks.iter().copied().collect::<BTreeSet<_>>())))
+            }
+            Opened::AllLocks => Some("a lock on every rank".to_owned()),
+        };
+        let open: Vec<_> =
+            access.into_iter().chain(self.is_exposed.then(|| "an exposure epoch".into())).collect();
+        if open.is_empty() { "no epoch".into() } else { open.join(" and ") }
+    }
+
+    /// One line for a person. Its ranks are the group's.
+    pub fn explain(&self) -> String {
+        let (id, members) = (self.id, self.layout.members);
+        let mut line = format!("window {}.{}, as rank {} of {members}: ", id >> 32, id as u32, self.rank);
+        line += &(self.epochs() + " open");
+        let mut add =
+            |words: std::fmt::Arguments<'_>| write!(line, "; {words}").expect("a string takes anything");
+        let incomplete: Vec<_> = ranks_in(self.unsignalled(Slot::Completion, &self.origins)).collect();
+        if !incomplete.is_empty() {
+            add(format_args!("no completion yet from {}", list(incomplete)));
+        }
+        match self.waiting {
+            Some((Awaited::Posts, member)) => add(format_args!("start waits for the post of rank {member}")),
+            Some((Awaited::Fence(_), member)) => {
+                add(format_args!("fence {} waits for word from rank {member}", self.fences))
+            }
+            Some((Awaited::Leaving, member)) => add(format_args!("free waits for word from rank {member}")),
+            Some((Awaited::Completions, _)) | None => {}
+        }
+        if let Some(fault) = &self.fault {
+            add(format_args!("{fault}"));
+        }
+        line
+    }
+}
+
+fn list(ranks: impl IntoIterator<Item = Rank>) -> String {
+    const SHOWN: usize = 8;
+    let ranks: Vec<_> = ranks.into_iter().map(|rank| rank.to_string()).collect();
+    match ranks.len() {
+        1 => format!("rank {}", ranks[0]),
+        ..=SHOWN => format!("ranks {}", ranks.join(", ")),
+        count => format!("ranks {} and {} more", ranks[..SHOWN].join(", "), count - SHOWN),
+    }
+}
