@@ -6,7 +6,7 @@ RELEASE := $(TARGET)/release
 RING := "$(RELEASE)/examples/ring"
 SCRIPTS = $(shell grep -rlE '^.!/.*sh$$' .ci benches driver tools)
 
-.PHONY: openmpi test-c build demo demo-rxe ring test lint test-native test-guest setup
+.PHONY: openmpi test-c build demo demo-rxe ring test lint test-native test-guest test-hosts setup
 .NOTPARALLEL:
 
 build:
@@ -25,7 +25,7 @@ ring:
 	@tools/setup build
 	cargo build --release -p portcullis-tools -p portcullis --bin portcullis --example ring
 
-test: lint test-native test-guest test-c
+test: lint test-native test-guest test-hosts test-c
 
 lint: setup
 	cargo fmt --all --check
@@ -38,6 +38,10 @@ test-native: setup
 
 test-guest: setup
 	tools/test-guest
+
+# One job on two guests with two ranks each, so that it uses both fabrics.
+test-hosts: setup
+	cargo test --workspace --test launched -- --ignored two_guests
 
 # Open MPI's Portals components, and target/openmpi/mpirun, which selects them.
 openmpi: build

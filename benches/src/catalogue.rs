@@ -4,7 +4,7 @@ use anyhow::Result;
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 
 use crate::run::{Run, Samples};
-use crate::{c_interface, matching, messages, transfers, windows};
+use crate::{c_interface, collectives, matching, messages, transfers, windows};
 
 /// What a test reports.
 #[derive(Clone, Copy, PartialEq)]
@@ -54,6 +54,15 @@ const fn pair(
     Test { name, about, metric, takes_any_ranks: false, run }
 }
 
+const fn any_ranks(
+    name: &'static str,
+    metric: Metric,
+    run: fn(&Run<'_>) -> Result<Samples>,
+    about: &'static str,
+) -> Test {
+    Test { takes_any_ranks: true, ..pair(name, metric, run, about) }
+}
+
 use Metric::{Bandwidth, Latency, Rate};
 
 #[rustfmt::skip]
@@ -64,6 +73,9 @@ static TESTS: &[Test] = &[
     pair("put_bw", Bandwidth, transfers::put_stream, "A stream of puts"),
     pair("get_lat", Latency, transfers::get_lat, "One get"),
     pair("trigger_lat", Latency, transfers::trigger_lat, "Half a round trip whose second put is triggered by the first"),
+
+    any_ranks("barrier_lat", Latency, collectives::barrier_lat, "One barrier of all ranks"),
+    any_ranks("allreduce_lat", Latency, collectives::allreduce_lat, "One sum of doubles over all ranks"),
 
     pair("match_lat", Latency, matching::match_lat, "put_lat into use-once entries, behind --depth that never match"),
     pair("unexpected_lat", Latency, matching::unexpected_lat, "put_lat into use-once entries, behind --depth unexpected headers"),

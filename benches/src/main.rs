@@ -2,6 +2,7 @@
 
 mod c_interface;
 mod catalogue;
+mod collectives;
 mod matching;
 mod messages;
 mod options;

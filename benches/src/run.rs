@@ -5,8 +5,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use portcullis::portals::{MatchEntry, MemoryDescriptor, Portal, PortalOptions, Transfer};
-use portcullis::{Buffer, Job, Rank};
+use portcullis::{Job, Rank};
 
 use crate::options::Options;
 
@@ -15,9 +14,6 @@ const DURATION: Duration = Duration::from_millis(500);
 
 /// Reading the clock takes tens of nanoseconds, so steps are timed in batches at least this long.
 const SHORTEST_BATCH: Duration = Duration::from_micros(10);
-
-/// Where rank 0 tells the others how many steps to take. No test opens it.
-const AGREEMENT: Portal = Portal(200);
 
 /// One test at one size.
 pub struct Run<'a> {
@@ -91,22 +87,9 @@ impl<'a> Run<'a> {
 
     /// Rank 0's `value`, on every rank.
     fn agree(&self, value: u64) -> Result<u64> {
-        let (interface, word) = (self.job.interface()?, Buffer::from_slice(&[value])?);
-        let arrived = interface.create_counter()?;
-        interface.open_portal(Some(AGREEMENT), None, PortalOptions::empty())?;
-        let entry = interface.append(AGREEMENT, MatchEntry::new(&word).counting(arrived))?;
-        self.job.barrier()?;
-        if self.leads() {
-            let source = interface.bind(MemoryDescriptor::new(&word))?;
-            (1..self.job.size())
-                .try_for_each(|rank| interface.put(&Transfer::new(source, 8, Rank(rank), AGREEMENT)))?;
-        } else {
-            interface.wait_counter(arrived, 1, None)?;
-        }
-        self.job.barrier()?;
-        interface.unlink(entry)?;
-        interface.close_portal(AGREEMENT)?;
-        Ok(word.get(0)?)
+        let mut word = [value];
+        self.job.world().broadcast(Rank(0), &mut word)?;
+        Ok(word[0])
     }
 }
 

@@ -30,6 +30,7 @@
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("Portcullis needs 64-bit Linux");
 
+mod assembly;
 mod barrier;
 mod clock;
 mod collective;
@@ -48,7 +49,7 @@ pub mod window;
 pub use collective::Group;
 pub use error::{Error, ErrorKind, Result};
 pub use fabric::{Buffer, ProcessId};
-pub use job::Job;
+pub use job::{Broadcast, Job, Pending};
 pub use portals::address::Rank;
 pub use portals::node::Node;
 #[doc(hidden)]

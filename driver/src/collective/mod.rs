@@ -1,5 +1,202 @@
-//! Groups of ranks, and what they do together.
+//! Barrier, broadcast, allreduce and allgather, on any group.
+//!
+//! Every collective starts with one [`exchange`] of notes along its group's [`plan`]. Each note
+//! says what its sender was [`call`]ed for, and no rank finishes before word from every other has
+//! reached it. So ranks that disagree get an error, and never a hang or a wrong result. Short data
+//! rides in the notes. Long data follows in a [`pipeline`]. Both are chains of triggered
+//! operations, which go on in whichever thread is making progress. [`failure`] ends what cannot.
+//!
+//! The nth collective of a group on one rank meets the nth on the others. A note that comes before
+//! the local call makes the [`Operation`] that the call will find.
 
+#![forbid(unsafe_code)]
+
+mod call;
+mod exchange;
+mod failure;
+mod gather;
 mod group;
+mod operation;
+mod pipeline;
+mod plan;
+mod requests;
+#[cfg(all(test, feature = "sim"))]
+mod tests;
 
-pub use group::Group;
+use std::collections::hash_map::Entry;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use self::call::{Call, Name, kind};
+use self::failure::Roll;
+pub use self::group::Group;
+use self::operation::{Operation, Phase};
+use self::plan::Plan;
+use crate::portals::engine::{Engine, Resident, Service};
+use crate::portals::mailbox::{Mail, Note};
+use crate::portals::state::Portals;
+use crate::portals::{EventQueue, Limits, PortalOptions};
+use crate::{Error, ProcessId, Rank, Result};
+
+/// The place of the whole job's team.
+const WORLD: usize = 0;
+
+/// This rank's side of a group. It is kept for good, since the same members are the same group.
+struct Team {
+    id: u64,
+    plan: Plan,
+    /// The number of its next collective.
+    next: u32,
+    /// Whether its neighbours in the exchange are being watched.
+    is_watching: bool,
+}
+
+pub(crate) struct Collectives {
+    rank: Rank,
+    /// Empty until the job is wired up.
+    processes: Arc<[ProcessId]>,
+    teams: Vec<Team>,
+    teams_by_id: FxHashMap<u64, usize>,
+    /// Each is used again and again, with its memory, descriptor and counter.
+    operations: Vec<Operation>,
+    vacant: Vec<usize>,
+    /// The operations that notes may still come for.
+    open: FxHashMap<Name, usize>,
+    /// Operations that have been called and not claimed.
+    in_flight: usize,
+    roll: Roll,
+    /// Where pipelines report.
+    events: EventQueue,
+    pipelines: u32,
+    mail: Mail,
+}
+
+impl Collectives {
+    pub(crate) fn install(engine: &mut Engine, rank: Rank) -> Result<()> {
+        let most = usize::MAX;
+        let limits = Limits {
+            entries: most,
+            list_length: most,
+            counters: most,
+            triggers: most,
+            atomic_size: most,
+            ..Limits::default()
+        };
+        engine.install(limits, |portals| {
+            portals.open_mailbox(rank);
+            let events = portals.create_event_queue(usize::MAX)?;
+            portals.open_portal(Some(pipeline::PORTAL), Some(events), PortalOptions::empty())?;
+            Ok(Self {
+                rank,
+                processes: Arc::default(),
+                teams: Vec::new(),
+                teams_by_id: FxHashMap::default(),
+                operations: Vec::new(),
+                vacant: Vec::new(),
+                open: FxHashMap::default(),
+                in_flight: 0,
+                roll: Roll::default(),
+                events,
+                pipelines: 0,
+                mail: Mail::default(),
+            })
+        })
+    }
+
+    /// Takes the job's map, and makes the team at [`WORLD`].
+    pub(crate) fn open(&mut self, portals: &mut Portals<'_>, processes: Arc<[ProcessId]>) -> Result<()> {
+        portals.set_map(Arc::clone(&processes))?;
+        self.processes = processes;
+        self.team_of((0..self.processes.len() as u32).map(Rank).collect());
+        self.count_the_dead(portals);
+        Ok(())
+    }
+
+    /// The place of the team of `members`, which ascend, and have this rank among them.
+    fn team_of(&mut self, members: Arc<[Rank]>) -> usize {
+        let id = call::group_id(&members);
+        *self.teams_by_id.entry(id).or_insert_with(|| {
+            let plan = Plan::new(members, self.rank, |rank| self.processes[rank.0 as usize].host);
+            self.teams.push(Team { id, plan, next: 0, is_watching: false });
+            self.teams.len() - 1
+        })
+    }
+
+    /// The operation of this name, which is made if no note or call has made it yet.
+    #[inline]
+    fn operation_named(&mut self, portals: &mut Portals<'_>, name: Name) -> Result<usize> {
+        match self.open.entry(name) {
+            Entry::Occupied(known) => Ok(*known.get()),
+            Entry::Vacant(unknown) => {
+                let key = match self.vacant.pop() {
+                    Some(key) => key,
+                    None => {
+                        self.operations.push(Operation::new(portals)?);
+                        self.operations.len() - 1
+                    }
+                };
+                self.operations[key].name = name;
+                Ok(*unknown.insert(key))
+            }
+        }
+    }
+
+    #[inline]
+    fn read(&mut self, portals: &mut Portals<'_>, note: &Note, data: &[u8]) {
+        let (name, call) = Call::from_words(note.words);
+        if matches!(call.kind, kind::WATCH | kind::LEFT) {
+            return self.read_about_peer(portals, note, call.kind);
+        }
+        let key = match self.open.get(&name) {
+            Some(&key) => key,
+            None if self.is_over(name) => return,
+            None => match self.operation_named(portals, name) {
+                Ok(key) => key,
+                Err(cause) => return portals.abort(cause),
+            },
+        };
+        let operation = &mut self.operations[key];
+        operation.keep(note.source, call, data);
+        if operation.phase == Phase::Running {
+            self.drive(portals, key);
+        }
+    }
+
+    #[inline]
+    fn is_over(&self, name: Name) -> bool {
+        let team = self.teams_by_id.get(&name.group).map(|&team| &self.teams[team]);
+        team.is_some_and(|team| (name.number.wrapping_sub(team.next) as i32) < 0)
+    }
+}
+
+impl Service for Collectives {
+    fn advance(&mut self, portals: &mut Portals<'_>) {
+        // Events come first: a peer's last data lands before its note that it has left.
+        if self.pipelines > 0 {
+            while let Ok(Some(event)) = portals.take_event(self.events) {
+                self.take_event(portals, &event);
+            }
+        }
+        let mut mail = std::mem::take(&mut self.mail);
+        if portals.take_mail(&mut mail) {
+            mail.iter().for_each(|(note, data)| self.read(portals, note, data));
+            mail.clear();
+        }
+        self.mail = mail;
+        if !self.roll.doomed.is_empty() {
+            self.end_the_doomed(portals);
+        }
+    }
+
+    fn peer_lost(&mut self, portals: &mut Portals<'_>, id: ProcessId, cause: &Error) {
+        self.count_the_dead(portals);
+        if let Some(rank) = self.rank_of(id) {
+            self.miss(portals, rank, cause.clone());
+        }
+    }
+}
+
+impl Resident for Collectives {
+    const PLACE: usize = 1;
+}

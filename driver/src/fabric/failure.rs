@@ -3,7 +3,8 @@
 use super::contact::Step;
 use super::links::Route;
 use super::peer::{Loss, Stage};
-use super::{Fabric, Notice, Peer};
+use super::{Fabric, Notice, Peer, ProcessId};
+use crate::Error;
 use crate::error::error;
 
 impl Fabric {
@@ -16,6 +17,31 @@ impl Fabric {
             _ => Loss { error: error!(PeerFailed, "{} failed: {cause}", self.peers[peer]), orderly: false },
         };
         self.bury(peer, loss);
+    }
+
+    /// Records that a peer has died, on the word of any rank, and says whether that is news. With
+    /// no link, it is lost at once. A link's own end is awaited, which spares its last frames.
+    #[cold]
+    pub(crate) fn condemn(&mut self, peer: Peer, death: &Error) -> bool {
+        let state = &mut self.peers[peer];
+        if self.condemned.iter().any(|(id, _)| *id == state.id) {
+            return false;
+        }
+        self.condemned.push((state.id, death.clone()));
+        if let Stage::Idle = state.stage {
+            state.stage = Stage::Lost(Loss { error: death.clone(), orderly: false });
+        }
+        match state.stage {
+            Stage::Lost(_) => self.tell(Notice::Lost(peer)),
+            Stage::Dialling { .. } => self.bury(peer, Loss { error: death.clone(), orderly: false }),
+            _ => {}
+        }
+        true
+    }
+
+    /// The peers that are known to have died, unlike those that left or were never reached.
+    pub(crate) fn condemned(&self) -> &[(ProcessId, Error)] {
+        &self.condemned
     }
 
     /// The peer's side channel has ended. What it sent before that is still delivered.

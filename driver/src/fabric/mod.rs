@@ -106,6 +106,8 @@ pub(crate) struct Fabric {
     loopback: Option<Peer>,
     /// What neighbours have handed over, until it is taken.
     parcels: Vec<neighbours::Parcel>,
+    /// Peers that the job knows to have died, oldest first.
+    condemned: Vec<(ProcessId, crate::Error)>,
     patience: Duration,
     totals: Totals,
 }

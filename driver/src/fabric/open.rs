@@ -64,6 +64,7 @@ impl Fabric {
             neighbourhood,
             loopback: None,
             parcels: Vec::new(),
+            condemned: Vec::new(),
             patience: settings.timeout,
             totals: Totals::default(),
         }

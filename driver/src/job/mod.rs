@@ -1,31 +1,56 @@
-//! A job: ranks that a launcher has started together.
+//! A job: ranks that a launcher has started together, and the radix tree that joins them.
+//!
+//! A rank asks the [`launcher`] only for its neighbours in the tree. Their ids roll up to the root
+//! in [`wireup`], and the map comes down as the first [`bulletin`]. From then on the [`relay`]
+//! carries bulletins from any rank to all: users' [`broadcast`]s, news of a death, and an abort.
+//! It routes around ranks that are gone, so none has to stay for the others' sake.
 
+mod broadcast;
+mod bulletin;
+mod delivery;
 mod exchange;
 pub(crate) mod launcher;
+pub(crate) mod pending;
+mod relay;
+#[cfg(all(test, feature = "sim"))]
+mod tests;
 mod threads;
+mod wireup;
 
 use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
+pub use self::broadcast::Broadcast;
+use self::bulletin::{Bulletin, Subject};
 use self::launcher::{Launcher, LauncherError};
-use crate::error::error;
+pub use self::pending::Pending;
+use self::relay::Relay;
+use crate::portals::engine::Engine;
 use crate::portals::{Interface, InterfaceKind, Limits};
 use crate::{Error, ErrorKind, Node, ProcessId, Rank, Result, Settings};
 
 /// How long the launcher may take over one call. A fence waits for the slowest rank to start.
 const LAUNCHER_TIMEOUT: Duration = Duration::from_secs(600);
 
-/// This process's place among the ranks that were started with it.
+/// How long a rank that leaves or aborts waits for bulletins that others could carry in its place.
+const COURTESY: Duration = Duration::from_secs(1);
+
+/// This process's place among the ranks that were started with it. Clones share it.
+///
+/// The rank leaves the job when the last clone is dropped, those in groups and requests included.
+/// That waits for its own broadcasts to arrive, for at most [`Settings::timeout`], and not for the
+/// other ranks. Collectives that it has yet to do its part of then fail.
 #[derive(Clone)]
 pub struct Job(Arc<Inner>);
 
 struct Inner {
-    trades: std::sync::atomic::AtomicU32,
     node: Node,
     rank: Rank,
     processes: Arc<[ProcessId]>,
     launcher: Mutex<Box<dyn Launcher>>,
+    /// Tells the layers above that the rank is leaving.
+    on_leaving: fn(&mut Engine),
 }
 
 impl Job {
@@ -34,7 +59,8 @@ impl Job {
     ///
     /// # Errors
     ///
-    /// Those of [`Settings::from_env`] and [`Node::open`], and [`Launcher`](ErrorKind::Launcher).
+    /// Those of [`Settings::from_env`] and [`Node::open`]; [`Launcher`](ErrorKind::Launcher);
+    /// [`PeerFailed`](ErrorKind::PeerFailed) if a rank dies before the job is wired up.
     pub fn join() -> Result<Self> {
         Self::join_with(&Settings::from_env()?)
     }
@@ -49,37 +75,39 @@ impl Job {
         Self::assemble(node, launcher::detect(LAUNCHER_TIMEOUT)?)
     }
 
-    pub(crate) fn assemble(node: Node, mut launcher: Box<dyn Launcher>) -> Result<Self> {
-        launcher.put("id", &node.id().to_bits().to_le_bytes())?;
-        launcher.fence()?;
-        let size = launcher.size();
-        let process_of = |rank| {
-            let bytes = launcher.get(rank, "id")?.try_into();
-            let bytes =
-                bytes.map_err(|_| error!(Launcher, "the launcher gave a malformed id for rank {rank}"))?;
-            Ok(ProcessId::from_bits(u64::from_le_bytes(bytes)))
-        };
-        let processes = (0..size).map(process_of).collect::<Result<_>>()?;
+    pub(crate) fn wire_up(
+        node: Node,
+        mut launcher: Box<dyn Launcher>,
+        on_leaving: fn(&mut Engine),
+    ) -> Result<Self> {
+        let processes = wireup::run(&node, &mut *launcher)?;
         let (rank, launcher) = (Rank(launcher.rank()), Mutex::new(launcher));
-        Ok(Self(Arc::new(Inner { trades: 0.into(), node, rank, processes, launcher })))
+        Ok(Self(Arc::new(Inner { node, rank, processes, launcher, on_leaving })))
     }
 
     /// This process's rank.
+    #[inline]
     pub fn rank(&self) -> Rank {
         self.0.rank
     }
 
     /// How many ranks there are.
+    #[inline]
     pub fn size(&self) -> u32 {
         self.0.processes.len() as u32
     }
 
-    /// Each rank's process id.
+    /// Each rank's process id. Ranks whose ids have the same [`host`](ProcessId::host) share one.
     pub fn processes(&self) -> &[ProcessId] {
         &self.0.processes
     }
 
+    pub(crate) fn shared_processes(&self) -> Arc<[ProcessId]> {
+        Arc::clone(&self.0.processes)
+    }
+
     /// This process's node.
+    #[inline]
     pub fn node(&self) -> &Node {
         &self.0.node
     }
@@ -91,29 +119,21 @@ impl Job {
     /// As for [`Node::interface`].
     pub fn interface(&self) -> Result<Interface> {
         let interface = self.0.node.interface(InterfaceKind::MatchingLogical, Limits::default())?;
-        interface.set_map(Arc::clone(&self.0.processes))?;
+        interface.set_map(self.shared_processes())?;
         Ok(interface)
     }
 
-    /// Waits until every rank has called it.
-    ///
-    /// # Errors
-    ///
-    /// If a rank has failed.
-    pub fn barrier(&self) -> Result<()> {
-        Ok(self.0.launcher.lock().unwrap_or_else(PoisonError::into_inner).fence()?)
-    }
-
-    pub(crate) fn trade(&self, ranks: &[Rank], value: &[u8]) -> Result<Vec<Vec<u8>>> {
-        let key = format!("t{}", self.0.trades.fetch_add(1, std::sync::atomic::Ordering::Relaxed));
-        let mut launcher = self.0.launcher.lock().unwrap_or_else(PoisonError::into_inner);
-        launcher.put(&key, value)?;
-        launcher.fence()?;
-        ranks.iter().map(|rank| Ok(launcher.get(rank.0, &key)?)).collect()
-    }
-
     /// Ends the whole job with `status`, after printing `message`.
+    ///
+    /// Every wait of every other rank fails with [`Aborted`](ErrorKind::Aborted), and then the
+    /// launcher is asked to end them.
     pub fn abort(&self, status: i32, message: &str) -> ! {
+        let runner = self.0.node.runner();
+        if let Ok(bulletin) = Bulletin::encode(Subject::Abort, status as u32, message.as_bytes()) {
+            let id = runner.lock().serve(|relay: &mut Relay, portals| relay.publish(portals, bulletin));
+            let _ =
+                runner.wait(Some(COURTESY), |engine| engine.serve(|relay: &mut Relay, _| relay.claim(id)));
+        }
         self.0.launcher.lock().unwrap_or_else(PoisonError::into_inner).abort(status, message);
         std::process::exit(status)
     }
@@ -121,8 +141,29 @@ impl Job {
 
 impl Drop for Inner {
     fn drop(&mut self) {
-        if !std::thread::panicking() && !self.node.runner().is_inherited() {
-            let _ = self.launcher.get_mut().unwrap_or_else(PoisonError::into_inner).finalize();
+        let runner = self.node.runner();
+        if std::thread::panicking() || runner.is_inherited() {
+            return;
+        }
+        (self.on_leaving)(&mut runner.lock());
+        let linger = |timeout, is_done: fn(&Relay) -> bool| {
+            runner.wait(Some(timeout), |engine| {
+                engine.serve(|relay: &mut Relay, _| is_done(relay).then_some(()))
+            })
+        };
+        if let Ok(None) = linger(self.node.settings().timeout, Relay::has_published_all) {
+            tracing::warn!("rank {} leaves before its broadcasts have reached every rank", self.rank);
+        }
+        let _ = linger(COURTESY, Relay::is_idle);
+        let abort = runner.lock().serve(|relay: &mut Relay, portals| {
+            relay.leave(portals);
+            relay.inbox.abort.take()
+        });
+        let launcher = self.launcher.get_mut().unwrap_or_else(PoisonError::into_inner);
+        match abort {
+            // This process may exit before the one that aborted, and must not set the job's status.
+            Some((status, cause)) => launcher.abort(status, &cause.to_string()),
+            None => drop(launcher.finalize()),
         }
     }
 }

@@ -37,6 +37,7 @@ mod handle;
 mod initiator;
 mod interface;
 mod limits;
+pub(crate) mod mailbox;
 mod match_entry;
 mod matching;
 pub(crate) mod node;

@@ -12,6 +12,7 @@ use super::direct::Direct;
 use super::entry::Listed;
 use super::event_queue::EventQueueState;
 use super::initiator::{Awaited, Transit};
+use super::mailbox::Mailbox;
 use super::matching::Unexpected;
 use super::portal::PortalState;
 use super::table::{Table, Tag};
@@ -74,6 +75,7 @@ pub(crate) struct State {
     pub(super) alarm: Option<Duration>,
     pub(super) map: Map,
     pub(super) portals: Vec<Option<PortalState>>,
+    pub(super) mailbox: Option<Mailbox>,
     pub(super) entries: Table<Listed>,
     /// The latest lasting entry that unexpected headers filled before it could be linked.
     pub(super) filled_at_once: Option<super::table::Id>,
@@ -106,6 +108,7 @@ impl State {
             alarm: None,
             map: Map::default(),
             portals: Vec::new(),
+            mailbox: None,
             entries: Table::new(Tag::Entry, slot),
             filled_at_once: None,
             unexpected: Table::new(Tag::Internal, slot),

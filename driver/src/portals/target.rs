@@ -12,6 +12,7 @@
 use super::arithmetic;
 use super::entry::{Listed, Stage};
 use super::initiator::{Transit, check_arithmetic};
+use super::mailbox::MAILBOX;
 use super::matching::Key;
 use super::responses::send_bytes;
 use super::state::{Portals, State};
@@ -137,6 +138,9 @@ impl Portals<'_> {
     pub(super) fn receive(&mut self, peer: Peer, message: &Message, length: usize) {
         match message.kind {
             kind::PUT if self.serve_at_once(peer, message) => {}
+            kind::PUT if message.portal == MAILBOX.0 && self.state.mailbox.is_some() => {
+                self.take_note(peer, &message.copy())
+            }
             kind::PUT => self.take_put(peer, &message.copy(), length),
             kind::DIRECT => self.take_direct(peer, message),
             kind::RESPONSE => self.take_response(peer, &message.copy(), length),

@@ -54,6 +54,14 @@ pub fn compute(time: Duration) {
     Process::current().map_or_else(|| std::thread::sleep(time), |process| process.spend(time));
 }
 
+/// Runs a future to its end, on a real or a simulated rank.
+pub fn block_on<T>(future: impl Future<Output = T>) -> T {
+    match Process::current() {
+        Some(process) => process.block_on(future),
+        None => crate::progress::block_on(future, || ()),
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fabric {
     SharedMemory,

@@ -5,7 +5,10 @@ mod harness;
 
 mod atomics;
 mod bad_input;
+mod collective_errors;
+mod collectives;
 mod connections;
+mod job_broadcasts;
 mod matching;
 mod messages;
 mod pressure;

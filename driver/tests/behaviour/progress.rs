@@ -23,7 +23,7 @@ impl Wake for Unpark {
 }
 
 /// Polls a future only when it has been woken, calling `on_pending` after its first poll.
-fn block_on<T>(future: impl Future<Output = T>, on_pending: impl FnOnce()) -> T {
+pub fn block_on<T>(future: impl Future<Output = T>, on_pending: impl FnOnce()) -> T {
     let (unpark, start) = (Arc::new(Unpark(thread::current(), false.into())), Instant::now());
     let (waker, mut future, mut on_pending) =
         (Waker::from(Arc::clone(&unpark)), pin!(future), Some(on_pending));

@@ -4,6 +4,7 @@ mod connecting;
 mod costs;
 mod devices;
 mod faults;
+mod jobs;
 mod member;
 mod messages;
 mod windows;

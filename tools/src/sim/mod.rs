@@ -1,5 +1,6 @@
 //! The scenarios of `portcullis sim`, one module each, and the run that they share.
 
+mod collectives;
 mod flood;
 mod pscw;
 mod report;
@@ -27,6 +28,18 @@ pub struct Scenario {
 
 pub static SCENARIOS: &[Scenario] = &[
     Scenario { name: "wireup", about: "Join the job, and check every rank's map of it", run: wireup::run },
+    Scenario { name: "barrier", about: "Three barriers, each with one late rank", run: collectives::barrier },
+    Scenario {
+        name: "broadcast",
+        about: "A short, a long and a tagged broadcast",
+        run: collectives::broadcast,
+    },
+    Scenario {
+        name: "allgather",
+        about: "Gather up to four bytes from each rank",
+        run: collectives::allgather,
+    },
+    Scenario { name: "allreduce", about: "Sum a short and a long vector", run: collectives::allreduce },
     Scenario {
         name: "flood",
         about: "Overrun a slow receiver with tagged messages, and recover",

@@ -1,0 +1,242 @@
+//! One collective on one rank, from its first note or its call until its result is taken.
+
+use std::ops::Range;
+
+use super::Collectives;
+use super::call::{Call, Name, SHORT, kind};
+use super::pipeline::Pipeline;
+use crate::error::error;
+use crate::portals::state::Portals;
+use crate::portals::{Counter, DescriptorHandle, DescriptorOptions, MemoryDescriptor};
+use crate::{Buffer, Error, Rank, Result};
+
+/// The most collectives that a rank may have started, and not taken the results of.
+const MOST_IN_FLIGHT: usize = 1 << 16;
+
+/// The most memory for notes that a vacant operation keeps.
+const KEPT: usize = 16 * SHORT;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Phase {
+    /// It is vacant, or has only notes.
+    Uncalled,
+    Running,
+    /// It has failed, and its pipeline has yet to let go of the buffer.
+    Draining,
+    Over,
+}
+
+/// A note that has come.
+pub(super) struct Arrival {
+    pub source: Rank,
+    pub call: Call,
+    pub data: Range<usize>,
+}
+
+/// What a rank brings to a collective.
+#[derive(Clone, Copy)]
+pub(super) enum Input<'a> {
+    /// Data for the notes.
+    Short(&'a [u8]),
+    /// Memory for a pipeline.
+    Long(&'a Buffer),
+}
+
+pub(super) struct Operation {
+    pub name: Name,
+    pub phase: Phase,
+    pub team: usize,
+    pub call: Call,
+    pub arrivals: Vec<Arrival>,
+    /// How many of them are known to agree with the call.
+    pub checked: usize,
+    /// Their data.
+    pub bytes: Vec<u8>,
+    /// Its stage of the exchange, and how many of that stage's sources have been heard.
+    pub stage: usize,
+    pub heard: usize,
+    /// The short data as combined so far, and what triggered puts send it from.
+    pub value: Buffer,
+    pub descriptor: DescriptorHandle,
+    /// Counts the stages that are finished.
+    pub counter: Counter,
+    /// An allgather's value. Others use it while they combine.
+    pub spare: Vec<u8>,
+    pub pipeline: Option<Box<Pipeline>>,
+    pub failure: Option<Error>,
+    is_abandoned: bool,
+}
+
+impl Operation {
+    #[cold]
+    pub fn new(portals: &mut Portals<'_>) -> Result<Self> {
+        let value = Buffer::scratch(SHORT);
+        Ok(Self {
+            name: Name::default(),
+            phase: Phase::Uncalled,
+            team: 0,
+            call: Call::default(),
+            arrivals: Vec::new(),
+            checked: 0,
+            bytes: Vec::new(),
+            stage: 0,
+            heard: 0,
+            descriptor: portals.bind(MemoryDescriptor::new(&value).with(DescriptorOptions::VOLATILE))?,
+            value,
+            counter: portals.create_counter()?,
+            spare: Vec::new(),
+            pipeline: None,
+            failure: None,
+            is_abandoned: false,
+        })
+    }
+
+    /// Keeps a note. Only the first from each source is ever combined.
+    #[inline]
+    pub fn keep(&mut self, source: Rank, call: Call, data: &[u8]) {
+        let start = self.bytes.len();
+        self.bytes.extend_from_slice(data);
+        self.arrivals.push(Arrival { source, call, data: start..self.bytes.len() });
+    }
+
+    #[inline]
+    pub fn has_heard(&self, source: Rank) -> bool {
+        self.arrivals.iter().any(|arrival| arrival.source == source)
+    }
+}
+
+impl Collectives {
+    /// Starts the next collective of a team, and returns its key.
+    #[inline]
+    pub(super) fn start(
+        &mut self,
+        portals: &mut Portals<'_>,
+        team: usize,
+        call: Call,
+        input: Input<'_>,
+    ) -> Result<usize> {
+        if self.in_flight >= MOST_IN_FLIGHT {
+            let cause = error!(LimitReached, "{MOST_IN_FLIGHT} collectives are in flight; wait for some");
+            return Err(self.refuse(portals, team, cause));
+        }
+        let name = self.next_name(team);
+        let is_usual = self.teams[team].is_watching && self.is_everyone_there();
+        // Everything else is set up while the first notes are on their way.
+        let has_sent = match input {
+            Input::Short(data) if is_usual => {
+                self.send_first(portals, team, call.to_words(name), call.kind, data);
+                true
+            }
+            _ => false,
+        };
+        let key = self.operation_named(portals, name)?;
+        let operation = &mut self.operations[key];
+        (operation.phase, operation.team, operation.call) = (Phase::Running, team, call);
+        self.in_flight += 1;
+        match input {
+            Input::Short(data) if call.kind == kind::ALLGATHER => operation.spare = data.to_vec(),
+            Input::Short(data) => operation.value.copy_in(0, data),
+            Input::Long(_) => {}
+        }
+        let started = if has_sent { Ok(()) } else { self.start_with_care(portals, key, input) };
+        match started.and_then(|()| self.set_triggers(portals, key)) {
+            Ok(()) => self.drive(portals, key),
+            Err(cause) => self.fail(portals, key, cause),
+        }
+        Ok(key)
+    }
+
+    /// Starts a team's first collective, a long one, or one in a job that ranks have gone from.
+    #[inline(never)]
+    fn start_with_care(&mut self, portals: &mut Portals<'_>, key: usize, input: Input<'_>) -> Result<()> {
+        let Operation { team, name, call, .. } = self.operations[key];
+        self.watch_neighbours(portals, team, matches!(input, Input::Long(_)));
+        self.death_in(team).map_or(Ok(()), Err)?;
+        self.operations[key].check_arrivals(self.rank)?;
+        let data = match input {
+            Input::Short(data) => data,
+            // Whoever has heard our note may send, so the entries come first.
+            Input::Long(buffer) => self.lay_pipeline(portals, key, buffer).map(|()| &[])?,
+        };
+        self.absence(key).map_or(Ok(()), Err)?;
+        self.send_first(portals, team, call.to_words(name), call.kind, data);
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn next_name(&mut self, team: usize) -> Name {
+        let team = &mut self.teams[team];
+        let number = team.next;
+        team.next = number.wrapping_add(1);
+        Name { group: team.id, number }
+    }
+
+    /// Ends an operation that touches no memory any more.
+    #[inline]
+    pub(super) fn finish(&mut self, key: usize) {
+        let operation = &mut self.operations[key];
+        operation.phase = Phase::Over;
+        self.open.remove(&operation.name);
+        if operation.is_abandoned {
+            self.vacate(key);
+        }
+    }
+
+    /// Once an operation is over, lets `take` have its result, and frees it.
+    #[inline]
+    pub(super) fn claim<T>(
+        &mut self,
+        key: usize,
+        take: impl FnOnce(&mut Operation) -> T,
+    ) -> Option<Result<T>> {
+        let operation = Some(&mut self.operations[key]).filter(|operation| operation.phase == Phase::Over)?;
+        let outcome = operation.failure.take().map_or_else(|| Ok(take(operation)), Err);
+        self.vacate(key);
+        Some(outcome)
+    }
+
+    pub(super) fn abandon(&mut self, key: usize) {
+        if self.claim(key, |_| ()).is_none() {
+            self.operations[key].is_abandoned = true;
+        }
+    }
+
+    #[inline]
+    fn vacate(&mut self, key: usize) {
+        let operation = &mut self.operations[key];
+        (operation.phase, operation.failure, operation.is_abandoned) = (Phase::Uncalled, None, false);
+        (operation.checked, operation.stage, operation.heard) = (0, 0, 0);
+        operation.arrivals.clear();
+        for bytes in [&mut operation.bytes, &mut operation.spare] {
+            bytes.clear();
+            bytes.shrink_to(KEPT);
+        }
+        self.in_flight -= 1;
+        self.vacant.push(key);
+    }
+
+    /// What an operation is, and whom it waits for.
+    pub(super) fn explain(&self, key: usize) -> String {
+        let operation = &self.operations[key];
+        let plan = &self.teams[operation.team].plan;
+        let what = format!(
+            "{}, collective {} of a group of {},",
+            operation.call,
+            operation.name.number,
+            plan.members.len()
+        );
+        let stage = plan.stages_of(operation.call.kind).get(operation.stage);
+        let mut awaited: Vec<Rank> = match (stage, &operation.pipeline) {
+            (Some(stage), _) => {
+                stage.sources.iter().copied().filter(|&it| !operation.has_heard(it)).collect()
+            }
+            (None, pipeline) => pipeline.iter().flat_map(|pipeline| pipeline.awaited()).collect(),
+        };
+        awaited.retain(|_| operation.phase == Phase::Running);
+        match awaited.iter().map(Rank::to_string).collect::<Vec<_>>().as_slice() {
+            [] => format!("{what} waits for its data to be taken"),
+            [rank] => format!("{what} waits for rank {rank}"),
+            ranks => format!("{what} waits for ranks {}", ranks.join(", ")),
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! How a caller starts an operation, and comes by its result.
+
+use std::sync::Arc;
+
+use super::call::{Call, SHORT};
+use super::operation::{Input, Operation};
+use super::{Collectives, gather};
+use crate::error::error;
+use crate::job::pending::Claim;
+use crate::portals::engine::Engine;
+use crate::{Buffer, Error, Job, Pending, Rank, Result};
+
+/// A team, as the job's threads reach it.
+#[derive(Clone, Copy)]
+pub(super) struct Caller<'a> {
+    pub job: &'a Job,
+    pub team: usize,
+}
+
+impl Caller<'_> {
+    /// Passes on the outcome of checking a call's arguments. A refusal fails it on every member.
+    #[inline]
+    pub fn check<T>(self, outcome: Result<T>) -> Result<T> {
+        outcome.map_err(|cause| self.refuse(cause))
+    }
+
+    #[cold]
+    fn refuse(self, cause: Error) -> Error {
+        let mut engine = self.job.node().runner().lock();
+        engine.serve(|collectives: &mut Collectives, portals| collectives.refuse(portals, self.team, cause))
+    }
+
+    #[inline]
+    fn start(self, call: Call, input: Input<'_>) -> Result<usize> {
+        let mut engine = self.job.node().runner().lock();
+        engine.serve(|collectives: &mut Collectives, portals| {
+            collectives.start(portals, self.team, call, input)
+        })
+    }
+
+    /// Runs an operation to its end, with no allocation if `data` is short. The result replaces
+    /// `data`, which is sent only if this rank `contributes`.
+    #[inline]
+    pub fn run(self, call: Call, data: &mut [u8], contributes: bool) -> Result<()> {
+        if data.len() > SHORT {
+            return self.run_long(call, data, contributes);
+        }
+        let key = self.start(call, Input::Short(if contributes { data } else { &ZEROS[..data.len()] }))?;
+        let runner = self.job.node().runner();
+        let outcome = runner.wait(None, |engine| {
+            engine
+                .serve(|it: &mut Collectives, _| it.claim(key, |operation| operation.value.copy_out(0, data)))
+        });
+        match outcome {
+            Ok(Some(outcome)) => outcome,
+            unfinished => {
+                runner.lock().serve(|collectives: &mut Collectives, _| collectives.abandon(key));
+                Err(unfinished.err().unwrap_or_else(|| error!(TimedOut, "{call} did not finish")))
+            }
+        }
+    }
+
+    /// A wait can be aborted, so peers must not be given the caller's own memory.
+    #[inline(never)]
+    fn run_long(self, call: Call, data: &mut [u8], contributes: bool) -> Result<()> {
+        let buffer =
+            self.check(if contributes { Buffer::from_slice(data) } else { Buffer::zeroed(data.len()) })?;
+        self.start_in(call, buffer, contributes)?.wait(None)?.read(0, data)
+    }
+
+    /// Starts an operation whose result replaces what `buffer` holds.
+    pub fn start_in(self, call: Call, buffer: Buffer, contributes: bool) -> Result<Pending<Buffer>> {
+        let key = match buffer.len() {
+            length if length > SHORT => self.start(call, Input::Long(&buffer)),
+            _ if contributes => self.start(call, Input::Short(&buffer.to_vec())),
+            length => self.start(call, Input::Short(&ZEROS[..length])),
+        }?;
+        Ok(self.pending(key, move |operation| {
+            let length = operation.call.short_length();
+            operation.value.modify(0, length, |value| buffer.copy_in(0, value));
+            Ok(buffer.clone())
+        }))
+    }
+
+    pub fn start_barrier(self, call: Call) -> Result<Pending<()>> {
+        Ok(self.pending(self.start(call, Input::Short(&[]))?, |_| Ok(())))
+    }
+
+    pub fn start_allgather(
+        self,
+        call: Call,
+        contribution: &[u8],
+        members: Arc<[Rank]>,
+    ) -> Result<Pending<Vec<Vec<u8>>>> {
+        let record = self.check(gather::record(self.job.rank(), contribution))?;
+        let key = self.start(call, Input::Short(&record))?;
+        Ok(self.pending(key, move |operation| gather::contributions(&operation.spare, &members)))
+    }
+
+    fn pending<T>(
+        self,
+        key: usize,
+        result: impl Fn(&mut Operation) -> Result<T> + Send + Sync + 'static,
+    ) -> Pending<T> {
+        Pending::new(self.job, Started { key, result })
+    }
+}
+
+static ZEROS: [u8; SHORT] = [0; SHORT];
+
+struct Started<F> {
+    key: usize,
+    result: F,
+}
+
+impl<T, F: Fn(&mut Operation) -> Result<T> + Send + Sync> Claim<T> for Started<F> {
+    fn take(&mut self, engine: &mut Engine) -> Option<Result<T>> {
+        engine
+            .serve(|collectives: &mut Collectives, _| collectives.claim(self.key, &self.result))
+            .map(Result::flatten)
+    }
+
+    fn explain(&self, engine: &mut Engine) -> String {
+        engine.serve(|collectives: &mut Collectives, _| collectives.explain(self.key))
+    }
+
+    fn abandon(&mut self, engine: &mut Engine) {
+        engine.serve(|collectives: &mut Collectives, _| collectives.abandon(self.key));
+    }
+}

@@ -1,0 +1,102 @@
+//! Broadcasts that any rank may start, and that the others need not expect.
+
+use super::bulletin::{Bulletin, Subject};
+use super::pending::Claim;
+use super::relay::Relay;
+use super::{Job, Pending};
+use crate::error::error;
+use crate::portals::engine::Engine;
+use crate::{Rank, Result};
+
+/// The most broadcasts that may be passing through a rank when it starts another.
+const MOST_IN_FLIGHT: usize = 1 << 16;
+
+/// What [`Job::broadcast`] has brought.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Broadcast {
+    /// Who sent it.
+    pub origin: Rank,
+    /// What was sent.
+    pub payload: Vec<u8>,
+}
+
+impl Job {
+    /// Sends up to 1 GiB to every rank, this one included, where it waits for
+    /// [`Self::receive_broadcast`]. No other rank has to call anything for it to arrive.
+    ///
+    /// One rank's broadcasts arrive in order. Until a rank leaves or dies, all see the same order.
+    /// The request finishes once every rank that is still in the job has the payload.
+    ///
+    /// # Errors
+    ///
+    /// [`LimitReached`](crate::ErrorKind::LimitReached) if the payload is too long, or 65,536
+    /// broadcasts are in flight here. The request fails with
+    /// [`PeerFailed`](crate::ErrorKind::PeerFailed) if a rank has died or had no room for it. The
+    /// others get it all the same.
+    pub fn broadcast(&self, tag: u32, payload: &[u8]) -> Result<Pending<()>> {
+        let bulletin = Bulletin::encode(Subject::User, tag, payload)?;
+        let id = self.node().runner().lock().serve(|relay: &mut Relay, portals| {
+            if relay.errand_count() >= MOST_IN_FLIGHT {
+                return Err(error!(LimitReached, "{MOST_IN_FLIGHT} broadcasts are in flight; wait for some"));
+            }
+            Ok(relay.publish(portals, bulletin))
+        })?;
+        Ok(Pending::new(self, Sending(id)))
+    }
+
+    /// Asks for the oldest broadcast with this tag, from any rank. It is taken by the test or the
+    /// wait that returns it, so dropping the request loses nothing.
+    ///
+    /// A rank that dies might have been the sender. So its death fails the requests that are open
+    /// then, or else the next that finds nothing. Later ones wait as usual.
+    pub fn receive_broadcast(&self, tag: u32) -> Pending<Broadcast> {
+        let troubles = self.node().runner().lock().serve(|relay: &mut Relay, _| relay.inbox.reported);
+        Pending::new(self, Receiving { tag, troubles })
+    }
+}
+
+struct Sending(u64);
+
+impl Claim<()> for Sending {
+    fn take(&mut self, engine: &mut Engine) -> Option<Result<()>> {
+        engine.serve(|relay: &mut Relay, _| relay.claim(self.0))
+    }
+
+    fn explain(&self, engine: &mut Engine) -> String {
+        let awaited: Vec<_> =
+            engine.serve(|relay: &mut Relay, _| relay.awaited_by(self.0).map(|rank| rank.0).collect());
+        format!("a broadcast waits for ranks {awaited:?} to pass it on")
+    }
+
+    fn abandon(&mut self, engine: &mut Engine) {
+        engine.serve(|relay: &mut Relay, _| relay.abandon(self.0));
+    }
+}
+
+struct Receiving {
+    tag: u32,
+    /// How many troubles had been reported before it was started.
+    troubles: usize,
+}
+
+impl Claim<Broadcast> for Receiving {
+    fn take(&mut self, engine: &mut Engine) -> Option<Result<Broadcast>> {
+        engine.serve(|Relay { inbox, .. }: &mut Relay, _| {
+            inbox.take(self.tag).map(Ok).or_else(|| {
+                let trouble = inbox.troubles.get(self.troubles)?.clone();
+                inbox.reported = inbox.reported.max(self.troubles + 1);
+                Some(Err(trouble))
+            })
+        })
+    }
+
+    fn explain(&self, engine: &mut Engine) -> String {
+        let others: Vec<_> = engine.serve(|relay: &mut Relay, _| relay.inbox.tags().take(8).collect());
+        let others =
+            if others.is_empty() { String::new() } else { format!(", but some with the tags {others:?}") };
+        format!("no broadcast with the tag {} has come{others}", self.tag)
+    }
+
+    fn abandon(&mut self, _: &mut Engine) {}
+}

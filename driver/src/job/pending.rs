@@ -1,0 +1,101 @@
+//! The request that a collective or a broadcast yields.
+
+use std::fmt;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use super::Job;
+use crate::error::error;
+use crate::portals::engine::Engine;
+use crate::{Error, Result};
+
+/// The right to one operation's result.
+pub(crate) trait Claim<T>: Send + Sync {
+    /// The result, if there is one. After that, the claim is dropped.
+    fn take(&mut self, engine: &mut Engine) -> Option<Result<T>>;
+
+    /// What the operation is, and what it waits for.
+    fn explain(&self, engine: &mut Engine) -> String;
+
+    /// Nobody will take the result.
+    fn abandon(&mut self, engine: &mut Engine);
+}
+
+/// A collective or a broadcast that has been started. Test it, wait for it, or await it.
+///
+/// It goes on while the program does other things, and also if this is dropped.
+#[must_use = "its result and its failure show only when it is tested, waited for or awaited"]
+pub struct Pending<T> {
+    job: Job,
+    claim: Option<Box<dyn Claim<T>>>,
+}
+
+impl<T> Pending<T> {
+    pub(crate) fn new(job: &Job, claim: impl Claim<T> + 'static) -> Self {
+        Self { job: job.clone(), claim: Some(Box::new(claim)) }
+    }
+
+    /// Its result, if it has finished.
+    ///
+    /// # Errors
+    ///
+    /// The operation's own; [`Aborted`](crate::ErrorKind::Aborted);
+    /// [`StaleHandle`](crate::ErrorKind::StaleHandle) if the result has been taken already.
+    pub fn test(&mut self) -> Result<Option<T>> {
+        self.wait_at_most(Some(Duration::ZERO))
+    }
+
+    /// Waits for its result. A time-out of `None` means for ever.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Self::test`], and [`TimedOut`](crate::ErrorKind::TimedOut), which says what it is
+    /// waiting for. It can then be waited for again.
+    pub fn wait(&mut self, timeout: impl Into<Option<Duration>>) -> Result<T> {
+        let timeout = timeout.into();
+        if let Some(value) = self.wait_at_most(timeout)? {
+            return Ok(value);
+        }
+        let state = self.claim.as_ref().ok_or_else(spent)?.explain(&mut self.job.node().runner().lock());
+        Err(error!(TimedOut, "after {:?}, {state}", timeout.unwrap_or_default()))
+    }
+
+    fn wait_at_most(&mut self, timeout: Option<Duration>) -> Result<Option<T>> {
+        let claim = self.claim.as_mut().ok_or_else(spent)?;
+        let outcome = self.job.node().runner().wait(timeout, |engine| claim.take(engine))?;
+        outcome.inspect(|_| self.claim = None).transpose()
+    }
+}
+
+#[cold]
+fn spent() -> Error {
+    error!(StaleHandle, "the request has finished, and its result has been taken")
+}
+
+impl<T> Future for Pending<T> {
+    type Output = Result<T>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
+        let this = self.get_mut();
+        let claim = this.claim.as_mut().ok_or_else(spent)?;
+        let outcome = std::task::ready!(this.job.node().runner().poll(context, |engine| claim.take(engine)))?;
+        this.claim = None;
+        Poll::Ready(outcome)
+    }
+}
+
+impl<T> Drop for Pending<T> {
+    fn drop(&mut self) {
+        let runner = self.job.node().runner();
+        if let Some(claim) = self.claim.as_mut().filter(|_| !runner.is_inherited()) {
+            claim.abandon(&mut runner.lock());
+        }
+    }
+}
+
+impl<T> fmt::Debug for Pending<T> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Pending").field("is_taken", &self.claim.is_none()).finish_non_exhaustive()
+    }
+}

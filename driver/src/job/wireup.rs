@@ -1,0 +1,156 @@
+//! How every rank comes by the map of the job, though it asks the launcher only for its neighbours.
+//!
+//! ```text
+//! put(id), fence, get(parent, children)
+//! leaves ──Ids──▶ parent ──Ids──▶ root      a subtree is a range of ranks, so ids are only joined
+//! leaves ◀──────── Map bulletin ─ root
+//! ```
+//!
+//! A rank that loses a neighbour meanwhile tells its other neighbours why, and they tell theirs.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::LAUNCHER_TIMEOUT;
+use super::bulletin::{Bulletin, Subject};
+use super::launcher::Launcher;
+use super::relay::{Relay, kind};
+use crate::error::error;
+use crate::portals::Limits;
+use crate::portals::mailbox::Words;
+use crate::portals::state::Portals;
+use crate::{Error, Node, ProcessId, Rank, Result};
+
+const ID: usize = size_of::<u64>();
+
+#[derive(Default)]
+pub(super) struct WireUp {
+    /// Whether the neighbours are known, and our subtree's ids have yet to go up.
+    is_gathering: bool,
+    /// The ids of each child's subtree.
+    below: BTreeMap<Rank, Vec<u8>>,
+    /// Bulletins that have overtaken the map.
+    pub early: Vec<(Rank, Words, Vec<u8>)>,
+    failure: Option<Error>,
+}
+
+/// Installs the relay, and returns each rank's id.
+pub(super) fn run(node: &Node, launcher: &mut dyn Launcher) -> Result<Arc<[ProcessId]>> {
+    let (runner, rank) = (node.runner(), Rank(launcher.rank()));
+    let relay = Relay::new(rank, launcher.size());
+    let neighbours: Vec<u32> =
+        relay.tree.parent(rank.0).into_iter().chain(relay.tree.children(rank.0)).collect();
+    runner.lock().install(Limits::default(), |portals| {
+        portals.open_mailbox(rank);
+        Ok(relay)
+    })?;
+
+    launcher.put("id", &node.id().to_bits().to_le_bytes())?;
+    launcher.fence()?;
+    let mut ask = |rank| match launcher.get(rank, "id")?.try_into() {
+        Ok(bytes) => Ok((Rank(rank), ProcessId::from_bits(u64::from_le_bytes(bytes)))),
+        Err(_) => Err(error!(Launcher, "the launcher gave a malformed id for rank {rank}")),
+    };
+    let neighbours = neighbours.into_iter().map(&mut ask).collect::<Result<Vec<_>>>()?;
+    runner.lock().serve(|relay: &mut Relay, portals| relay.start_wiring_up(portals, &neighbours));
+
+    let outcome = runner.wait(Some(LAUNCHER_TIMEOUT), |engine| {
+        engine.serve(|relay: &mut Relay, _| match &relay.wire_up.failure {
+            Some(failure) => Some(Err(failure.clone())),
+            None => (!relay.processes.is_empty()).then(|| Ok(Arc::clone(&relay.processes))),
+        })
+    })?;
+    outcome.unwrap_or_else(|| {
+        runner.lock().serve(|relay: &mut Relay, portals| {
+            let awaited = relay.silent_child().or(relay.tree.parent(rank.0)).unwrap_or_default();
+            let cause = error!(
+                TimedOut,
+                "the job is not wired up after {LAUNCHER_TIMEOUT:?}: rank {rank} still waits for rank {awaited}"
+            );
+            relay.fail_wire_up(portals, cause.clone());
+            Err(cause)
+        })
+    })
+}
+
+impl Relay {
+    fn start_wiring_up(&mut self, portals: &mut Portals<'_>, neighbours: &[(Rank, ProcessId)]) {
+        // A neighbour that was quicker may have reported a failure already.
+        let failure = self.wire_up.failure.take();
+        for &(rank, id) in neighbours {
+            let peer = portals.fabric.peer(id);
+            self.meet(portals, rank, peer, true);
+            // Only a connection tells of a child that dies before it has called.
+            portals.fabric.reach(peer);
+        }
+        match failure {
+            Some(failure) => self.fail_wire_up(portals, failure),
+            None => self.wire_up.is_gathering = true,
+        }
+        self.go_on_wiring_up(portals);
+    }
+
+    fn silent_child(&self) -> Option<u32> {
+        self.tree.children(self.rank.0).find(|&child| !self.wire_up.below.contains_key(&Rank(child)))
+    }
+
+    pub(super) fn take_ids(&mut self, portals: &mut Portals<'_>, child: Rank, ids: &[u8]) {
+        if self.tree.parent(child.0) == Some(self.rank.0)
+            && ids.len() == ID * self.tree.subtree(child.0).len()
+        {
+            self.wire_up.below.insert(child, ids.to_vec());
+        } else {
+            let (rank, size) = (self.rank, self.tree.size());
+            let cause =
+                error!(Launcher, "ranks {child} and {rank} disagree on whether the job has {size} ranks");
+            self.fail_wire_up(portals, cause);
+        }
+    }
+
+    pub(super) fn take_map(&mut self, portals: &mut Portals<'_>, map: &[u8]) {
+        let (ids, _) = map.as_chunks::<ID>();
+        let ids: Arc<[_]> = ids.iter().map(|&id| ProcessId::from_bits(u64::from_le_bytes(id))).collect();
+        let (rank, size) = (self.rank, self.tree.size());
+        if ids.len() == size as usize && ids[rank.0 as usize] == portals.fabric.id() {
+            self.processes = ids;
+        } else {
+            let cause =
+                error!(Launcher, "this is rank {rank} of {size}, which a map of {} ranks denies", ids.len());
+            self.fail_wire_up(portals, cause);
+        }
+    }
+
+    pub(super) fn go_on_wiring_up(&mut self, portals: &mut Portals<'_>) {
+        if self.wire_up.is_gathering && self.silent_child().is_none() {
+            self.wire_up.is_gathering = false;
+            let mut ids = portals.fabric.id().to_bits().to_le_bytes().to_vec();
+            std::mem::take(&mut self.wire_up.below).values().for_each(|below| ids.extend(below));
+            if let Some(parent) = self.tree.parent(self.rank.0) {
+                return self.tell(portals, Rank(parent), [kind::IDS, 0, 0], &ids);
+            }
+            match Bulletin::encode(Subject::Map, 0, &ids) {
+                Ok(map) => {
+                    let id = self.publish(portals, map);
+                    self.abandon(id);
+                }
+                Err(cause) => self.fail_wire_up(portals, cause),
+            }
+        }
+        if !self.processes.is_empty() {
+            for (source, words, data) in std::mem::take(&mut self.wire_up.early) {
+                self.read(portals, source, words, &data);
+            }
+        }
+    }
+
+    pub(super) fn fail_wire_up(&mut self, portals: &mut Portals<'_>, cause: Error) {
+        if self.wire_up.failure.is_some() || !self.processes.is_empty() {
+            return;
+        }
+        let text = cause.to_string();
+        for &rank in self.contacts.keys() {
+            self.tell(portals, rank, [kind::WIRE_UP_FAILED, 0, 0], text.as_bytes());
+        }
+        (self.wire_up.failure, self.wire_up.is_gathering) = (Some(cause), false);
+    }
+}
