@@ -6,6 +6,10 @@ use std::time::Duration;
 use super::table::Id;
 use super::{Counter, EntryHandle, Event, EventQueue, Interface};
 use crate::Result;
+use crate::fabric::Peer;
+
+/// After this long, a first operation goes on connecting in the background.
+const LONGEST_WAIT_TO_CONNECT: Duration = Duration::from_secs(2);
 
 #[doc(hidden)]
 impl Interface {
@@ -46,6 +50,24 @@ impl Interface {
             },
         );
         found?.transpose()
+    }
+
+    /// Makes the first operation to each peer wait until it has been sent. Programs written for
+    /// Sandia's library put, pass a barrier of their launcher's, and take the put for delivered.
+    pub fn connect_within_calls(&self) {
+        self.with(|portals| portals.state.waits_to_connect = true);
+    }
+
+    pub(super) fn wait_for_connection(&self, peer: Peer) {
+        let is_first = self.with(|portals| {
+            let fabric = &portals.fabric;
+            portals.state.waits_to_connect && fabric.backlog(peer) == 1 && fabric.kind_towards(peer).is_none()
+        });
+        if is_first {
+            let limit = Some(LONGEST_WAIT_TO_CONNECT);
+            let _ = self.node.runner().wait(limit, |engine| (engine.fabric.backlog(peer) == 0).then_some(()));
+            self.node.progress();
+        }
     }
 
     /// Whether `entry` is the latest that unexpected headers filled while it was being appended. It says so once.

@@ -301,6 +301,7 @@ impl Interface {
 
     #[cold]
     fn wait_for_room(&self, peer: Peer) -> Result<()> {
+        self.wait_for_connection(peer);
         let has_room = |portals: Portals<'_>| !portals.is_congested(peer, MOST_BACKLOG, MOST_UNANSWERED);
         self.node.runner().wait(None, |engine| has_room(engine.portals(self.kind)).then_some(())).map(drop)
     }

@@ -79,6 +79,8 @@ pub(crate) struct State {
     pub(super) entries: Table<Listed>,
     /// The latest lasting entry that unexpected headers filled before it could be linked.
     pub(super) filled_at_once: Option<super::table::Id>,
+    /// Whether the first operation to a peer waits until it has been sent.
+    pub(super) waits_to_connect: bool,
     pub(super) unexpected: Table<Unexpected>,
     pub(super) descriptors: Table<Bound>,
     pub(super) counters: Table<CounterState>,
@@ -111,6 +113,7 @@ impl State {
             mailbox: None,
             entries: Table::new(Tag::Entry, slot),
             filled_at_once: None,
+            waits_to_connect: false,
             unexpected: Table::new(Tag::Internal, slot),
             descriptors: Table::new(Tag::Descriptor, slot),
             counters: Table::new(Tag::Counter, slot),

@@ -192,6 +192,20 @@ static void unlinking_a_spent_entry_says_what_became_of_it(void)
     OK(PtlMEUnlink(first));
 }
 
+static void the_first_put_to_a_peer_has_left_when_its_call_returns(void)
+{
+    static char inbox[8];
+    open_interface();
+    append(entry_over(inbox, sizeof inbox));
+    meet();
+    for (int to_self = 0; to_self < 2; to_self++) {
+        ptl_handle_md_t md = bind_memory("first", 6, 0);
+        if (side == 0) OK(PtlPut(md, 0, 6, PTL_NO_ACK_REQ, to_self ? self : peer, 0, 0, 0, NULL, 0));
+        OK(PtlMDRelease(md));
+    }
+    expect(PTL_EVENT_PUT);
+}
+
 const struct test translation_tests[] = {
     TEST(an_event_carries_every_field),
     TEST(all_four_interfaces_share_an_address_and_count_their_users),
@@ -200,5 +214,6 @@ const struct test translation_tests[] = {
     TEST(a_bundle_of_triggers_runs_in_threshold_order),
     TEST(a_poll_says_which_and_times_out),
     TEST(unlinking_a_spent_entry_says_what_became_of_it),
+    TEST(the_first_put_to_a_peer_has_left_when_its_call_returns),
     {0},
 };
