@@ -235,7 +235,7 @@ pub(super) fn sure(portals: &mut Portals<'_>, step: impl FnOnce(&mut Portals<'_>
 }
 
 impl Service for Messages {
-    #[inline]
+    #[inline(never)]
     fn advance(&mut self, portals: &mut Portals<'_>) {
         // This comes first, since what follows may set the alarm anew.
         if self.is_timing && !portals.alarm_is_set() {
