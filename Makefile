@@ -6,7 +6,7 @@ RELEASE := $(TARGET)/release
 RING := "$(RELEASE)/examples/ring"
 SCRIPTS = $(shell grep -rlE '^.!/.*sh$$' .ci benches driver tools)
 
-.PHONY: openmpi test-c build demo demo-rxe ring test lint test-native test-guest test-hosts setup
+.PHONY: build demo demo-rxe ring test lint test-native test-guest test-hosts test-c openmpi compare setup
 .NOTPARALLEL:
 
 build:
@@ -51,6 +51,12 @@ openmpi: build
 # C programs and Open MPI on libportals, on shared memory and in the guest.
 test-c: openmpi setup
 	tools/test-c "$(RELEASE)"
+
+# Portcullis beside its peers, on shared memory and on an adapter or in the guest. It wants a quiet machine.
+compare: openmpi
+	@tools/setup guest peers test
+	benches/compare/run "$(TARGET)" shm --sweep
+	benches/compare/run "$(TARGET)" verbs --sweep
 
 setup:
 	@tools/setup build guest test

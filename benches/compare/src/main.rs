@@ -1,0 +1,94 @@
+//! Runs Portcullis and its peers in turns, several times, and reports medians, spread and ratios.
+//! `benches/compare/run` builds what it needs, and starts it.
+
+mod floor;
+mod plot;
+mod program;
+mod report;
+mod shared_memory;
+mod verbs;
+
+use std::fs;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::{Parser, ValueEnum};
+
+use crate::program::{Program, Source};
+use crate::report::{Figure, Results, Row};
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Fabric {
+    Shm,
+    Verbs,
+}
+
+/// Compares Portcullis with its peers on one fabric.
+#[derive(Parser)]
+struct Options {
+    fabric: Fabric,
+    /// The folder that holds release/ and peers/, and gets compare/
+    #[arg(long, default_value = "target")]
+    target: PathBuf,
+    /// How often each program runs
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
+    rounds: u32,
+    /// Only the rows whose names contain one of these
+    #[arg(long)]
+    only: Vec<String>,
+    /// Also sweep the sizes, and plot them
+    #[arg(long)]
+    sweep: bool,
+    /// For verbs: the address of the host that runs the servers. It needs the same files at the same paths
+    #[arg(long, default_value = "127.0.0.1")]
+    server: String,
+    /// For verbs: the command that reaches that host, such as "ssh node2". It is given one shell line
+    #[arg(long)]
+    reach: Option<String>,
+}
+
+/// The programs of a comparison, and the rows that their figures fill.
+#[derive(Default)]
+struct Plan {
+    programs: Vec<Program>,
+    rows: Vec<Row>,
+}
+
+impl Plan {
+    /// Adds a program, unless another already yields its figure.
+    fn add(&mut self, figure: Figure, source: Source) -> Figure {
+        if self.programs.iter().all(|program| program.figure != figure) {
+            self.programs.push(Program { figure: figure.clone(), source });
+        }
+        figure
+    }
+}
+
+fn main() -> Result<()> {
+    let mut options = Options::parse();
+    options.target = options.target.canonicalize()?;
+    let (name, Plan { mut programs, mut rows }) = match options.fabric {
+        Fabric::Shm => ("shm", shared_memory::plan(&options)),
+        Fabric::Verbs => ("verbs", verbs::plan(&options)?),
+    };
+    rows.retain(|row| options.only.is_empty() || options.only.iter().any(|word| row.name.contains(word)));
+    programs.retain(|program| rows.iter().any(|row| row.figures().any(|figure| *figure == program.figure)));
+
+    let mut results = Results::default();
+    for round in 1..=options.rounds {
+        eprintln!("round {round} of {}", options.rounds);
+        for program in &programs {
+            results.record(&program.figure, || program.run());
+        }
+    }
+
+    let (folder, outcomes) = (options.target.join("compare"), results.judge(&rows));
+    outcomes.iter().for_each(|outcome| print!("{outcome}"));
+    fs::create_dir_all(&folder)?;
+    fs::write(folder.join(format!("{name}.json")), serde_json::to_string_pretty(&outcomes)?)?;
+    for test in ["tag_lat", "tag_bw"].into_iter().filter(|_| options.sweep) {
+        plot::against_size(&folder.join(format!("{name}-{test}.svg")), test, name, &outcomes)?;
+    }
+    eprintln!("the results are in {}", folder.display());
+    Ok(())
+}
