@@ -175,8 +175,10 @@ fn a_barrier_of_two_is_one_message_each_way() {
         (0..100).for_each(|_| job.barrier().unwrap());
         let before = process.adapter().counts().messages;
         (0..100).for_each(|_| job.barrier().unwrap());
-        // Two notes may share a packet.
-        assert!((50..=100).contains(&(process.adapter().counts().messages - before)));
+        let sent = process.adapter().counts().messages - before;
+        // Two notes may share a packet, and credits take one of their own now and then.
+        assert!((50..=110).contains(&sent), "{sent} messages");
+        process.rendezvous();
     });
 }
 

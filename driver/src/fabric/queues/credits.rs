@@ -1,8 +1,8 @@
 //! Credits, so that no packet ever finds its receiver without a buffer.
 //!
 //! A credit stands for one posted receive. Credits ride back on other packets, and get a packet of
-//! their own once half a window is owed. The last credit is spent only on a packet that grants
-//! some, so two peers can never both be left without.
+//! their own once more than half a window is owed. The last credit is spent only on a packet that
+//! grants some, so two peers can never both be left without.
 //!
 //! A window starts small, and doubles when its sender says that it ran short.
 
@@ -74,10 +74,11 @@ impl Credits {
         self.peer_is_hungry = false;
     }
 
-    /// Whether what is owed deserves a packet of its own, and can have one.
+    /// Whether what is owed deserves a packet of its own, and can have one. A message and such a
+    /// packet together do not, or each turn of a ping-pong would prompt another.
     #[inline]
     pub(super) fn should_grant(&self) -> bool {
-        self.owed >= self.window / 2 && self.held > 0
+        self.owed > self.window / 2 && self.held > 0
     }
 
     pub(super) fn held(&self) -> u8 {
