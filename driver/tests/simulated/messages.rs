@@ -36,6 +36,7 @@ fn a_death_at_any_moment_of_a_rendezvous_ends_it_and_unpins_its_memory() {
                 false => messenger.start_receive(vec![0_u8; 1 << 20], Rank(0), Tag(0)).unwrap(),
             };
             start().wait().unwrap();
+            process.rendezvous();
             let (pinned, mut requests) = (job.node().pinned_bytes(), [start(), start()]);
             if dies {
                 process.spend(Duration::from_micros(process.random(150)));
