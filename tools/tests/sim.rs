@@ -50,3 +50,18 @@ fn a_size_out_of_range_is_refused_with_the_limit() {
         assert!(String::from_utf8_lossy(&output.stderr).contains("1..=16384"));
     }
 }
+
+/// The formulas of docs/scale.md.
+#[test]
+fn connections_and_memory_stay_within_their_formulas() {
+    for (scenario, ranks) in [("barrier", 16_u64), ("allreduce", 200), ("barrier", 1024)] {
+        let report = report(&format!("{scenario} --ranks {ranks}"));
+        let [connections, pinned, heap] = ["max_connections", "max_pinned_bytes", "max_heap_bytes"]
+            .map(|key| report[key].as_u64().unwrap());
+        assert!(connections <= 23 + u64::from(ranks.div_ceil(8).next_power_of_two().ilog2()), "{report}");
+        assert!((65 * connections..=410 + 65 * connections + 3072).contains(&(pinned >> 10)), "{report}");
+        // The allreduce has its vectors on the heap too.
+        let most_heap = (48 + 2 * connections) * 1024 + 40 * ranks;
+        assert!(scenario != "barrier" || (24 * ranks..=most_heap).contains(&heap), "{report}");
+    }
+}

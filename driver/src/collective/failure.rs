@@ -15,7 +15,7 @@ use crate::fabric::Peer;
 use crate::portals::engine::Engine;
 use crate::portals::mailbox::Note;
 use crate::portals::state::Portals;
-use crate::{Error, ErrorKind, ProcessId, Rank, Result};
+use crate::{Error, ErrorKind, ProcessId, Rank};
 
 /// How long a collective may go on after a member's death. That member may have done its part.
 const GRACE: Duration = Duration::from_secs(1);
