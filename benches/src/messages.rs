@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use portcullis::message::{ANY_SOURCE, Messenger, Request, Tag};
+use portcullis::message::{ANY_SOURCE, Messenger, Request, Tag, wait_all};
 use portcullis::{Buffer, Rank};
 
 use crate::run::{Run, Samples, pattern, verify};
@@ -64,9 +64,8 @@ pub fn tag_stream(run: &Run<'_>) -> Result<Samples> {
                 false => messenger.start_receive(slot, peer, STREAM)?,
             });
         }
-        for request in requests.drain(..) {
-            slots.push(request.wait()?.1);
-        }
+        wait_all(&mut requests, None)?;
+        slots.extend(requests.drain(..).filter_map(|request| request.into_memory().ok()));
         if leads {
             messenger.receive::<u8>(&mut [], peer, WINDOW_DONE)?;
         } else {
@@ -86,7 +85,7 @@ pub fn flood(run: &Run<'_>) -> Result<Samples> {
     let numbered = run.size.min(8);
     let mut micros = Vec::with_capacity((each * senders / FLOOD_BATCH + 1) as usize);
     if run.leads() {
-        std::thread::sleep(Duration::from_millis(100));
+        std::thread::sleep(Duration::from_millis(500));
         let (mut next, mut left) = (vec![0_u64; messenger.size() as usize], each * senders);
         while left > 0 {
             let (count, start) = (left.min(FLOOD_BATCH), Instant::now());

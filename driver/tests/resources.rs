@@ -8,6 +8,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use nix::sys::resource::{Resource, UsageWho, getrusage, setrlimit};
+use portcullis::message::{Messenger, Tag};
 use portcullis::portals::*;
 use portcullis::{Buffer, ErrorKind, FabricKind, Job, Node, Rank, Result, Settings};
 
@@ -142,6 +143,26 @@ fn a_small_put_allocates_nothing(fabric: FabricKind) {
     .unwrap();
 }
 
+fn a_short_message_allocates_nothing(fabric: FabricKind) {
+    Job::in_threads(1, &forcing(fabric), |job| {
+        let (messenger, mut inbox) = (Messenger::new(job)?, vec![0_u64]);
+        let mut before = 0;
+        for round in 0..700 {
+            before = if round <= 200 { ALLOCATIONS.get() } else { before };
+            messenger.send(&[round], Rank(0), Tag(0))?;
+            // Every other message is unexpected.
+            while round % 2 == 0 && messenger.try_probe(Rank(0), Tag(0))?.is_none() {}
+            let mut receive = messenger.start_receive(inbox, Rank(0), Tag(0))?;
+            while receive.test()?.is_none() {}
+            (_, inbox) = receive.wait()?;
+            assert_eq!(inbox, [round]);
+        }
+        assert_eq!(ALLOCATIONS.get() - before, 0);
+        Ok(())
+    })
+    .unwrap();
+}
+
 /// Becomes an ordinary user, whom the kernel holds to a memlock limit of `bytes`.
 fn limit_memlock(bytes: u64) {
     setrlimit(Resource::RLIMIT_MEMLOCK, bytes, bytes).unwrap();
@@ -161,6 +182,11 @@ mod shm {
     #[test]
     fn a_small_put_allocates_nothing() {
         super::a_small_put_allocates_nothing(FabricKind::SharedMemory);
+    }
+
+    #[test]
+    fn a_short_message_allocates_nothing() {
+        super::a_short_message_allocates_nothing(FabricKind::SharedMemory);
     }
 
     #[test]
@@ -185,6 +211,12 @@ mod verbs {
     #[ignore = "needs a verbs device"]
     fn a_small_put_allocates_nothing() {
         super::a_small_put_allocates_nothing(FabricKind::Verbs);
+    }
+
+    #[test]
+    #[ignore = "needs a verbs device"]
+    fn a_short_message_allocates_nothing() {
+        super::a_short_message_allocates_nothing(FabricKind::Verbs);
     }
 
     #[test]

@@ -37,6 +37,14 @@ fn every_scenario_passes_and_its_report_follows_from_the_seed() {
 }
 
 #[test]
+fn a_flood_forces_recoveries_and_survives_them() {
+    for (ranks, seed) in (0..20).map(|seed| (16, seed)).chain([(1, 0), (200, 0)]) {
+        let report = report(&format!("flood --ranks {ranks} --seed {seed}"));
+        assert!(report["ok"] == true && report["recoveries"].as_u64() > Some(0), "{report}");
+    }
+}
+
+#[test]
 fn a_job_of_one_is_reported_in_words() {
     let text = String::from_utf8(sim("wireup --ranks 1 --adapter infiniband").stdout).unwrap();
     assert!(text.starts_with("wireup, 1 rank, seed 1: ok\n") && text.contains("virtual time"), "{text}");

@@ -57,7 +57,7 @@ impl Messenger {
     pub fn start_send<M: Memory>(&self, mut memory: M, target: Rank, tag: Tag) -> Result<Request<'_, M>> {
         let (target, bits) = self.address(target, tag)?;
         if self.try_send(target, bits, &mut memory) {
-            let status = Status { source: self.rank(), tag, length: memory.view(Seal(())).len() };
+            let status = Status { source: self.rank(), tag, length: memory.byte_length() };
             return Ok(Request::ended(self, memory, status));
         }
         let started = self.queue(target, bits, &memory.view(Seal(())));
@@ -117,7 +117,7 @@ impl Messenger {
     /// # Errors
     ///
     /// As for [`Self::start_send`].
-    #[inline]
+    #[inline(always)]
     pub fn start_receive<M: Memory>(
         &self,
         mut memory: M,
@@ -126,14 +126,20 @@ impl Messenger {
     ) -> Result<Request<'_, M>> {
         let wish = self.wish(source.into(), tag.into())?;
         let view = memory.view(Seal(()));
-        let started = self.serve(|messages, portals| messages.receive(portals, wish, &view));
+        let started = self.serve(
+            #[inline(always)]
+            |messages, portals| messages.receive(portals, wish, &view),
+        );
         Ok(Request::new(self, memory, started))
     }
 
     #[inline(always)]
     fn try_send(&self, target: u32, bits: u64, memory: &mut impl Memory) -> bool {
         let view = memory.view(Seal(()));
-        self.serve(|messages, portals| messages.try_send(portals, target, bits, &view))
+        self.serve(
+            #[inline(always)]
+            |messages, portals| messages.try_send(portals, target, bits, &view),
+        )
     }
 
     #[inline(never)]

@@ -154,9 +154,14 @@ impl Messenger {
         self.serve(|messages, portals| messages.delay_links(portals, on))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn node(&self) -> &Node {
         &self.0.node
+    }
+
+    #[inline(always)]
+    pub(super) fn shares_a_job_with(&self, other: &Self) -> bool {
+        std::ptr::eq(self.node().runner(), other.node().runner())
     }
 
     #[inline(always)]
@@ -165,26 +170,26 @@ impl Messenger {
     }
 
     /// The job's rank for `target`, and the match bits of a message to it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn address(&self, target: Rank, tag: Tag) -> Result<(u32, u64)> {
         let (rank, context) = self.member(target)?;
         Ok((rank, wire::bits(context, check_tag(tag)?)))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn wish(&self, source: Option<Rank>, tag: Option<Tag>) -> Result<Wish> {
         let source = source.map(|source| self.member(source)).transpose()?.map(|(rank, _)| rank);
         Ok(wire::wish(self.0.context, source, tag.map(check_tag).transpose()?))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn status(&self, Summary { source, tag, length }: Summary) -> Status {
         let places = &self.0.places;
         let source = if places.is_empty() { source } else { places.get(&source).copied().unwrap_or(source) };
         Status { source: Rank(source), tag: Tag(tag), length }
     }
 
-    #[inline]
+    #[inline(always)]
     fn member(&self, rank: Rank) -> Result<(u32, u32)> {
         #[cold]
         fn unknown(rank: Rank, size: u32) -> Error {

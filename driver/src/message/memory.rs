@@ -15,6 +15,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use self::sealed::{Lend, Seal};
 use crate::Buffer;
+use crate::portals::direct::LONGEST;
 
 /// What a request can own while its operation runs: a [`Buffer`], or a `Vec` of plain values.
 ///
@@ -32,6 +33,8 @@ pub(super) mod sealed {
         /// The bytes, which stay where they are while `self` is moved and not used.
         fn view(&mut self, seal: Seal) -> Cow<'_, Buffer>;
 
+        fn byte_length(&self) -> usize;
+
         /// What keeps them there, if anything can.
         fn keep(self, seal: Seal) -> Option<Box<dyn Send>>;
     }
@@ -40,9 +43,19 @@ pub(super) mod sealed {
 impl Memory for Buffer {}
 
 impl Lend for Buffer {
-    #[inline]
+    #[inline(always)]
     fn view(&mut self, _: Seal) -> Cow<'_, Buffer> {
-        Cow::Borrowed(self)
+        match self.contiguous().filter(|_| self.len() <= LONGEST) {
+            // A clone would cost a locked instruction, and only a long buffer's registration is worth it.
+            // SAFETY: the request keeps the buffer, and so its memory, until the operation has ended.
+            Some(start) => Cow::Owned(unsafe { Buffer::from_raw_parts(start, self.len()) }),
+            None => Cow::Borrowed(self),
+        }
+    }
+
+    #[inline(always)]
+    fn byte_length(&self) -> usize {
+        self.len()
     }
 
     fn keep(self, _: Seal) -> Option<Box<dyn Send>> {
@@ -53,12 +66,17 @@ impl Lend for Buffer {
 impl<T: FromBytes + IntoBytes + Copy + Send + 'static> Memory for Vec<T> {}
 
 impl<T: FromBytes + IntoBytes + Copy + Send + 'static> Lend for Vec<T> {
-    #[inline]
+    #[inline(always)]
     fn view(&mut self, _: Seal) -> Cow<'_, Buffer> {
-        let length = self.len() * size_of::<T>();
+        let length = self.byte_length();
         // SAFETY: the request that owns the vector leaves it alone until the operation has ended,
         // and any bytes are a valid `T`.
         Cow::Owned(unsafe { Buffer::from_raw_parts(self.as_mut_ptr().cast(), length) })
+    }
+
+    #[inline(always)]
+    fn byte_length(&self) -> usize {
+        self.len() * size_of::<T>()
     }
 
     fn keep(self, _: Seal) -> Option<Box<dyn Send>> {
@@ -91,9 +109,14 @@ impl<'a> Borrowed<'a> {
 impl Memory for Borrowed<'_> {}
 
 impl Lend for Borrowed<'_> {
-    #[inline]
+    #[inline(always)]
     fn view(&mut self, _: Seal) -> Cow<'_, Buffer> {
         Cow::Borrowed(&self.0)
+    }
+
+    #[inline(always)]
+    fn byte_length(&self) -> usize {
+        self.0.len()
     }
 
     fn keep(self, _: Seal) -> Option<Box<dyn Send>> {

@@ -8,8 +8,10 @@ use std::time::Duration;
 use super::memory::Memory;
 use super::memory::sealed::Seal;
 use super::service::{Key, Messages, Started, Summary};
+use super::waiting::BRIEF;
 use super::{Messenger, Status};
 use crate::error::error;
+use crate::portals::state::Portals;
 use crate::{Error, ErrorKind, Result};
 
 /// A send or a receive that has been started. It owns its memory, and gives it back at the end.
@@ -40,24 +42,24 @@ fn truncated(status: Status, room: usize) -> Error {
 }
 
 impl<'a, M: Memory> Request<'a, M> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn ended(messenger: &'a Messenger, memory: M, status: Status) -> Self {
         Self { messenger, memory: Some(memory), state: State::Ended(Ok(status)) }
     }
 
-    #[inline]
-    pub(super) fn new(messenger: &'a Messenger, mut memory: M, started: Result<Started>) -> Self {
+    #[inline(always)]
+    pub(super) fn new(messenger: &'a Messenger, memory: M, started: Result<Started>) -> Self {
         let state = match started {
             Ok(Started::Pending(key)) => State::Pending(key),
-            Ok(Started::Done(summary)) => State::Ended(judge(messenger, &mut memory, summary)),
+            Ok(Started::Done(summary)) => State::Ended(judge(messenger, &memory, summary)),
             Err(cause) => State::Ended(Err(cause)),
         };
         Self { messenger, memory: Some(memory), state }
     }
 
-    #[inline]
+    #[inline(always)]
     fn end(&mut self, outcome: Result<Summary>) {
-        let memory = self.memory.as_mut().expect("a pending request has its memory");
+        let memory = self.memory.as_ref().expect("a pending request has its memory");
         self.state = State::Ended(outcome.and_then(|summary| judge(self.messenger, memory, summary)));
     }
 
@@ -72,14 +74,28 @@ impl<'a, M: Memory> Request<'a, M> {
     }
 
     /// Waits for the end, and fails only if the wait does.
-    #[inline]
+    #[inline(always)]
     fn settle(&mut self, timeout: Option<Duration>) -> Result<()> {
-        if let Some(key) = self.key() {
-            let partner = |messages: &Messages| messages.partner(key);
-            let outcome = self.messenger.wait_until(timeout, partner, |messages, _| messages.collect(key))?;
-            outcome.into_iter().for_each(|outcome| self.end(outcome));
-        }
-        Ok(())
+        self.key().map_or(Ok(()), |key| self.await_end(key, timeout))
+    }
+
+    #[inline(never)]
+    fn await_end(&mut self, key: Key, timeout: Option<Duration>) -> Result<()> {
+        let (messenger, partner) = (self.messenger, |messages: &Messages| messages.partner(key));
+        messenger
+            .wait_until(
+                timeout,
+                partner,
+                #[inline(always)]
+                |messages, _| self.collect(messages).then_some(()),
+            )
+            .map(drop)
+    }
+
+    /// Takes the outcome if the operation has ended, and says whether it has.
+    #[inline(always)]
+    fn collect(&mut self, messages: &mut Messages) -> bool {
+        self.key().is_none_or(|key| messages.collect(key).map(|outcome| self.end(outcome)).is_some())
     }
 
     /// Makes progress once, and returns the status if the operation has ended.
@@ -131,15 +147,8 @@ impl<'a, M: Memory> Request<'a, M> {
     pub fn cancel(&mut self) -> Result<bool> {
         if let Some(key) = self.key() {
             self.messenger.serve(|messages, portals| messages.cancel(portals, key));
-            let collect = |engine: &mut crate::portals::engine::Engine| {
-                engine.serve(|messages: &mut Messages, _| messages.collect(key))
-            };
-            self.messenger
-                .node()
-                .runner()
-                .wait(None, collect)?
-                .into_iter()
-                .for_each(|outcome| self.end(outcome));
+            let runner = self.messenger.node().runner();
+            runner.wait(None, |engine| engine.serve(|messages, _| self.collect(messages).then_some(())))?;
         }
         Ok(matches!(&self.state, State::Ended(Err(cause)) if cause.kind() == ErrorKind::Cancelled))
     }
@@ -149,10 +158,15 @@ impl<'a, M: Memory> Request<'a, M> {
     /// # Errors
     ///
     /// The request itself, if none has.
-    #[inline]
+    #[inline(always)]
     pub fn into_memory(mut self) -> Result<M, Self> {
-        let has_ended = self.key().is_none();
-        self.memory.take_if(|_| has_ended).ok_or(self)
+        if self.key().is_none()
+            && let Some(memory) = self.memory.take()
+        {
+            Ok(memory)
+        } else {
+            Err(self)
+        }
     }
 
     /// The wait of a blocking call, after which the operation has ended, unless the node is aborted.
@@ -175,9 +189,9 @@ impl<'a, M: Memory> Request<'a, M> {
     }
 }
 
-#[inline]
-fn judge(messenger: &Messenger, memory: &mut impl Memory, summary: Summary) -> Result<Status> {
-    let (status, room) = (messenger.status(summary), memory.view(Seal(())).len());
+#[inline(always)]
+fn judge(messenger: &Messenger, memory: &impl Memory, summary: Summary) -> Result<Status> {
+    let (status, room) = (messenger.status(summary), memory.byte_length());
     if status.length <= room { Ok(status) } else { Err(truncated(status, room)) }
 }
 
@@ -192,7 +206,20 @@ pub fn wait_all<M: Memory>(
     timeout: impl Into<Option<Duration>>,
 ) -> Result<()> {
     let (timeout, mut first_failure) = (timeout.into(), None);
-    for request in requests {
+    // Most end soon, and are collected in one visit to the engine.
+    if let Some(first) = requests.iter().position(|request| request.key().is_some()) {
+        let (messenger, mut next) = (requests[first].messenger, first);
+        let collect = |messages: &mut Messages, _: &mut Portals<'_>| {
+            while let Some(request) =
+                requests.get_mut(next).filter(|it| it.messenger.shares_a_job_with(messenger))
+            {
+                request.collect(messages).then(|| next += 1)?;
+            }
+            Some(())
+        };
+        messenger.wait_until(Some(timeout.map_or(BRIEF, |_| Duration::ZERO)), |_| None, collect)?;
+    }
+    for request in requests.iter_mut().filter(|request| !matches!(request.state, State::Ended(Ok(_)))) {
         match request.wait_for(timeout) {
             Ok(_) => {}
             Err(cause) if request.key().is_some() => return Err(cause),
@@ -215,10 +242,7 @@ pub fn wait_any<M: Memory>(
 ) -> Result<usize> {
     let first = requests.first().ok_or_else(|| error!(InvalidArgument, "there is no request to wait for"))?;
     let (messenger, timeout) = (first.messenger, timeout.into());
-    if requests
-        .iter()
-        .any(|request| !std::ptr::eq(request.messenger.node().runner(), messenger.node().runner()))
-    {
+    if !requests.iter().all(|request| request.messenger.shares_a_job_with(messenger)) {
         return Err(error!(InvalidArgument, "the requests of one wait must belong to one job"));
     }
     let has_ended = |messages: &Messages, key: Option<Key>| key.is_none_or(|key| messages.has_ended(key));
@@ -251,7 +275,7 @@ impl<M: Memory> Future for Request<'_, M> {
 }
 
 impl<M: Memory> Drop for Request<'_, M> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         if let Some(key) = self.key() {
             self.detach(key);

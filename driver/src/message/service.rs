@@ -155,7 +155,7 @@ impl Messages {
     }
 
     /// The outcome of an operation that has ended, whose place is then free.
-    #[inline]
+    #[inline(always)]
     pub(super) fn collect(&mut self, key: Key) -> Option<Result<Summary>> {
         let outcome = match &self.operations[key] {
             Operation::Done(summary) => Ok(*summary),

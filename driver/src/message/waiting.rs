@@ -33,7 +33,16 @@ impl Messenger {
         partner: impl FnOnce(&Messages) -> Option<u32>,
         mut ready: impl FnMut(&mut Messages, &mut Portals<'_>) -> Option<T>,
     ) -> Result<Option<T>> {
-        match self.node().runner().wait(timeout.or(Some(BRIEF)), |engine| engine.serve(&mut ready))? {
+        match self.node().runner().wait(
+            timeout.or(Some(BRIEF)),
+            #[inline(always)]
+            |engine| {
+                engine.serve(
+                    #[inline(always)]
+                    |messages, portals| ready(messages, portals),
+                )
+            },
+        )? {
             None if timeout.is_none() => self.block(partner, &mut ready),
             value => Ok(value),
         }

@@ -53,6 +53,28 @@ pub(super) struct Voice {
 }
 
 impl Listed {
+    /// A linked entry for one [direct](super::direct) put. It posts no event, and takes nothing else.
+    #[inline(always)]
+    pub fn posted(buffer: Buffer, portal: Portal, pattern: Pattern, context: u64) -> Self {
+        Self {
+            buffer,
+            place: Place::new(pattern),
+            options: EntryOptions::empty(),
+            list: List::Priority,
+            stage: Stage::Linked,
+            portal,
+            events: None,
+            has_flow_control: false,
+            counter: None,
+            user: None,
+            context,
+            local_offset: 0,
+            min_free: 0,
+            busy: 0,
+            headers: 0,
+        }
+    }
+
     #[inline(always)]
     pub fn voice(&self) -> Voice {
         Voice {

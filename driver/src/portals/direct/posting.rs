@@ -1,13 +1,13 @@
 //! Asking for a direct put, and looking among those that came unasked. Each call answers at once.
 
 use super::Envelope;
-use crate::portals::entry::Stage;
+use crate::portals::entry::Listed;
 use crate::portals::limits::check_room;
-use crate::portals::matching::{Key, Pattern, Unexpected};
+use crate::portals::matching::{Key, Pattern, Unexpected, UnexpectedList};
 use crate::portals::state::{Portals, State};
-use crate::portals::table::Id;
-use crate::portals::{EntryHandle, MatchEntry, Portal, Source};
-use crate::{Buffer, Rank, Result};
+use crate::portals::table::{Id, Table};
+use crate::portals::{EntryHandle, Portal};
+use crate::{Buffer, Result};
 
 /// The direct puts that an entry or a search matches.
 #[derive(Clone, Copy, Debug)]
@@ -42,11 +42,16 @@ fn envelope_of(Unexpected { key, event, .. }: &Unexpected) -> Envelope {
     }
 }
 
+#[inline(never)]
+fn search(list: &mut UnexpectedList, headers: &mut Table<Unexpected>, pattern: Pattern) -> Option<Id> {
+    list.find(headers, pattern, |_| true)
+}
+
 impl State {
-    #[inline]
+    #[inline(always)]
     fn find_header(&mut self, portal: Portal, wish: Wish) -> Option<Id> {
         let list = &mut self.portals.get_mut(usize::from(portal.0))?.as_mut()?.unexpected;
-        if list.is_empty() { None } else { list.find(&mut self.unexpected, wish.pattern(), |_| true) }
+        if list.is_empty() { None } else { search(list, &mut self.unexpected, wish.pattern()) }
     }
 
     /// Removes a header, and copies as much of its payload as fits into `buffer`.
@@ -80,13 +85,17 @@ impl Portals<'_> {
         if let Some(header) = state.find_header(portal, wish) {
             return Ok(Posting::Matched(state.unpack(header, buffer)));
         }
-        let source = wish.source.map_or(Source::Any, |rank| Rank(rank).into());
-        let entry = MatchEntry::new(buffer).matching(wish.bits, wish.ignored).source(source);
-        check_room(state.portal(portal)?.priority.len(), state.limits.list_length, "list_length")?;
-        let id = state.enrol(portal, entry.context(context as u64), Stage::Linked)?;
-        if let Some(portal) = &mut state.portals[usize::from(portal.0)] {
-            portal.priority.push(&mut state.entries, id);
-        }
+        check_room(state.entries.len(), state.limits.entries, "entries")?;
+        let Some(Some(open)) = state.portals.get_mut(usize::from(portal.0)) else {
+            unreachable!("a service keeps its portals open")
+        };
+        let id = state.entries.vacancy().fill(Listed::posted(
+            buffer.clone(),
+            portal,
+            wish.pattern(),
+            context as u64,
+        ));
+        open.priority.push(&mut state.entries, id);
         Ok(Posting::Linked(EntryHandle(id)))
     }
 
