@@ -32,8 +32,8 @@ fn step(rows: &mut [Row]) {
     }
 }
 
-fn main() -> Result<(), Box<dyn Error>> {
-    let job = Job::join()?;
+/// This rank's strip after the last step, and the same rows of the serial answer.
+fn solve(job: &Job) -> portcullis::Result<[Vec<Row>; 2]> {
     let (Rank(rank), first) = (job.rank(), job.rank().0 as usize * ROWS_PER_RANK);
     let (above, below) = (rank.checked_sub(1).map(Rank), (rank + 1 < job.size()).then_some(Rank(rank + 1)));
     let neighbours: Vec<Rank> = above.into_iter().chain(below).collect();
@@ -59,10 +59,40 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     let mut whole = plate(0, ROWS_PER_RANK * job.size() as usize);
     (0..STEPS).for_each(|_| step(&mut whole));
-    if strip[1..=ROWS_PER_RANK] != whole[first + 1..=first + ROWS_PER_RANK] {
+    Ok([strip[1..=ROWS_PER_RANK].to_vec(), whole[first + 1..=first + ROWS_PER_RANK].to_vec()])
+}
+
+fn main() -> Result<(), Box<dyn Error>> {
+    let job = Job::join()?;
+    let (rank, [strip, serial]) = (job.rank(), solve(&job)?);
+    if strip != serial {
         return Err(format!("rank {rank} differs from the serial answer").into());
     }
-    let heat: f64 = strip[1..=ROWS_PER_RANK].iter().flatten().sum();
+    let heat: f64 = strip.iter().flatten().sum();
     println!("rank {rank} holds {heat:.3} of heat after {STEPS} steps, as in the serial answer");
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use portcullis::{FabricKind, Job, Settings};
+
+    fn matches_the_serial_answer(fabric: FabricKind) {
+        let mut settings = Settings::default();
+        settings.fabric = Some(fabric);
+        for [strip, serial] in Job::in_threads(3, &settings, super::solve).unwrap() {
+            assert!(strip == serial && strip[0][1] > 0.0);
+        }
+    }
+
+    #[test]
+    fn matches_the_serial_answer_on_shm() {
+        matches_the_serial_answer(FabricKind::SharedMemory);
+    }
+
+    #[test]
+    #[ignore = "needs a verbs device"]
+    fn matches_the_serial_answer_on_verbs() {
+        matches_the_serial_answer(FabricKind::Verbs);
+    }
 }

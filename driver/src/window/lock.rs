@@ -224,6 +224,14 @@ impl Window {
         let name = self.group.rank().0 as u16 + 1;
         self.write(Place::control(target, self.layout.ticket_holder(ticket)), &name.to_ne_bytes())?;
         fence(SeqCst);
+        self.with(|context| context.state.queued_at.insert(target));
+        let outcome = self.sleep_until(target, is_ours);
+        self.with(|context| context.state.queued_at.remove(&target));
+        outcome
+    }
+
+    /// Looks at a lock's word whenever there is cause to, until it `is_ours`.
+    fn sleep_until(&self, target: Rank, is_ours: impl Fn(Word) -> bool) -> Result<()> {
         let (mut losses, mut is_suspicious) = (self.with(|context| context.desk.losses), false);
         loop {
             let wakes = self.with(|context| context.state.wakes);

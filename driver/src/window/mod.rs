@@ -50,6 +50,8 @@ mod members;
 mod service;
 mod signal;
 mod state;
+#[cfg(all(test, feature = "sim"))]
+mod tests;
 mod transfer;
 
 use std::fmt;

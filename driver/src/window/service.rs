@@ -177,6 +177,9 @@ impl Windows {
         let mut put_to_sleep = |state: &mut State, is_signalled| {
             if is_signalled {
                 desk.send(portals, state, in_job, Note::Wake);
+            } else if state.is_leaving() {
+                // It was not connected when we told the others.
+                desk.send(portals, state, in_job, Note::Left);
             } else {
                 state.sleepers.insert(sender);
             }

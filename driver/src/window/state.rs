@@ -70,6 +70,8 @@ pub(super) struct State {
     pub wakes: u64,
     /// What a thread has long been waiting for, and the first member that holds it up.
     pub waiting: Option<(Awaited, Rank)>,
+    /// Targets for whose lock a thread is queued.
+    pub queued_at: BTreeSet<Rank>,
     /// Members that have said that they are leaving.
     pub left: BTreeSet<Rank>,
     /// Why no step that needs every member can end any more.
@@ -107,6 +109,7 @@ impl State {
             sleepers: BTreeSet::new(),
             wakes: 0,
             waiting: None,
+            queued_at: BTreeSet::new(),
             left: BTreeSet::new(),
             fault: None,
             leaving: None,
@@ -172,6 +175,9 @@ impl State {
             }
             Some((Awaited::Leaving, member)) => add(format_args!("free waits for word from rank {member}")),
             Some((Awaited::Completions, _)) | None => {}
+        }
+        if !self.queued_at.is_empty() {
+            add(format_args!("still queued for the lock of {}", list(self.queued_at.iter().copied())));
         }
         if let Some(fault) = &self.fault {
             add(format_args!("{fault}"));
