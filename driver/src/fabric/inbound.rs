@@ -5,6 +5,7 @@ use zerocopy::FromBytes;
 
 use super::frame::{Answer, First, HEADER, Offer, kind};
 use super::links::{Happening, Pull, Route};
+use super::memory::order_stores;
 use super::{Buffer, Fabric, Header, Notice, Peer, Token};
 
 /// Where the payload of the latest arrival is.
@@ -96,6 +97,7 @@ impl Fabric {
 
     #[inline(always)]
     fn arrive(&mut self, peer: Peer, header: Header, length: usize, incoming: Incoming) -> Notice {
+        order_stores();
         self.incoming = incoming;
         self.totals.messages_received += 1;
         self.totals.bytes_received = self.totals.bytes_received.wrapping_add(length as u64);

@@ -1,5 +1,7 @@
 //! Every access to a buffer's bytes.
 
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::fence;
 use std::{ptr, slice};
 
 use super::Buffer;
@@ -33,12 +35,27 @@ pub(super) unsafe fn transfer(source: *const u8, target: *mut u8, length: usize)
     }
 }
 
+/// Whether the processor may reorder stores with stores, and loads with loads. A program that has
+/// seen a put's flag in memory must see the puts before it, which another core may have stored.
+const IS_WEAKLY_ORDERED: bool = !cfg!(target_arch = "x86_64");
+
+/// Makes what earlier messages stored visible before what the next one stores.
+#[inline(always)]
+pub(in crate::fabric) fn order_stores() {
+    if IS_WEAKLY_ORDERED {
+        fence(Release);
+    }
+}
+
 /// Makes bytes that were copied during someone's write into definite values, and keeps the
 /// compiler from hoisting the copy out of a loop that waits for them to change.
 #[inline]
 pub(super) fn settle(bytes: &mut [u8]) {
     // SAFETY: the block is empty. The compiler must assume that it wrote the bytes.
     unsafe { std::arch::asm!("/* {} */", in(reg) bytes.as_mut_ptr(), options(nostack, preserves_flags)) }
+    if IS_WEAKLY_ORDERED {
+        fence(Acquire);
+    }
 }
 
 impl Buffer {

@@ -15,6 +15,7 @@ use std::{fmt, ptr};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use self::allocation::Allocation;
+pub(super) use self::copy::order_stores;
 pub(crate) use self::registration::{Pinned, Registered, Registrar};
 use crate::Result;
 use crate::error::error;
