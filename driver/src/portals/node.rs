@@ -149,11 +149,13 @@ impl Drop for Inner {
         if self.runner.is_inherited() || std::thread::panicking() {
             return;
         }
-        let _ = self.runner.wait(self.linger(), |engine| engine.fabric.unflushed().is_none().then_some(()));
+        // One step, for between two the helper could send a credit, and the goodbye would be left out.
+        let leave =
+            |engine: &mut Engine| engine.fabric.unflushed().is_none().then(|| engine.fabric.say_goodbye());
+        let has_left = matches!(self.runner.wait(self.linger(), leave), Ok(Some(())));
         let fabric = &mut self.runner.lock().fabric;
-        match fabric.unflushed() {
-            Some(peer) => tracing::warn!("closing with messages undelivered to {}", fabric.describe(peer)),
-            None => fabric.say_goodbye(),
+        if !has_left && let Some(peer) = fabric.unflushed() {
+            tracing::warn!("closing with messages undelivered to {}", fabric.describe(peer));
         }
         if self.settings.stats {
             let (id, totals) = (self.id, fabric.totals());
