@@ -150,26 +150,32 @@ impl<M: Machine> Helper<M> {
                 return Posture::Standby(Duration::ZERO);
             } else if worked {
                 quiet_since = now;
-            } else if now - quiet_since > SPIN {
-                let mut machine = self.visit();
-                let needs_barrier = self.shared.mode == ProgressMode::Auto && machine.arm();
-                if !machine.progress() {
-                    self.deadline = machine.leave_idle();
-                    return if needs_barrier { Posture::Napping } else { Posture::Idle };
-                }
+            } else if now - quiet_since > SPIN
+                && let Some(posture) = self.arm_and_look()
+            {
+                return posture;
             }
         }
     }
 
-    fn go_idle(&mut self) -> Posture {
-        barrier::heavy_in_host();
+    /// Arms the alarms and polls once more. Returns how to sleep, unless there was work.
+    fn arm_and_look(&mut self) -> Option<Posture> {
         let mut machine = self.visit();
+        let needs_barrier = self.shared.mode == ProgressMode::Auto && machine.arm();
         if machine.progress() {
-            drop(machine);
-            return self.take_over();
+            return None;
         }
         self.deadline = machine.leave_idle();
-        Posture::Idle
+        Some(if needs_barrier { Posture::Napping } else { Posture::Idle })
+    }
+
+    /// It arms anew, for whatever was done since the nap began may have filled a ring.
+    fn go_idle(&mut self) -> Posture {
+        let quiet = self.arm_and_look().and_then(|_| {
+            barrier::heavy_in_host();
+            self.arm_and_look()
+        });
+        if quiet.is_some() { Posture::Idle } else { self.take_over() }
     }
 }
 

@@ -10,6 +10,8 @@
 
 mod helper;
 mod lease;
+#[cfg(test)]
+mod tests;
 mod wait;
 
 use std::mem::ManuallyDrop;

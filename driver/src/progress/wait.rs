@@ -202,6 +202,7 @@ impl<M: Machine> Runner<M> {
         if let Some(value) = ready(&mut machine) {
             return Poll::Ready(Ok(value));
         }
+        machine.aborted().map_or(Ok(()), Err)?;
         if worked || self.shared.mode == ProgressMode::Manual {
             drop(machine);
             context.waker().wake_by_ref();
