@@ -16,7 +16,7 @@ use super::links::Route;
 use super::neighbours::Parcel;
 use super::peer::Stage;
 use super::shared::{self, End, Neighbour};
-use super::{Fabric, Notice, Peer};
+use super::{Bell, Fabric, Notice, Peer};
 use crate::error::error;
 use crate::{Error, Result, barrier};
 
@@ -293,6 +293,8 @@ impl Fabric {
         let peer = neighbour.peer;
         let link = shared::Link::new(segment, end, neighbour).map_err(Error::system("map shared memory"))?;
         self.peers[peer].route = Some(Route::Shared(self.links.shared.insert(link)));
+        // The link is not armed, and the caller may do all its chores before a sleeping helper hears of them.
+        self.neighbourhood.iter().for_each(Bell::ring);
         Ok(())
     }
 
@@ -318,9 +320,9 @@ impl Fabric {
 
     pub(super) fn bring_up(&mut self, peer: Peer) {
         self.peers[peer].stage = Stage::Up;
+        self.redials.retain(|&(_, listed)| listed != peer);
         self.backlogged.push(peer);
         self.post_early_work(peer);
-        // A new link is not armed, so whoever sleeps must look again.
         self.tell(Notice::Worked);
         tracing::debug!("connected to {}", self.describe(peer));
     }

@@ -58,7 +58,11 @@ impl Fabric {
         self.links.holding = true;
         let moved = self.drain_backlogs();
         self.finish_partings();
-        self.has_chores = !(self.backlogged.is_empty() && self.parting.is_empty());
+        // The pass may end before it has taken every notice, and the helper may not know of a redial.
+        self.has_chores = !(self.notices.is_empty()
+            && self.backlogged.is_empty()
+            && self.parting.is_empty()
+            && self.redials.is_empty());
         moved
     }
 

@@ -91,7 +91,7 @@ pub(crate) struct Fabric {
     backlogged: Vec<Peer>,
     /// Peers that are gone, but whose last frames have yet to be read.
     parting: Vec<Peer>,
-    /// Whether `notices`, `backlogged` or `parting` may have something in them.
+    /// Whether `notices`, `backlogged`, `parting` or `redials` may have something in them.
     has_chores: bool,
     bundles: u32,
     switchboard: Box<dyn Switchboard>,

@@ -11,7 +11,7 @@ use portcullis::portals::*;
 use portcullis::{Buffer, ErrorKind, ProgressMode, Rank};
 
 use crate::connections::{id, lone_node, put, with_secret};
-use crate::harness::{Bench, PATIENCE, SIZES, pattern};
+use crate::harness::{Bench, PATIENCE, SIZES, compute, pattern};
 
 struct Unpark(Thread, AtomicBool);
 
@@ -69,6 +69,38 @@ on_every_fabric! {
         for (count, size) in [(1, 8), (50, 8), (300, 4000), (13, 8)] {
             (0..count).for_each(|_| sender.interface.put(&Transfer::new(source, size, id(&receiver), sender.portal)).unwrap());
             (0..count).for_each(|_| assert_eq!(receiver.incoming(EventKind::Put).length, size));
+        }
+    }
+
+    #[not_simulated]
+    fn every_send_that_waited_for_a_connection_is_reported(fabric) {
+        // The receiver answers the call only once it waits, and sends nothing back.
+        let mut unaided = with_secret(fabric, "s");
+        unaided.progress = ProgressMode::Manual;
+        let (sender, receiver) = (lone_node(&with_secret(fabric, "s")), lone_node(&unaided));
+        let put = Transfer::new(sender.bind(&Buffer::empty()).unwrap(), 0, id(&receiver), sender.portal);
+        (0..500).for_each(|_| sender.interface.put(&put).unwrap());
+        (0..500).for_each(|_| assert_eq!(receiver.incoming(EventKind::Put).failure, None));
+        (0..500).for_each(|_| assert_eq!(sender.outgoing(EventKind::Send).failure, None));
+    }
+
+    #[not_simulated]
+    fn a_node_that_watches_its_memory_sees_its_puts_to_itself(fabric) {
+        let bench = lone_node(&with_secret(fabric, "s"));
+        let portal = bench.interface.open_portal(None, None, PortalOptions::empty()).unwrap();
+        let [source, word] = [(); 2].map(|()| Buffer::zeroed(8).unwrap());
+        bench.interface.append(portal, MatchEntry::new(&word)).unwrap();
+        let put = Transfer::new(bench.bind(&source).unwrap(), 8, id(&bench), portal);
+        // Long enough for the helper to have gone to sleep, though it need not have.
+        compute(PATIENCE / 2000);
+        for value in 1..=3_u64 {
+            source.set(0, value).unwrap();
+            bench.interface.put(&put).unwrap();
+            let start = Instant::now();
+            while word.get::<u64>(0).unwrap() != value {
+                assert!(start.elapsed() < PATIENCE, "put {value} never landed");
+                thread::yield_now();
+            }
         }
     }
 

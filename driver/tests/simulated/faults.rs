@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use portcullis::portals::{EventKind, Failure};
+use portcullis::portals::{Ack, EventKind, Failure};
 use portcullis::sim::{Process, Status, World};
 
 use crate::member::Member;
@@ -82,6 +82,18 @@ fn a_peer_that_is_cut_off_fails_within_the_time_out() {
         process.other(1).cut_off();
         assert_eq!(member.put(1, 8).failure, UNDELIVERABLE);
         assert!(process.now() - start < member.job.node().settings().timeout + Duration::from_millis(1));
+    });
+}
+
+#[test]
+fn every_operation_that_waited_for_a_lost_peer_fails() {
+    with_a_connected_peer(0, |process, member| {
+        process.other(1).cut_off();
+        (0..1000).for_each(|_| member.interface.put(&member.transfer(1, 8192).ack(Ack::Full)).unwrap());
+        let events = std::iter::repeat_with(|| member.event(EventKind::Ack));
+        for ack in events.filter(|event| event.kind == EventKind::Ack).take(1000) {
+            assert_eq!(ack.failure, UNDELIVERABLE);
+        }
     });
 }
 
