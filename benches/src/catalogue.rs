@@ -4,7 +4,7 @@ use anyhow::Result;
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 
 use crate::run::{Run, Samples};
-use crate::{c_interface, collectives, matching, messages, transfers, windows};
+use crate::{c_interface, collectives, flush, matching, messages, transfers, windows};
 
 /// What a test reports.
 #[derive(Clone, Copy, PartialEq)]
@@ -73,6 +73,7 @@ static TESTS: &[Test] = &[
     pair("put_bw", Bandwidth, transfers::put_stream, "A stream of puts"),
     pair("get_lat", Latency, transfers::get_lat, "One get"),
     pair("trigger_lat", Latency, transfers::trigger_lat, "Half a round trip whose second put is triggered by the first"),
+    pair("flush_lat", Latency, flush::flush_lat, "One flush of device memory: a read through the adapter's loopback"),
 
     any_ranks("barrier_lat", Latency, collectives::barrier_lat, "One barrier of all ranks"),
     any_ranks("allreduce_lat", Latency, collectives::allreduce_lat, "One sum of doubles over all ranks"),

@@ -3,6 +3,7 @@
 mod c_interface;
 mod catalogue;
 mod collectives;
+mod flush;
 mod matching;
 mod messages;
 mod options;

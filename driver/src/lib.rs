@@ -32,6 +32,8 @@ compile_error!("Portcullis needs 64-bit Linux");
 
 mod assembly;
 mod barrier;
+#[doc(hidden)]
+pub mod channel;
 mod clock;
 mod collective;
 mod error;

@@ -10,6 +10,7 @@ use tracing::level_filters::LevelFilter;
 
 use crate::Result;
 use crate::error::error;
+use crate::fabric::FlushMode;
 
 /// A way of moving bytes between two processes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -68,6 +69,9 @@ pub struct Settings {
     pub shares: bool,
     pub(crate) secret: Option<SecretText>,
     pub(crate) log: Option<LevelFilter>,
+    /// `PORTCULLIS_FLUSH`, which only the NCCL plugin has a use for.
+    #[doc(hidden)]
+    pub flush: FlushMode,
 }
 
 /// Text that never shows in a log.
@@ -94,6 +98,7 @@ impl Default for Settings {
             shares: true,
             secret: None,
             log: None,
+            flush: FlushMode::Auto,
         }
     }
 }
@@ -134,6 +139,11 @@ const VARIABLES: &[(&str, &str, Store)] = &[
     ("SECRET", "any text", |settings, text| {
         settings.set_secret(text);
         Some(())
+    }),
+    ("FLUSH", "auto, read or off", |settings, text| {
+        let switched = switch(text).map(|on| if on { FlushMode::Auto } else { FlushMode::Off });
+        let named = || one_of(text, &[("auto", FlushMode::Auto), ("read", FlushMode::Read)]);
+        switched.or_else(named).map(|mode| settings.flush = mode)
     }),
     ("LOG", "off, error, warn, info, debug or trace", |settings, text| {
         let switched = switch(text).map(|on| if on { LevelFilter::DEBUG } else { LevelFilter::OFF });

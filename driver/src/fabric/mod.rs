@@ -16,6 +16,7 @@
 mod alarms;
 mod connect;
 pub(crate) mod contact;
+mod device;
 mod failure;
 mod frame;
 mod id;
@@ -39,6 +40,9 @@ use slab::Slab;
 pub(crate) use self::alarms::{Alarms, Bell, Woken};
 use self::connect::Call;
 use self::contact::{Line, Secrets, Switchboard};
+use self::device::Flushes;
+pub use self::device::{FlushMode, Placement};
+pub(crate) use self::device::{FlushTicket, Remedy};
 pub(crate) use self::frame::{Header, WHOLE_PAYLOAD};
 pub use self::id::ProcessId;
 use self::inbound::Incoming;
@@ -108,6 +112,7 @@ pub(crate) struct Fabric {
     parcels: Vec<neighbours::Parcel>,
     /// Peers that the job knows to have died, oldest first.
     condemned: Vec<(ProcessId, crate::Error)>,
+    flushes: Flushes,
     patience: Duration,
     totals: Totals,
 }

@@ -195,6 +195,7 @@ impl Fabric {
 
     /// Lets waiters know that some work has ended.
     pub(super) fn announce_work(&mut self) {
+        self.advance_flushes();
         self.notices.push_back(Notice::Worked);
     }
 }

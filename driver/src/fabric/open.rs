@@ -65,6 +65,7 @@ impl Fabric {
             loopback: None,
             parcels: Vec::new(),
             condemned: Vec::new(),
+            flushes: Default::default(),
             patience: settings.timeout,
             totals: Totals::default(),
         }

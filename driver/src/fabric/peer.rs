@@ -176,6 +176,11 @@ impl Fabric {
         matches!(&state.stage, Stage::Lost(loss) if !loss.orderly) && state.identity.process != 0
     }
 
+    /// A peer's rank, process and host, for a person.
+    pub(crate) fn name_of(&self, peer: Peer) -> impl fmt::Display {
+        &self.peers[peer]
+    }
+
     /// One line on a peer's connection, for a person.
     pub(crate) fn describe(&self, peer: Peer) -> String {
         let state = &self.peers[peer];

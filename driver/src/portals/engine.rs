@@ -8,6 +8,7 @@ use std::task::Waker;
 use std::time::Duration;
 
 use super::state::{Agenda, Portals, State};
+use super::tenant::Tenant;
 use super::wire::{self, Message};
 use super::{InterfaceKind, Limits};
 use crate::fabric::{Buffer, Fabric, Notice, Peer};
@@ -39,6 +40,7 @@ pub(crate) struct Engine {
     pub(crate) fabric: Fabric,
     pub(super) states: [Option<Box<State>>; PUBLIC + SERVICES],
     services: [Option<Box<dyn Service>>; SERVICES],
+    pub(super) tenant: Option<Box<dyn Tenant>>,
     pub(super) agenda: Agenda,
     /// Passes that did something, and the news of interfaces now closed.
     pub(super) news: u64,
@@ -50,6 +52,7 @@ impl Engine {
             fabric,
             states: Default::default(),
             services: Default::default(),
+            tenant: None,
             agenda: Agenda::default(),
             news: 0,
         }
@@ -167,6 +170,9 @@ impl Engine {
     /// A message has come for an interface that is not open.
     #[cold]
     fn turn_away(&mut self, peer: Peer, message: &Message) {
+        if self.offer_to_tenant(peer, message) {
+            return;
+        }
         tracing::debug!("dropped a message from {}: its interface is not open here", self.fabric.id_of(peer));
         if self.fabric.payload().is_none() {
             self.fabric.land(Buffer::empty(), wire::NO_TOKEN);
@@ -184,6 +190,7 @@ impl Engine {
         // What the peer said last is handled before its loss.
         self.run_services();
         let (id, Some(cause)) = (self.fabric.id_of(peer), self.fabric.failure(peer)) else { return };
+        self.tenant.iter_mut().for_each(|tenant| tenant.peer_lost(peer, &cause));
         for place in 0..SERVICES {
             self.resident(place)
                 .into_iter()

@@ -46,6 +46,7 @@ mod responses;
 pub(crate) mod state;
 pub(crate) mod table;
 mod target;
+pub(crate) mod tenant;
 pub(crate) mod transfer;
 mod trigger;
 mod waiting;

@@ -1,0 +1,114 @@
+//! Memory that is registered for sends or for receives.
+
+use portcullis_verbs::Access;
+
+use super::{Endpoint, Id, Placement};
+use crate::error::error;
+use crate::fabric::{Registered, Remedy};
+use crate::{Buffer, Result};
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Purpose {
+    Sending,
+    Receiving,
+}
+
+/// A registered buffer. It serves all of its endpoint's channels of one direction.
+///
+/// Dropping it waits for the sends and flushes that read it. A channel that still has a receive in
+/// it is closed.
+pub struct Memory {
+    pub(super) id: Id,
+    purpose: Purpose,
+    pub(super) remedy: Option<Remedy>,
+    /// An empty buffer cannot be registered, and need not be.
+    registered: Option<Registered>,
+    endpoint: Endpoint,
+}
+
+impl Memory {
+    pub(super) fn new(
+        endpoint: &Endpoint,
+        purpose: Purpose,
+        buffer: &Buffer,
+        placement: Placement<'_>,
+    ) -> Result<Self> {
+        let remedy = match purpose {
+            Purpose::Sending => None,
+            Purpose::Receiving => Remedy::choose(endpoint.node().settings().flush, buffer, placement),
+        };
+        let mut access = Access::empty();
+        access.set(Access::LOCAL_WRITE | Access::REMOTE_WRITE, purpose == Purpose::Receiving);
+        access.set(Access::REMOTE_READ, remedy.is_some());
+        let (id, registered) = endpoint.with(|switch, fabric| -> Result<_> {
+            if remedy.is_some() {
+                fabric.prepare_flushes()?;
+            }
+            let registered = (!buffer.is_empty()).then(|| fabric.register(buffer, access, placement.dma_buf));
+            Ok((switch.new_id(), registered.transpose()?))
+        })?;
+        Ok(Self { id, purpose, remedy, registered, endpoint: endpoint.clone() })
+    }
+
+    /// The `length` bytes from `offset` on.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if they are out of bounds.
+    pub fn span(&self, offset: usize, length: usize) -> Result<Span<'_>> {
+        self.registered.as_ref().map_or(&Buffer::empty(), Registered::buffer).check(offset, length)?;
+        Ok(Span { memory: Some(self), offset, length })
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        if self.endpoint.node().runner().is_inherited() {
+            // Deregistering would revoke the parent's keys.
+            return std::mem::forget(self.registered.take());
+        }
+        let users = self.endpoint.with(|switch, fabric| {
+            let users = switch.users_of(self.id);
+            for &id in &users {
+                if switch.may_be_written(id, Some(self.id)) {
+                    switch.shut(fabric, id, "memory was deregistered under one of its receives");
+                }
+            }
+            users
+        });
+        self.endpoint.settle(&users, Some(self.id));
+    }
+}
+
+/// A part of some [`Memory`]. The default is empty, and needs none.
+#[derive(Clone, Copy, Default)]
+pub struct Span<'a> {
+    memory: Option<&'a Memory>,
+    offset: usize,
+    length: usize,
+}
+
+impl<'a> Span<'a> {
+    pub(super) fn len(&self) -> usize {
+        self.length
+    }
+
+    /// Its memory, the registration and its offset there, unless it is empty.
+    pub(super) fn parts(&self) -> Option<(&'a Memory, &'a Registered, usize)> {
+        let memory = self.memory.filter(|_| self.length > 0)?;
+        Some((memory, memory.registered.as_ref()?, self.offset))
+    }
+
+    /// A key that the adapter refuses would end every channel to the peer, so it is refused here.
+    pub(super) fn check(&self, endpoint: &Endpoint, purpose: Purpose) -> Result<()> {
+        match self.parts() {
+            Some((memory, ..)) if memory.endpoint.node().id() != endpoint.node().id() => {
+                Err(error!(StaleHandle, "the memory was registered on another adapter's connection"))
+            }
+            Some((memory, ..)) if memory.purpose != purpose => {
+                Err(error!(StaleHandle, "the memory was registered on a connection of the other direction"))
+            }
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,180 @@
+//! One-way channels between registered buffers: the protocol of the NCCL plugin. It serves the
+//! project's own crates, and is not a stable interface.
+//!
+//! ```text
+//! sender                                          receiver
+//!   Connect(listener) ──────────────────────────▶   waits there to be accepted
+//!   ◀──────────────────────────────────── Accept
+//!   ◀─── Ready(up to 8 × address, key, length, tag)   a receive is posted
+//!   ═══ RDMA write ═════════════════════════════▶   a send takes the oldest receive's part of its tag
+//!   Sent(part, length) ─────────────────────────▶   the receive ends with its last part
+//!   ◀───────────────────────────────────── Close
+//!   Close ──────────────────────────────────────▶   nothing more is written
+//! ```
+//!
+//! - Payloads move by RDMA write at every size. The CPU never touches a user's foreign memory.
+//! - Nothing blocks but dropping. `None` means "try again".
+//! - All channels to a peer share one queue pair, which a write under a revoked key would kill. So
+//!   receives are withdrawn, and the sender has agreed, before their memory is let go.
+
+#![forbid(unsafe_code)]
+
+mod adapters;
+mod ends;
+mod memory;
+mod receiving;
+mod sending;
+mod switch;
+mod wire;
+
+use std::time::Duration;
+
+pub use self::adapters::{Adapter, adapters};
+pub use self::ends::{Receiver, Request, Sender};
+pub use self::memory::{Memory, Span};
+use self::switch::Switch;
+pub use self::wire::Handle;
+use crate::fabric::Fabric;
+pub use crate::fabric::{FlushMode, Placement};
+use crate::{FabricKind, Node, ProgressMode, Result, Settings};
+
+/// The most buffers in one receive.
+pub const MAX_PARTS: usize = 8;
+
+/// The most receives and flushes that a [`Receiver`] has in flight.
+pub const MAX_RECEIVES: usize = 32;
+
+/// The most sends that a [`Sender`] has in flight.
+pub const MAX_SENDS: usize = MAX_RECEIVES * MAX_PARTS;
+
+/// Names a listener, one end of a channel, or registered memory, among those of its endpoint.
+type Id = u64;
+
+/// A node that carries channels. Clones share it, and so does all that is made from it.
+#[derive(Clone)]
+pub struct Endpoint(Node);
+
+impl Endpoint {
+    /// Opens a node that reaches every peer through the adapter, and that has a helper thread to
+    /// answer a peer which is closing.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Node::open`].
+    pub fn open(settings: &Settings) -> Result<Self> {
+        let mut settings = settings.clone();
+        settings.fabric = Some(FabricKind::Verbs);
+        if settings.progress == ProgressMode::Manual {
+            settings.progress = ProgressMode::Auto;
+        }
+        let endpoint = Self(Node::open(&settings)?);
+        // Ids start from the clock, so that a dead process's handle opens nothing of its port's next owner.
+        endpoint.with(|switch, fabric| switch.last_id = fabric.now().as_nanos() as u64);
+        Ok(endpoint)
+    }
+
+    /// Its node.
+    pub fn node(&self) -> &Node {
+        &self.0
+    }
+
+    /// Starts listening.
+    pub fn listen(&self) -> Listener {
+        Listener { endpoint: self.clone(), id: self.with(|switch, _| switch.listen()) }
+    }
+
+    /// Starts or continues connecting to a listener.
+    ///
+    /// # Errors
+    ///
+    /// [`PeerFailed`](crate::ErrorKind::PeerFailed) if the listener or its process is gone.
+    pub fn connect(&self, handle: Handle) -> Result<Option<Sender>> {
+        let id = self.poll(|switch, fabric| switch.connect(fabric, handle).transpose())?;
+        Ok(id.map(|id| Sender { endpoint: self.clone(), id }))
+    }
+
+    /// Runs `call`, and sends what it has written behind one doorbell.
+    fn with<T>(&self, call: impl FnOnce(&mut Switch, &mut Fabric) -> T) -> T {
+        let mut engine = self.0.runner().lock();
+        let (switch, fabric) = engine.tenant();
+        fabric.start_bundle();
+        let value = call(switch, fabric);
+        fabric.end_bundle();
+        value
+    }
+
+    /// Asks `ready`, and again after one poll.
+    fn poll<T>(&self, ready: impl FnMut(&mut Switch, &mut Fabric) -> Option<Result<T>>) -> Result<Option<T>> {
+        self.wait(Some(Duration::ZERO), ready)?.transpose()
+    }
+
+    fn wait<T>(
+        &self,
+        timeout: Option<Duration>,
+        mut ready: impl FnMut(&mut Switch, &mut Fabric) -> Option<T>,
+    ) -> Result<Option<T>> {
+        self.0.runner().wait(timeout, |engine| {
+            let (switch, fabric) = engine.tenant();
+            ready(switch, fabric)
+        })
+    }
+
+    /// Waits until neither adapter will touch the memory of these channels' requests; with
+    /// `memory`, of those that name it.
+    fn settle(&self, channels: &[Id], memory: Option<Id>) {
+        // A sender that is stopped cannot agree. Should it write later, the revoked key refuses it.
+        let timeout = Some(self.0.settings().timeout);
+        let agreed = self.wait(timeout, |switch, _| {
+            channels.iter().all(|id| !switch.may_be_written(*id, memory)).then_some(())
+        });
+        if let Ok(None) = agreed {
+            tracing::warn!(
+                "a sender did not answer within PORTCULLIS_TIMEOUT while its receives were withdrawn"
+            );
+        }
+        // The adapter ends its own work one way or another.
+        let _ = self.wait(None, |switch, fabric| {
+            channels.iter().all(|id| !switch.is_working(fabric, *id, memory)).then_some(())
+        });
+    }
+
+    /// Closes either end of a channel.
+    fn close(&self, id: Id) {
+        if !self.0.runner().is_inherited() {
+            self.with(|switch, fabric| switch.shut(fabric, id, "this end was closed"));
+            self.settle(&[id], None);
+            self.with(|switch, _| switch.forget(id));
+        }
+    }
+}
+
+/// Takes senders' connections. Dropping it closes those that were not accepted.
+pub struct Listener {
+    endpoint: Endpoint,
+    id: Id,
+}
+
+impl Listener {
+    /// What a sender needs to connect. It holds no secret.
+    pub fn handle(&self) -> Handle {
+        Handle { process: self.endpoint.0.id(), listener: self.id }
+    }
+
+    /// The next connection, if there is one.
+    ///
+    /// # Errors
+    ///
+    /// [`Aborted`](crate::ErrorKind::Aborted) if the node was.
+    pub fn accept(&self) -> Result<Option<Receiver>> {
+        let id = self.endpoint.poll(|switch, _| switch.accept(self.id).map(Ok))?;
+        Ok(id.map(|id| Receiver { endpoint: self.endpoint.clone(), id }))
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        if !self.endpoint.0.runner().is_inherited() {
+            self.endpoint.with(|switch, fabric| switch.stop_listening(fabric, self.id));
+        }
+    }
+}

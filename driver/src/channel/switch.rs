@@ -1,0 +1,202 @@
+//! An endpoint's listeners and channels: how they open and close, and which one a note is for.
+
+use std::collections::VecDeque;
+
+use rustc_hash::FxHashMap;
+
+use super::Id;
+use super::receiving::Receiving;
+use super::sending::Sending;
+use super::wire::{Handle, Note, kind};
+use crate::error::error;
+use crate::fabric::{Fabric, Peer};
+use crate::portals::tenant::Tenant;
+use crate::{Error, Result};
+
+/// The most connections that wait at one listener. More are refused.
+const MAX_UNACCEPTED: usize = 4096;
+
+/// What both ends of a channel know.
+pub(super) struct Line {
+    pub peer: Peer,
+    /// The other end, once it has answered.
+    pub far: Option<Id>,
+    /// Why no request may start any more.
+    pub failure: Option<Error>,
+    /// Whether the other end has closed, or its process is lost.
+    pub is_deserted: bool,
+}
+
+impl Line {
+    fn new(peer: Peer, far: Option<Id>) -> Self {
+        Self { peer, far, failure: None, is_deserted: false }
+    }
+
+    /// The other end, if requests may start.
+    pub fn usable(&self) -> Result<Id> {
+        self.failure.clone().map_or(Ok(self.far.unwrap_or_default()), Err)
+    }
+
+    /// Fails the channel, and tells the other end unless it had failed before.
+    fn shut(&mut self, fabric: &mut Fabric, cause: Error) {
+        if let (None, Some(far)) = (&self.failure, self.far) {
+            Note::new(kind::CLOSE, far, 0).send(fabric, self.peer);
+        }
+        self.failure.get_or_insert(cause);
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Switch {
+    pub last_id: Id,
+    /// Each listener's connections that have yet to be accepted.
+    listeners: FxHashMap<Id, VecDeque<Id>>,
+    /// The senders that `connect` has yet to return.
+    connecting: FxHashMap<Handle, Id>,
+    senders: FxHashMap<Id, Sending>,
+    receivers: FxHashMap<Id, Receiving>,
+}
+
+impl Switch {
+    pub fn new_id(&mut self) -> Id {
+        self.last_id += 1;
+        self.last_id
+    }
+
+    pub fn sender(&mut self, id: Id) -> &mut Sending {
+        self.senders.get_mut(&id).expect("a sender keeps its channel")
+    }
+
+    pub fn receiver(&mut self, id: Id) -> &mut Receiving {
+        self.receivers.get_mut(&id).expect("a receiver keeps its channel")
+    }
+
+    pub fn listen(&mut self) -> Id {
+        let id = self.new_id();
+        self.listeners.insert(id, VecDeque::new());
+        id
+    }
+
+    pub fn accept(&mut self, listener: Id) -> Option<Id> {
+        self.listeners.get_mut(&listener)?.pop_front()
+    }
+
+    pub fn stop_listening(&mut self, fabric: &mut Fabric, listener: Id) {
+        for id in self.listeners.remove(&listener).unwrap_or_default() {
+            self.shut(fabric, id, "its listener was closed");
+            self.forget(id);
+        }
+    }
+
+    pub fn connect(&mut self, fabric: &mut Fabric, handle: Handle) -> Result<Option<Id>> {
+        let Some(&id) = self.connecting.get(&handle) else {
+            let (id, peer) = (self.new_id(), fabric.peer(handle.process));
+            Note::new(kind::CONNECT, handle.listener, id).send(fabric, peer);
+            self.senders.insert(id, Sending::new(Line::new(peer, None)));
+            self.connecting.insert(handle, id);
+            return Ok(None);
+        };
+        let outcome = match &self.sender(id).line {
+            Line { far: Some(_), .. } => Ok(Some(id)),
+            Line { failure: Some(cause), .. } => Err(cause.clone()),
+            _ => return Ok(None),
+        };
+        self.connecting.remove(&handle);
+        outcome.inspect_err(|_| self.forget(id))
+    }
+
+    /// Lets no more requests start on either end of a channel.
+    pub fn shut(&mut self, fabric: &mut Fabric, id: Id, why: &str) {
+        if let Some(line) = self.line(id) {
+            line.shut(fabric, error!(StaleHandle, "the connection is closed: {why}"));
+        }
+    }
+
+    pub fn forget(&mut self, id: Id) {
+        self.senders.remove(&id);
+        self.receivers.remove(&id);
+    }
+
+    /// The channels with a request that names `memory`.
+    pub fn users_of(&self, memory: Id) -> Vec<Id> {
+        let senders = self.senders.iter().filter(|(_, end)| end.names(memory)).map(|(id, _)| *id);
+        senders.chain(self.receivers.iter().filter(|(_, end)| end.names(memory)).map(|(id, _)| *id)).collect()
+    }
+
+    /// Whether the peer may yet write to a channel's receives; with `memory`, to that.
+    pub fn may_be_written(&self, id: Id, memory: Option<Id>) -> bool {
+        self.receivers.get(&id).is_some_and(|end| end.may_be_written(memory))
+    }
+
+    /// Whether our adapter has work of a channel; with `memory`, on that.
+    pub fn is_working(&self, fabric: &mut Fabric, id: Id, memory: Option<Id>) -> bool {
+        self.senders.get(&id).is_some_and(|end| end.is_working(fabric, memory))
+            || self.receivers.get(&id).is_some_and(|end| end.is_working(fabric, memory))
+    }
+
+    fn line(&mut self, id: Id) -> Option<&mut Line> {
+        let sending = self.senders.get_mut(&id).map(|end| &mut end.line);
+        sending.or_else(|| self.receivers.get_mut(&id).map(|end| &mut end.line))
+    }
+
+    fn admit(&mut self, fabric: &mut Fabric, peer: Peer, listener: Id, far: Id) {
+        let id = self.new_id();
+        let answer = match self.listeners.get_mut(&listener).filter(|waiting| waiting.len() < MAX_UNACCEPTED)
+        {
+            Some(waiting) => {
+                waiting.push_back(id);
+                self.receivers.insert(id, Receiving::new(Line::new(peer, Some(far))));
+                kind::ACCEPT
+            }
+            None => kind::CLOSE,
+        };
+        Note::new(answer, far, id).send(fabric, peer);
+    }
+
+    /// `None` means that the note makes no sense.
+    fn follow(&mut self, fabric: &mut Fabric, peer: Peer, note: &Note) -> Option<()> {
+        if note.kind == kind::CONNECT {
+            self.admit(fabric, peer, note.to, note.value);
+            return Some(());
+        }
+        // What the other end said before it heard of our closing is of no more use.
+        let Some(line) = self.line(note.to) else { return Some(()) };
+        match note.kind {
+            _ if line.peer != peer => None,
+            kind::ACCEPT => line.far.replace(note.value).is_none().then_some(()),
+            kind::READY => self.senders.get_mut(&note.to)?.hear_ready(note),
+            kind::SENT => self.receivers.get_mut(&note.to)?.hear_sent(note),
+            kind::CLOSE => {
+                let what = match line.far {
+                    Some(_) => "has closed the connection",
+                    None => "refused the connection: its listener is closed, or accepts none",
+                };
+                let cause = error!(PeerFailed, "{} {what}", fabric.name_of(peer));
+                line.shut(fabric, cause);
+                line.is_deserted = true;
+                self.senders.get_mut(&note.to).into_iter().for_each(Sending::hear_close);
+                Some(())
+            }
+            _ => None,
+        }
+    }
+}
+
+impl Tenant for Switch {
+    fn hear(&mut self, fabric: &mut Fabric, peer: Peer) {
+        let note = fabric.payload().and_then(Note::decode);
+        if note.and_then(|note| self.follow(fabric, peer, &note)).is_none() {
+            fabric.lose(peer, "it sent a channel a message that makes no sense");
+        }
+    }
+
+    fn peer_lost(&mut self, peer: Peer, cause: &Error) {
+        let senders = self.senders.values_mut().map(|end| &mut end.line);
+        for line in senders.chain(self.receivers.values_mut().map(|end| &mut end.line)) {
+            if line.peer == peer {
+                line.failure.get_or_insert_with(|| cause.clone());
+                line.is_deserted = true;
+            }
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! What the two ends of a channel say to each other, and the handle that introduces them.
+
+use sha2::{Digest, Sha256};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, transmute};
+
+use super::{Id, MAX_PARTS};
+use crate::ProcessId;
+use crate::fabric::{Fabric, Peer};
+use crate::portals::tenant;
+
+pub(super) mod kind {
+    pub const CONNECT: u8 = 1;
+    pub const ACCEPT: u8 = 2;
+    pub const READY: u8 = 3;
+    pub const SENT: u8 = 4;
+    /// Also the answer to a `CONNECT` that is refused.
+    pub const CLOSE: u8 = 5;
+}
+
+/// A message. Only the targets in use travel.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct Note {
+    pub kind: u8,
+    /// How many targets there are.
+    pub count: u8,
+    /// Which part of the receive was sent.
+    pub part: u16,
+    /// The receiver's number for the receive.
+    pub receive: u32,
+    /// The recipient's end of the channel, or its listener.
+    pub to: Id,
+    /// While connecting, the writer's own end. In `SENT`, the send's length.
+    pub value: u64,
+    pub targets: [Target; MAX_PARTS],
+}
+
+/// One part of a receive.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct Target {
+    pub address: u64,
+    pub length: u64,
+    pub key: u32,
+    pub tag: i32,
+}
+
+impl Note {
+    pub fn new(kind: u8, to: Id, value: u64) -> Self {
+        Self { kind, to, value, ..Self::new_zeroed() }
+    }
+
+    fn length(&self) -> usize {
+        std::mem::offset_of!(Self, targets) + usize::from(self.count) * size_of::<Target>()
+    }
+
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
+        let mut note = Self::new_zeroed();
+        note.as_mut_bytes().get_mut(..bytes.len())?.copy_from_slice(bytes);
+        (note.length() == bytes.len()).then_some(note)
+    }
+
+    /// Says whether it has left.
+    pub fn send(&self, fabric: &mut Fabric, peer: Peer) -> bool {
+        tenant::tell(fabric, peer, &self.as_bytes()[..self.length()])
+    }
+}
+
+/// Where a [`Listener`](super::Listener) is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Handle {
+    pub(super) process: ProcessId,
+    pub(super) listener: Id,
+}
+
+impl Handle {
+    /// Its bytes, which end in a checksum.
+    pub fn to_bytes(self) -> [u8; 32] {
+        let fields = [*b"portcul1", self.process.to_bits().to_le_bytes(), self.listener.to_le_bytes()];
+        let mut sum = [0; 8];
+        sum.copy_from_slice(&Sha256::digest(fields.as_bytes())[..8]);
+        transmute!([fields[0], fields[1], fields[2], sum])
+    }
+
+    /// `None` means that [`Self::to_bytes`] did not make these, so they name nobody to call.
+    pub fn from_bytes(bytes: [u8; 32]) -> Option<Self> {
+        let [_, process, listener, _] = <[[u8; 8]; 4]>::map(transmute!(bytes), u64::from_le_bytes);
+        Some(Self { process: ProcessId::from_bits(process), listener }).filter(|it| it.to_bytes() == bytes)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_handle_with_any_bit_changed_is_refused() {
+        let handle = Handle { process: "192.0.2.1:4000".parse().unwrap(), listener: 77 };
+        assert_eq!(Handle::from_bytes(handle.to_bytes()), Some(handle));
+        for bit in 0..256 {
+            let mut bytes = handle.to_bytes();
+            bytes[bit / 8] ^= 1 << (bit % 8);
+            assert_eq!(Handle::from_bytes(bytes), None, "bit {bit}");
+        }
+    }
+
+    #[test]
+    fn a_note_is_decoded_only_at_the_length_that_it_claims() {
+        for count in 0..=u8::MAX {
+            let mut bytes = [0xff; 2 * size_of::<Note>()];
+            bytes[1] = count;
+            let taken: Vec<_> =
+                (0..bytes.len()).filter(|&end| Note::decode(&bytes[..end]).is_some()).collect();
+            let expected = (usize::from(count) <= MAX_PARTS).then(|| 24 + 24 * usize::from(count));
+            assert_eq!(taken, Vec::from_iter(expected));
+        }
+    }
+}
