@@ -6,7 +6,7 @@ RELEASE := $(TARGET)/release
 RING := "$(RELEASE)/examples/ring"
 SCRIPTS = $(shell grep -rlE '^.!/.*sh$$' .ci benches driver tools)
 
-.PHONY: build demo demo-rxe ring test lint test-native test-guest test-hosts test-c openmpi compare setup
+.PHONY: build demo demo-rxe ring test lint test-native test-guest test-hosts test-c test-nccl bench-nccl openmpi compare setup
 .NOTPARALLEL:
 
 build:
@@ -25,7 +25,7 @@ ring:
 	@tools/setup build
 	cargo build --release -p portcullis-tools -p portcullis --bin portcullis --example ring
 
-test: lint test-native test-guest test-hosts test-c
+test: lint test-native test-guest test-hosts test-c test-nccl
 
 lint: setup
 	cargo fmt --all --check
@@ -57,6 +57,15 @@ compare: openmpi
 	@tools/setup guest peers test
 	benches/compare/run "$(TARGET)" shm --sweep
 	benches/compare/run "$(TARGET)" verbs --sweep
+
+# The NCCL plugin, driven as NCCL drives it, in the guest.
+test-nccl: build setup
+	tools/test-nccl "$(RELEASE)"
+
+# Its bandwidth there, beside ib_write_bw's.
+bench-nccl: build
+	@tools/setup guest peers
+	tools/test-nccl --bandwidth "$(RELEASE)"
 
 setup:
 	@tools/setup build guest test

@@ -5,9 +5,11 @@ mod harness;
 
 mod atomics;
 mod bad_input;
+mod channels;
 mod collective_errors;
 mod collectives;
 mod connections;
+mod flush;
 mod job_broadcasts;
 mod matching;
 mod messages;

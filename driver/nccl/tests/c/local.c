@@ -1,0 +1,144 @@
+/* What one process can show, on connections to itself. */
+#include "rig.h"
+
+#include <dirent.h>
+#include <dlfcn.h>
+#include <pthread.h>
+
+static int count_entries(const char *path) {
+    DIR *folder = opendir(path);
+    int count = 0;
+    while (readdir(folder)) count++;
+    closedir(folder);
+    return count;
+}
+
+void properties(void) {
+    int count = 0;
+    OK(net->devices(&count));
+    CHECK(count >= 1 && !strcmp(net->name, "Portcullis"));
+    struct { struct properties_v11 it; int guard; } old = {.guard = 77};
+    struct properties_v12 new;
+    OK(load(11)->properties(0, &old.it));
+    OK(load(12)->properties(0, &new));
+    CHECK(old.guard == 77 && !strcmp(old.it.name, new.name) && old.it.guid == new.guid);
+    CHECK(new.speed > 0 && new.port >= 1 && new.max_receives == MAX_PARTS && new.fused_count == 1);
+    CHECK(new.max_point_to_point == 1 << 30 && old.it.max_collective == 1 << 30 && old.it.max_multi_request == 1);
+    CHECK(new.rail == -1 && new.plane == -1);
+    /* Soft-RoCE is no PCI device, and cannot reach a GPU. */
+    CHECK(strncmp(new.name, "rxe", 3) || (!new.pci_path && new.pointers == HOST));
+
+    /* Communicators share the adapter, and the last one's end leaves nothing open. */
+    int files = count_entries("/proc/self/fd");
+    void *second;
+    OK(net->init(&second, 2, NULL, keep_log, NULL));
+    struct link link = link_ring();
+    OK(net->finalize(second));
+    unlink_ring(link);
+    OK(net->finalize(context));
+    CHECK(count_entries("/proc/self/fd") == files);
+    OK(net->init(&context, 3, NULL, keep_log, NULL));
+}
+
+static void exchange(struct link link, unsigned seed) {
+    struct memory out = allocate(link.sender, 100, HOST), in = allocate(link.receiver, 100, HOST);
+    void *send, *receive;
+    fill(out.view, 100, seed);
+    OK(try_receive(&in, 0, 100, &receive));
+    OK(start_send(&out, 0, 100, 0, &send));
+    OK(finish(receive, NULL));
+    OK(finish(send, NULL));
+    CHECK(holds(in.view, 100, seed) && !flush(&in, 0, 100));
+    release(out);
+    release(in);
+}
+
+void many_connections(void) {
+    enum { COUNT = 300 };
+    struct link links[COUNT];
+    for (int index = 0; index < COUNT; index++) links[index] = link_ring();
+    for (int index = 0; index < COUNT; index++) exchange(links[index], index);
+    for (int index = 0; index < COUNT; index++) unlink_ring(links[index]);
+}
+
+void full_groups(void) {
+    enum { SENDS = MAX_REQUESTS * MAX_PARTS, SLOT = 16 };
+    struct link link = link_ring();
+    struct memory out = allocate(link.sender, SENDS * SLOT, CUDA), in = allocate(link.receiver, SENDS * SLOT, CUDA);
+    void *receives[MAX_REQUESTS], *sends[SENDS], *extra, *data[MAX_PARTS], *regions[MAX_PARTS];
+    size_t rooms[MAX_PARTS];
+    int tags[MAX_PARTS], got[MAX_PARTS];
+    OK(try_send(&out, 0, 1, 0, &extra));
+    CHECK(!extra);
+    for (int group = 0; group < MAX_REQUESTS; group++) {
+        for (int part = 0; part < MAX_PARTS; part++) {
+            data[part] = in.data + (group * MAX_PARTS + part) * SLOT;
+            rooms[part] = SLOT, tags[part] = 100 + part, regions[part] = in.region;
+        }
+        OK(net->receive(link.receiver, MAX_PARTS, data, rooms, tags, regions, NULL, &receives[group]));
+        CHECK(receives[group]);
+    }
+    OK(try_receive(&in, 0, 1, &extra));
+    CHECK(!extra && !flush(&in, 0, 0));
+    REFUSED(net->flush(link.receiver, 1, data, &(int){1}, regions, &extra), INTERNAL_ERROR, "32 requests in flight");
+    for (int count = 0; count < SENDS; count++) {
+        int index = count ^ 3, part = index % MAX_PARTS;
+        fill(out.view + index * SLOT, part, index);
+        OK(start_send(&out, index * SLOT, part, 100 + part, &sends[index]));
+    }
+    for (int index = 0; index < SENDS; index++) {
+        int part = index % MAX_PARTS;
+        if (part == 0) OK(finish(receives[index / MAX_PARTS], got));
+        CHECK(got[part] == part && holds(in.view + index * SLOT, part, index));
+    }
+    OK(try_receive(&in, 0, 1, &receives[0]));
+    OK(try_send(&out, 0, 1, 0, &extra));
+    CHECK(!extra);
+    for (int index = 0; index < SENDS; index++) OK(finish(sends[index], NULL));
+    release(out);
+    release(in);
+    unlink_ring(link);
+}
+
+static void *proxy(void *seed) {
+    for (int round = 0; round < 10; round++) {
+        struct link link = link_ring();
+        exchange(link, (uintptr_t)seed + round);
+        unlink_ring(link);
+    }
+    return NULL;
+}
+
+void threads(void) {
+    pthread_t proxies[3];
+    for (uintptr_t index = 0; index < 3; index++) CHECK(!pthread_create(&proxies[index], NULL, proxy, (void *)(index * 100)));
+    for (int index = 0; index < 3; index++) pthread_join(proxies[index], NULL);
+}
+
+void cuda_flush(void) {
+    enum { BY_CUDA, BY_READ, NOT_AT_ALL };
+    static const struct { const char *mode; int options, current_device, flush_result, expected; } cases[] = {
+        {"auto", 1, 3, 0, BY_CUDA},   {"auto", 2, 3, 0, BY_READ}, {"auto", 1, 0, 0, BY_READ},
+        {"auto", 1, 3, 999, BY_READ}, {"read", 1, 3, 0, BY_READ}, {"off", 1, 3, 0, NOT_AT_ALL},
+    };
+    void *library = dlopen(fake_cuda_path, RTLD_NOW);
+    CHECK(library);
+    int *flushes = dlsym(library, "flushes");
+    for (unsigned index = 0; index < sizeof cases / sizeof *cases; index++) {
+        *(int *)dlsym(library, "flush_options") = cases[index].options;
+        *(int *)dlsym(library, "current_device") = cases[index].current_device;
+        *(int *)dlsym(library, "flush_result") = cases[index].flush_result;
+        *flushes = 0;
+        OK(net->finalize(context));
+        setenv("PORTCULLIS_FLUSH", cases[index].mode, 1);
+        OK(net->init(&context, 1, NULL, keep_log, NULL));
+        struct link link = link_ring();
+        struct memory memory = allocate(link.receiver, 4096, CUDA);
+        void *request = flush(&memory, 4095, 1);
+        CHECK(!flush(&memory, 0, 0));
+        CHECK(*flushes == (cases[index].expected == BY_CUDA) && !!request == (cases[index].expected == BY_READ));
+        if (request) OK(finish(request, NULL));
+        release(memory);
+        unlink_ring(link);
+    }
+}
