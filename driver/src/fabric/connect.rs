@@ -357,7 +357,7 @@ impl Fabric {
         self.peers[peer].line.into_iter().for_each(|line| self.hang_up(line));
     }
 
-    fn hang_up(&mut self, line: Line) {
+    pub(super) fn hang_up(&mut self, line: Line) {
         self.switchboard.hang_up(line);
         match self.calls.remove(&line).and_then(|call| call.peer) {
             Some(peer) => self.peers[peer].line = None,

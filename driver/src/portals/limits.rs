@@ -52,7 +52,7 @@ impl Default for Limits {
             portal_index: 255,
             buffer_parts: 1 << 16,
             list_length: 1 << 22,
-            triggers: 1 << 22,
+            triggers: 1 << 20,
             message_size: isize::MAX as usize,
             atomic_size: 64 << 10,
             fetch_size: 64 << 10,
