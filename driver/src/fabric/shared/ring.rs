@@ -18,6 +18,9 @@ const CAPACITY: usize = 128 << 10;
 const LINE: usize = 64;
 const WORD: usize = size_of::<u64>();
 
+/// How far ahead the writer asks for lines: beyond the one that the reader spins on.
+const LOOK_AHEAD: usize = 4 * LINE;
+
 /// The kind of the record that fills the end of a lap.
 const PADDING: u8 = 0;
 
@@ -57,6 +60,18 @@ fn record_size(length: usize) -> usize {
     (WORD + length + LINE - 1) & !(LINE - 1)
 }
 
+/// Takes a line from the reader's cache now, so that a later write does not wait for it.
+#[inline(always)]
+fn prefetch_for_writing(word: &AtomicU64) {
+    // SAFETY: a prefetch changes nothing that a program can see.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("prefetchw [{}]", in(reg) word, options(nostack, preserves_flags, readonly));
+        #[cfg(not(target_arch = "x86_64"))]
+        std::arch::asm!("/* {} */", in(reg) word, options(nostack, preserves_flags, readonly));
+    }
+}
+
 /// The writer's private state.
 #[derive(Default)]
 pub(super) struct Writer {
@@ -93,6 +108,9 @@ impl Writer {
         }
         ring.word(start).store(record_word(start, kind, length), Release);
         self.position = end;
+        if end + LOOK_AHEAD < self.limit {
+            prefetch_for_writing(ring.word(end + LOOK_AHEAD));
+        }
         true
     }
 
