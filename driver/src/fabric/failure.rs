@@ -118,8 +118,8 @@ impl Fabric {
         for line in self.peers.all().filter_map(|peer| self.peers[peer].line).collect::<Vec<_>>() {
             // A peer that has gone first needs no goodbye.
             let _ = self.say(line, Step::Goodbye, &[]);
-// Its hanging up in answer is no death.
-self.hang_up(line);
+            // Its hanging up in answer is no death.
+            self.hang_up(line);
         }
     }
 }

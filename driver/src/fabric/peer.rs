@@ -160,11 +160,6 @@ impl Fabric {
         })
     }
 
-    /// How many peers have a link.
-    pub(crate) fn connections(&self) -> usize {
-        self.peers.0.iter().filter(|state| state.route.is_some()).count()
-    }
-
     /// Why a peer was lost, if it was.
     pub(crate) fn failure(&self, peer: Peer) -> Option<Error> {
         if let Stage::Lost(loss) = &self.peers[peer].stage { Some(loss.error.clone()) } else { None }

@@ -4,7 +4,7 @@
 //! a state machine with an interface of its own, which the engine runs after every change there.
 
 use std::any::Any;
-use std::task::Waker;
+
 use std::time::Duration;
 
 use super::state::{Agenda, Portals, State};
@@ -257,9 +257,8 @@ impl Machine for Engine {
         self.agenda.blocked = (self.agenda.blocked.0.wrapping_add_signed(change), self.fabric.now());
     }
 
-    fn take_wakers(&mut self) -> Vec<Waker> {
+    fn note_deadline(&mut self) {
         self.agenda.is_changed = false;
-        std::mem::take(&mut self.agenda.wakers)
     }
 
     #[inline]

@@ -1,7 +1,7 @@
 //! Everything that one interface holds.
 
 use std::collections::VecDeque;
-use std::task::Waker;
+
 use std::time::Duration;
 
 use super::Limits;
@@ -131,8 +131,7 @@ impl State {
 /// What the interfaces of a node leave for whoever is driving it.
 #[derive(Default)]
 pub(crate) struct Agenda {
-    pub(super) wakers: Vec<Waker>,
-    /// Whether there are wakers, or a deadline that a sleeping helper does not know of.
+    /// Whether there is a deadline that a sleeping helper does not know of.
     pub(super) is_changed: bool,
     pub(super) aborted: Option<Error>,
     /// How many threads sleep in a wait with no time-out, and when that last changed.
@@ -150,12 +149,6 @@ impl Portals<'_> {
     /// Has this interface's service run at `time` on the fabric's clock, unless it will sooner.
     pub(crate) fn set_alarm(&mut self, time: Duration) {
         self.state.alarm = Some(self.state.alarm.map_or(time, |set| set.min(time)));
-        self.agenda.is_changed = true;
-    }
-
-    /// Wakes a task once the engine has been let go.
-    pub(crate) fn wake(&mut self, waker: Waker) {
-        self.agenda.wakers.push(waker);
         self.agenda.is_changed = true;
     }
 

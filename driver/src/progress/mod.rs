@@ -61,7 +61,7 @@ pub(crate) trait Machine: Send + 'static {
     /// Prods peers that seem not to be looking.
     fn nudge(&mut self);
 
-    /// Whether there is work, a new deadline or a waker that no alarm would announce.
+    /// Whether there is work, or a new deadline, that no alarm would announce.
     fn has_chores(&self) -> bool;
 
     /// A number that changes whenever a wait may have ended.
@@ -70,8 +70,8 @@ pub(crate) trait Machine: Send + 'static {
     /// A thread starts (1) or ends (-1) a long wait with no time-out.
     fn count_blocked(&mut self, change: isize);
 
-    /// Hands over the wakers of futures that have become ready.
-    fn take_wakers(&mut self) -> Vec<Waker>;
+    /// The driver of the machine has seen its latest deadline.
+    fn note_deadline(&mut self);
 
     /// Why no wait may block any more, if that is so.
     fn aborted(&self) -> Option<Error>;
@@ -250,8 +250,10 @@ impl<M: Machine> Shared<M> {
         }
         let call_helper =
             !is_helper && state.machine.has_chores() && std::mem::take(&mut state.helper_is_idle);
-        let (mut wakers, news) = (state.machine.take_wakers(), state.machine.news());
-        wakers.extend(state.waiters.extract_if(.., |waiter| waiter.seen != news).map(|waiter| waiter.waker));
+        state.machine.note_deadline();
+        let news = state.machine.news();
+        let wakers: Vec<Waker> =
+            state.waiters.extract_if(.., |waiter| waiter.seen != news).map(|waiter| waiter.waker).collect();
         self.has_waiters.store(!state.waiters.is_empty(), Relaxed);
         drop(state);
         self.bell().filter(|_| call_helper).into_iter().for_each(Bell::ring);

@@ -54,9 +54,7 @@ impl Machine for Scripted {
         0
     }
 
-    fn take_wakers(&mut self) -> Vec<Waker> {
-        Vec::new()
-    }
+    fn note_deadline(&mut self) {}
 }
 
 /// The fabric only keeps the alarms' descriptors open.

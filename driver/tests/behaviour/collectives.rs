@@ -176,7 +176,7 @@ on_every_fabric! {
             let (world, own) = (job.world(), job.rank().0);
             compute(Duration::from_millis(if own == 3 { 0 } else { 5 }));
             let start = |round: u32| {
-                let values = Buffer::from_slice(&vec![own + round; if round % 4 == 0 { 1000 } else { 1 }])?;
+                let values = Buffer::from_slice(&vec![own + round; if round.is_multiple_of(4) { 1000 } else { 1 }])?;
                 let sum = world.start_allreduce(Operation::Sum, Datatype::U32, values)?;
                 drop(world.start_barrier()?);
                 Ok((round, sum, world.start_allgather(&[own as u8, round as u8])?))
