@@ -30,7 +30,7 @@ impl Plan {
 }
 
 impl Collectives {
-    #[inline]
+    #[inline(always)]
     pub(super) fn send_first(
         &self,
         portals: &mut Portals<'_>,
@@ -47,7 +47,7 @@ impl Collectives {
     }
 
     /// An allgather has none: its notes grow, so their lengths are not known yet.
-    #[inline]
+    #[inline(always)]
     pub(super) fn set_triggers(&self, portals: &mut Portals<'_>, key: usize) -> Result<()> {
         let &Operation { team, call, name, descriptor, counter, .. } = &self.operations[key];
         let stages = &self.teams[team].plan.exchange;
@@ -106,7 +106,7 @@ impl Collectives {
 }
 
 impl Operation {
-    #[inline]
+    #[inline(always)]
     pub(super) fn check_arrivals(&mut self, rank: Rank) -> Result<()> {
         for arrival in &self.arrivals[self.checked..] {
             let fits = self.call.kind == kind::ALLGATHER || arrival.data.len() == self.call.short_length();

@@ -123,8 +123,7 @@ impl Collectives {
         let now = portals.fabric.now();
         let due: Vec<_> = self.roll.doomed.extract_if(.., |(deadline, ..)| *deadline <= now).collect();
         for (_, name, cause) in due {
-            if let Some(&key) =
-                self.open.get(&name).filter(|&&key| self.operations[key].phase == Phase::Running)
+            if let Some(key) = self.open.get(name).filter(|&key| self.operations[key].phase == Phase::Running)
             {
                 self.fail(portals, key, cause);
             }

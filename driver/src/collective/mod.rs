@@ -16,6 +16,7 @@ mod exchange;
 mod failure;
 mod gather;
 mod group;
+mod open;
 mod operation;
 mod pipeline;
 mod plan;
@@ -23,7 +24,6 @@ mod requests;
 #[cfg(all(test, feature = "sim"))]
 mod tests;
 
-use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
@@ -31,6 +31,7 @@ use rustc_hash::FxHashMap;
 use self::call::{Call, Name, kind};
 use self::failure::Roll;
 pub use self::group::Group;
+use self::open::Open;
 use self::operation::{Operation, Phase};
 use self::plan::Plan;
 use crate::portals::engine::{Engine, Resident, Service};
@@ -61,8 +62,7 @@ pub(crate) struct Collectives {
     /// Each is used again and again, with its memory, descriptor and counter.
     operations: Vec<Operation>,
     vacant: Vec<usize>,
-    /// The operations that notes may still come for.
-    open: FxHashMap<Name, usize>,
+    open: Open,
     /// Operations that have been called and not claimed.
     in_flight: usize,
     roll: Roll,
@@ -94,7 +94,7 @@ impl Collectives {
                 teams_by_id: FxHashMap::default(),
                 operations: Vec::new(),
                 vacant: Vec::new(),
-                open: FxHashMap::default(),
+                open: Open::default(),
                 in_flight: 0,
                 roll: Roll::default(),
                 events,
@@ -124,32 +124,31 @@ impl Collectives {
     }
 
     /// The operation of this name, which is made if no note or call has made it yet.
-    #[inline]
+    #[inline(always)]
     fn operation_named(&mut self, portals: &mut Portals<'_>, name: Name) -> Result<usize> {
-        match self.open.entry(name) {
-            Entry::Occupied(known) => Ok(*known.get()),
-            Entry::Vacant(unknown) => {
-                let key = match self.vacant.pop() {
-                    Some(key) => key,
-                    None => {
-                        self.operations.push(Operation::new(portals)?);
-                        self.operations.len() - 1
-                    }
-                };
-                self.operations[key].name = name;
-                Ok(*unknown.insert(key))
-            }
+        if let Some(key) = self.open.get(name) {
+            return Ok(key);
         }
+        let key = match self.vacant.pop() {
+            Some(key) => key,
+            None => {
+                self.operations.push(Operation::new(portals)?);
+                self.operations.len() - 1
+            }
+        };
+        self.operations[key].name = name;
+        self.open.insert(name, key);
+        Ok(key)
     }
 
-    #[inline]
+    #[inline(always)]
     fn read(&mut self, portals: &mut Portals<'_>, note: &Note, data: &[u8]) {
         let (name, call) = Call::from_words(note.words);
         if matches!(call.kind, kind::WATCH | kind::LEFT) {
             return self.read_about_peer(portals, note, call.kind);
         }
-        let key = match self.open.get(&name) {
-            Some(&key) => key,
+        let key = match self.open.get(name) {
+            Some(key) => key,
             None if self.is_over(name) => return,
             None => match self.operation_named(portals, name) {
                 Ok(key) => key,

@@ -92,7 +92,7 @@ impl Operation {
     }
 
     /// Keeps a note. Only the first from each source is ever combined.
-    #[inline]
+    #[inline(always)]
     pub fn keep(&mut self, source: Rank, call: Call, data: &[u8]) {
         let start = self.bytes.len();
         self.bytes.extend_from_slice(data);
@@ -107,7 +107,7 @@ impl Operation {
 
 impl Collectives {
     /// Starts the next collective of a team, and returns its key.
-    #[inline]
+    #[inline(always)]
     pub(super) fn start(
         &mut self,
         portals: &mut Portals<'_>,
@@ -163,7 +163,7 @@ impl Collectives {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn next_name(&mut self, team: usize) -> Name {
         let team = &mut self.teams[team];
         let number = team.next;
@@ -172,18 +172,18 @@ impl Collectives {
     }
 
     /// Ends an operation that touches no memory any more.
-    #[inline]
+    #[inline(always)]
     pub(super) fn finish(&mut self, key: usize) {
         let operation = &mut self.operations[key];
         operation.phase = Phase::Over;
-        self.open.remove(&operation.name);
+        self.open.remove(operation.name);
         if operation.is_abandoned {
             self.vacate(key);
         }
     }
 
     /// Once an operation is over, lets `take` have its result, and frees it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn claim<T>(
         &mut self,
         key: usize,

@@ -30,12 +30,13 @@ impl Caller<'_> {
         engine.serve(|collectives: &mut Collectives, portals| collectives.refuse(portals, self.team, cause))
     }
 
-    #[inline]
+    #[inline(always)]
     fn start(self, call: Call, input: Input<'_>) -> Result<usize> {
         let mut engine = self.job.node().runner().lock();
-        engine.serve(|collectives: &mut Collectives, portals| {
-            collectives.start(portals, self.team, call, input)
-        })
+        engine.serve(
+            #[inline(always)]
+            |collectives: &mut Collectives, portals| collectives.start(portals, self.team, call, input),
+        )
     }
 
     /// Runs an operation to its end, with no allocation if `data` is short. The result replaces
