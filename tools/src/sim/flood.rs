@@ -42,7 +42,7 @@ pub fn run(job: &Job, process: &Process) -> anyhow::Result<()> {
         process.spend(Duration::from_micros(process.random(10)));
         sends.push(messenger.start_send(words(rank, number), Rank(0), FLOOD)?);
     }
-    messenger.send(&[rank], Rank((rank + 1) % size), RING)?;
+    sends.push(messenger.start_send(vec![rank], Rank((rank + 1) % size), RING)?);
     if rank == 0 {
         absorb(&messenger, process, count)?;
     }
