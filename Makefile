@@ -6,7 +6,7 @@ RELEASE := $(TARGET)/release
 RING := "$(RELEASE)/examples/ring"
 SCRIPTS = $(shell grep -rlE '^.!/.*sh$$' .ci benches driver tools)
 
-.PHONY: build demo demo-rxe ring test lint test-native test-guest test-hosts test-c test-nccl bench-nccl openmpi compare setup
+.PHONY: test-examples build demo demo-rxe ring test lint test-native test-guest test-hosts test-c test-nccl bench-nccl openmpi compare setup
 .NOTPARALLEL:
 
 build:
@@ -25,7 +25,7 @@ ring:
 	@tools/setup build
 	cargo build --release -p portcullis-tools -p portcullis --bin portcullis --example ring
 
-test: lint test-native test-guest test-hosts test-c test-nccl
+test: lint test-native test-guest test-examples test-hosts test-c test-nccl
 
 lint: setup
 	cargo fmt --all --check
@@ -38,6 +38,10 @@ test-native: setup
 
 test-guest: setup
 	tools/test-guest
+
+# `cargo test` has built them.
+test-examples: test-native
+	tools/test-examples "$(TARGET)/debug"
 
 # One job on two guests with two ranks each, so that it uses both fabrics.
 test-hosts: setup
