@@ -115,7 +115,10 @@ on_every_fabric! {
                 let source = bench.bind(&Buffer::zeroed(70_001)?)?;
                 job.barrier()?;
                 for size in [8, 70_001, 9000, 8] {
-                    bench.interface.put(&Transfer::new(source, size, Rank(1 - job.rank().0), bench.portal))?;
+                    let put = Transfer::new(source, size, Rank(1 - job.rank().0), bench.portal);
+                    // Without the ack, the next put could finish before a large one.
+                    bench.interface.put(&put.ack(Ack::Full))?;
+                    bench.outgoing(EventKind::Ack);
                     assert_eq!(bench.incoming(EventKind::Put).length, size);
                 }
                 job.barrier()
