@@ -43,6 +43,8 @@ impl Planner<'_> {
 
     fn find_mpis(&mut self) {
         let ucx = "--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any -x UCX_TLS=sm,self";
+        // Open MPI 5 refuses to keep its own sockets on loopback, and within one host it sends nothing on them.
+        let loopback = |build| words(if build == "current" { "" } else { "--mca oob_tcp_if_include lo" });
         for (name, launcher, flags, build) in [
             (OPEN_MPI, "mpirun.openmpi".into(), "--mca pml ob1 --mca btl self,vader --mca osc sm", "openmpi"),
             ("Open MPI + UCX", "mpirun.openmpi".into(), ucx, "openmpi"),
@@ -50,8 +52,7 @@ impl Planner<'_> {
             (HOSTED, self.path("openmpi/mpirun"), "", "openmpi"),
         ] {
             let launcher =
-                [vec![launcher], words("--allow-run-as-root --mca oob_tcp_if_include lo"), words(flags)]
-                    .concat();
+                [vec![launcher], words("--allow-run-as-root"), loopback(build), words(flags)].concat();
             let crowded = "--oversubscribe --bind-to none --mca mpi_yield_when_idle 1";
             let yardstick = self.path(&format!("compare/yardstick-{build}"));
             self.mpis.push(Mpi { name, launcher, bound: "--bind-to core", crowded, yardstick });
