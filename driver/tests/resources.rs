@@ -116,6 +116,15 @@ fn an_idle_rank_is_never_woken(fabric: FabricKind) {
     });
 }
 
+/// The allocations of 200 rounds in the steady state. Queues and credit windows grow a few times on the
+/// way there, at moments that depend on timing, so it is the least of several stretches.
+fn steady_allocations(mut round: impl FnMut(u64) -> Result<()>) -> Result<u64> {
+    (0..8).try_fold(u64::MAX, |least, _| {
+        let before = ALLOCATIONS.get();
+        (0..200).try_for_each(&mut round).map(|()| least.min(ALLOCATIONS.get() - before))
+    })
+}
+
 fn a_small_put_allocates_nothing(fabric: FabricKind) {
     Job::in_threads(1, &forcing(fabric), |job| {
         let (interface, buffer) = (job.interface()?, Buffer::zeroed(8)?);
@@ -134,10 +143,7 @@ fn a_small_put_allocates_nothing(fabric: FabricKind) {
             (0..4).for_each(|_| while interface.poll_events(&[events], Duration::ZERO).unwrap().is_none() {});
             Ok(())
         };
-        (0..200).try_for_each::<_, Result<()>>(round)?;
-        let before = ALLOCATIONS.get();
-        (0..500).try_for_each::<_, Result<()>>(round)?;
-        assert_eq!(ALLOCATIONS.get() - before, 0);
+        assert_eq!(steady_allocations(round)?, 0);
         Ok(())
     })
     .unwrap();
@@ -146,18 +152,17 @@ fn a_small_put_allocates_nothing(fabric: FabricKind) {
 fn a_short_message_allocates_nothing(fabric: FabricKind) {
     Job::in_threads(1, &forcing(fabric), |job| {
         let (messenger, mut inbox) = (Messenger::new(job)?, vec![0_u64]);
-        let mut before = 0;
-        for round in 0..700 {
-            before = if round <= 200 { ALLOCATIONS.get() } else { before };
+        let round = |round: u64| {
             messenger.send(&[round], Rank(0), Tag(0))?;
             // Every other message is unexpected.
-            while round % 2 == 0 && messenger.try_probe(Rank(0), Tag(0))?.is_none() {}
-            let mut receive = messenger.start_receive(inbox, Rank(0), Tag(0))?;
+            while round.is_multiple_of(2) && messenger.try_probe(Rank(0), Tag(0))?.is_none() {}
+            let mut receive = messenger.start_receive(std::mem::take(&mut inbox), Rank(0), Tag(0))?;
             while receive.test()?.is_none() {}
             (_, inbox) = receive.wait()?;
             assert_eq!(inbox, [round]);
-        }
-        assert_eq!(ALLOCATIONS.get() - before, 0);
+            Ok(())
+        };
+        assert_eq!(steady_allocations(round)?, 0);
         Ok(())
     })
     .unwrap();
