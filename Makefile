@@ -7,6 +7,7 @@ RING := "$(RELEASE)/examples/ring"
 SCRIPTS = $(shell grep -rlE '^.!/.*sh$$' .ci benches driver tools)
 
 .PHONY: test-examples build demo demo-rxe ring test lint test-native test-guest test-hosts test-c test-nccl bench-nccl openmpi compare setup
+.PHONY: soak soak-sim soak-shm soak-verbs soak-build
 .NOTPARALLEL:
 
 build:
@@ -70,6 +71,28 @@ test-nccl: build setup
 bench-nccl: build
 	@tools/setup guest peers
 	tools/test-nccl --bandwidth "$(RELEASE)"
+
+# Every operation at once, with faults. It is the debug build, for its checks of overflow and of invariants.
+SOAK_SEEDS := 0..10000
+SOAK_TIME := 20m
+SOAK := "$(TARGET)/debug/portcullis-soak"
+
+soak: soak-sim soak-shm soak-verbs
+
+soak-sim: soak-build
+	$(SOAK) sim --seeds $(SOAK_SEEDS)
+
+soak-shm: soak-build
+	$(SOAK) shm --time $(SOAK_TIME)
+
+# The soak has a watchdog of its own.
+soak-verbs: soak-build
+	@tools/setup guest
+	tools/vm --timeout 604800 $(SOAK) verbs --time $(SOAK_TIME)
+
+soak-build:
+	@tools/setup build
+	cargo build --workspace --bin portcullis-soak --test soak
 
 setup:
 	@tools/setup build guest test
