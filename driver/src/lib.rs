@@ -46,6 +46,7 @@ mod settings;
 #[cfg(feature = "sim")]
 #[doc(hidden)]
 pub mod sim;
+mod sync;
 pub mod window;
 
 pub use collective::Group;

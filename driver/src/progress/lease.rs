@@ -10,11 +10,10 @@
 use std::cell::UnsafeCell;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
-
-use parking_lot::{Mutex, MutexGuard};
 
 use crate::barrier;
+pub use crate::sync::this_thread;
+use crate::sync::{AtomicBool, AtomicUsize, Mutex, MutexGuard, yield_now};
 
 const NOBODY: usize = 0;
 
@@ -40,26 +39,6 @@ struct Turns {
 
 // SAFETY: a guard gives one thread at a time the value.
 unsafe impl<T: Send> Sync for Lease<T> {}
-
-/// A number that no other running thread has.
-#[inline(always)]
-pub fn this_thread() -> usize {
-    // In a shared library, a thread-local variable costs a call. The thread pointer does not.
-    #[cfg(target_arch = "x86_64")]
-    {
-        let pointer;
-        // SAFETY: the ABI keeps the thread pointer's own value in the word that it points at.
-        unsafe {
-            std::arch::asm!("mov {}, fs:0", out(reg) pointer, options(nostack, nomem, pure, preserves_flags))
-        };
-        pointer
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    {
-        thread_local!(static MARK: u8 = const { 0 });
-        MARK.with(|mark| std::ptr::from_ref(mark).addr())
-    }
-}
 
 impl<T> Lease<T> {
     pub(super) fn new(value: T) -> Self {
@@ -133,7 +112,7 @@ impl<T> Lease<T> {
             self.holder.store(NOBODY, Relaxed);
             barrier::heavy_in_process();
             while self.inside.load(Acquire) {
-                std::thread::yield_now();
+                yield_now();
             }
         }
         turns.in_a_row = if turns.latest == thread { turns.in_a_row.saturating_add(1) } else { 1 };
@@ -147,6 +126,9 @@ pub(super) struct Guard<'a, T> {
     /// Whether it entered by the lease, and not by the mutex.
     is_leased: bool,
 }
+
+// SAFETY: sharing a guard shares the value. Without this, `T: Send` would be enough.
+unsafe impl<T: Sync> Sync for Guard<'_, T> {}
 
 impl<T> Guard<'_, T> {
     #[inline(always)]
@@ -191,7 +173,7 @@ impl<T> Drop for Guard<'_, T> {
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, not(loom)))]
 mod tests {
     use super::*;
 

@@ -1,8 +1,4 @@
 //! One peer on this host: a ring each way, a bell, and a way to read its memory.
-//!
-//! A process that goes to sleep says so in the segment, and then looks at its inbox once more.
-//! A writer publishes a frame, and then looks at that flag. One of the two sees the other, given a
-//! fence on each side; [`barrier`] moves the writer's fence to the sleeper.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -13,11 +9,9 @@ use nix::errno::Errno;
 
 use super::ring::{Corrupt, Reader, Writer};
 use super::segment::{Segment, Side};
+use super::wake::{WAKE_FOR_FRAMES, WAKE_FOR_ROOM};
 use crate::fabric::{Bell, Peer};
 use crate::{Buffer, barrier};
-
-const WAKE_FOR_FRAMES: u32 = 1;
-const WAKE_FOR_ROOM: u32 = 2;
 
 /// The process at the other end, as the side channel found it.
 pub(in crate::fabric) struct Neighbour {
@@ -104,29 +98,21 @@ impl Link {
 
     #[inline(always)]
     fn wake(&self, reason: u32) {
-        if self.needs_fence {
-            fence(SeqCst)
-        } else {
-            barrier::light()
-        }
-        if self.theirs().wake_for.load(Relaxed) & reason != 0 {
+        if self.theirs().wake_for.includes(reason, self.needs_fence) {
             self.ring_if_asleep();
         }
     }
 
     #[cold]
     fn ring_if_asleep(&self) {
-        if self.theirs().wake_for.swap(0, SeqCst) != 0 {
+        if self.theirs().wake_for.take() {
             self.neighbour.bell.ring();
         }
     }
 
     /// Asks the peer to ring our bell when there is something to do.
     pub(super) fn arm(&self) {
-        let reasons = WAKE_FOR_FRAMES | if self.blocked { WAKE_FOR_ROOM } else { 0 };
-        if self.ours().wake_for.load(Relaxed) != reasons {
-            self.ours().wake_for.store(reasons, SeqCst);
-        }
+        self.ours().wake_for.ask(self.blocked);
     }
 
     /// Rings the bell, once, of a peer that has left our frames unread. It may be computing, with

@@ -3,6 +3,7 @@
 mod link;
 mod ring;
 mod segment;
+mod wake;
 
 use std::fs::File;
 use std::io;

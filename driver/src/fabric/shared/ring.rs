@@ -9,10 +9,10 @@
 //! but only within a lap of having written a record of several lines.
 
 use std::slice;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::fabric::frame::MAX_FRAME;
+use crate::sync::AtomicU64;
 
 const CAPACITY: usize = 128 << 10;
 const LINE: usize = 64;
@@ -185,7 +185,7 @@ impl Reader {
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, not(loom)))]
 mod tests {
     use std::collections::VecDeque;
 

@@ -10,14 +10,14 @@ use nix::fcntl::{FallocateFlags, FcntlArg, SealFlag, fallocate, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
 use super::ring::Ring;
+use super::wake::WakeFor;
 
 /// What belongs to one of the two processes. All zeroes is its first state.
 #[repr(C)]
 pub(super) struct Side {
     /// The frames that it reads.
     pub inbox: Ring,
-    /// What its bell should be rung for. Whoever rings it clears this.
-    pub wake_for: AtomicU32,
+    pub wake_for: WakeFor,
     /// Not zero once it has withdrawn all that it offered.
     pub closed: AtomicU32,
     /// Not zero once it has found that it may not read the other's memory.
