@@ -154,7 +154,8 @@ impl Window {
         mappings?.into_iter().for_each(|(member, parts)| members.add_near(member, parts));
         let Plan { id, methods, is_registered, .. } = plan;
         let (group, targets) = (group.clone(), RankSet::new(layout.members));
-        Ok(Self { group, id, place, memory: memory.data, members, layout, methods, is_registered, targets })
+        let (memory, timeout) = (memory.data, None);
+        Ok(Self { group, id, place, memory, members, layout, methods, is_registered, targets, timeout })
     }
 }
 

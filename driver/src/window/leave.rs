@@ -45,7 +45,7 @@ impl Opening {
 impl Context<'_, '_> {
     /// Tells the members that might be waiting for us that they would do so in vain. Whoever waits
     /// long has connected to those that it waits for.
-    fn say_that_we_left(&mut self) {
+    pub(super) fn say_that_we_left(&mut self) {
         let (fabric, us) = (&*self.portals.fabric, self.state.rank);
         let processes = self.window.group.processes();
         let members = (0..).map(crate::Rank).zip(self.window.group.members());
@@ -81,6 +81,10 @@ impl Window {
     fn leave(&self) -> Result<()> {
         let drained = self.drain_all(|_, _| true);
         self.with(|context| {
+            if context.state.given_up.is_some() && drained.is_err() {
+                // Our operations may still be in flight, so the others must keep their memory open.
+                return;
+            }
             context.say_that_we_left();
             context.state.enter_round(0, context.desk, context.portals);
             context.state.go_on_leaving(context.desk, context.portals);
@@ -103,9 +107,10 @@ impl Drop for Window {
         }
         // Nothing keeps such memory alive from here on, whoever is still using it.
         if !self.memory.stays_pinned() {
-            let _ = self.until(|context| {
-                context.state.openings[Part::Data as usize].close(context.portals).then_some(Ok(()))
-            });
+            let close = |context: &mut Context<'_, '_>| {
+                context.state.openings[Part::Data as usize].close(context.portals).then_some(())
+            };
+            let _ = runner.wait(None, |engine| self.within(engine, close));
         }
         runner.lock().serve(|windows: &mut Windows, portals| {
             let state = &mut windows.states[self.place];

@@ -195,6 +195,10 @@ impl Window {
             Hold::Exclusive(ticket) => Word::after(ticket),
         };
         let ordered = self.drain_if(target, |busy| self.is_unordered(busy));
+        if ordered.is_err() {
+            // The next holder must not meet operations that we have stopped waiting for.
+            self.with(|context| context.state.check_kept())?;
+        }
         let (_, new) = self.add_to_lock(target, addend)?;
         if new.readers() == 0 || matches!(hold, Hold::Exclusive(_)) {
             self.wake_first(target, new)?;
@@ -233,6 +237,7 @@ impl Window {
     /// Looks at a lock's word whenever there is cause to, until it `is_ours`.
     fn sleep_until(&self, target: Rank, is_ours: impl Fn(Word) -> bool) -> Result<()> {
         let (mut losses, mut is_suspicious) = (self.with(|context| context.desk.losses), false);
+        let deadline = self.deadline();
         loop {
             let wakes = self.with(|context| context.state.wakes);
             let obstacle = if is_suspicious { self.patrol(target) } else { Ok(()) };
@@ -240,7 +245,10 @@ impl Window {
                 return Ok(());
             }
             obstacle?;
-            let woken = self.group.node().runner().wait(Some(PATROL), |engine| {
+            let Some(nap) = self.cut_short(PATROL, deadline) else {
+                return Err(self.with(|context| context.give_up("the lock of", Some(target))));
+            };
+            let woken = self.group.node().runner().wait(Some(nap), |engine| {
                 self.within(engine, |context| {
                     let is_calm = std::mem::replace(&mut losses, context.desk.losses) == losses;
                     (!is_calm || context.state.wakes != wakes).then_some(is_calm)
@@ -259,9 +267,14 @@ impl Window {
         };
         let members = (0..).map(Rank).zip(interested()?).filter(|&(_, byte)| byte != 0);
         let gone: Vec<_> = self.with(|context| {
-            members.filter_map(|(member, _)| Some((member, context.watch(member).err()?))).collect()
+            let cause = |(member, _)| {
+                context.inquire(member);
+                Some((member, context.watch(member).err()?))
+            };
+            members.filter_map(cause).collect()
         });
         for (member, cause) in gone {
+            self.with(|context| context.state.check_kept())?;
             // It may have unlocked just before it went.
             if interested()?[member.0 as usize] != 0 {
                 return Err(error!(

@@ -27,7 +27,30 @@
 //! # Ok::<(), portcullis::Error>(())
 //! ```
 //!
-//! Ranks are places in the window's group, and offsets are in bytes.
+//! An epoch that has ended cannot be used:
+//!
+//! ```compile_fail,E0382
+//! # use portcullis::{Rank, window::{Assertions, LockKind, Window}};
+//! # fn misuse(window: &Window) -> portcullis::Result<()> {
+//! let epoch = window.lock(Rank(1), LockKind::Exclusive, Assertions::empty())?;
+//! epoch.unlock()?;
+//! epoch.put(Rank(1), 0, &[1_u8])
+//! # }
+//! ```
+//!
+//! Nor can a window be freed under an open one:
+//!
+//! ```compile_fail,E0505
+//! # use portcullis::{Rank, window::{Assertions, Window}};
+//! # fn misuse(window: Window) -> portcullis::Result<()> {
+//! let epoch = window.fence(Assertions::empty())?;
+//! window.free()?;
+//! epoch.put(Rank(1), 0, &[1_u8])
+//! # }
+//! ```
+//!
+//! Ranks are places in the window's group, and offsets are in bytes. A call waits for as long as the
+//! ranks that it needs are alive, unless [`Window::set_timeout`] bounds that.
 
 // The layout, for readers of the source. `create` and `leave` are a window's two ends. `members`
 // says where each member's memory is, and `control` what lies in the part that synchronises.
@@ -52,9 +75,11 @@ mod signal;
 mod state;
 #[cfg(all(test, feature = "sim"))]
 mod tests;
+mod timeout;
 mod transfer;
 
 use std::fmt;
+use std::time::Duration;
 
 pub use self::active::{Access, Exposure};
 use self::control::{Layout, RankSet};
@@ -89,6 +114,8 @@ pub struct Window {
     is_registered: bool,
     /// The targets of the epoch that [`Self::start`] has opened.
     targets: RankSet,
+    /// The longest that any one wait lasts.
+    timeout: Option<Duration>,
 }
 
 /// A window, with the engine in hand. No method blocks.
@@ -147,11 +174,15 @@ impl Window {
         self.within(&mut self.group.node().runner().lock(), call)
     }
 
-    /// Waits for something that makes news.
+    /// Waits for work in flight, or for room for more.
     #[inline]
     fn until<T>(&self, mut ready: impl FnMut(&mut Context<'_, '_>) -> Option<Result<T>>) -> Result<T> {
         let runner = self.group.node().runner();
-        runner.wait(None, |engine| self.within(engine, &mut ready))?.expect("there is no time-out")
+        let mut is_over = |context: &mut Context<'_, '_>| {
+            ready(context).or_else(|| context.state.check_kept().err().map(Err))
+        };
+        let outcome = runner.wait(self.timeout, |engine| self.within(engine, &mut is_over))?;
+        outcome.unwrap_or_else(|| Err(self.give_up_work()))
     }
 }
 
@@ -167,18 +198,20 @@ impl Context<'_, '_> {
         self.portals.resolve(self.in_job(member).into()).expect("every member is in the map")
     }
 
-    /// Fails if a member is known to be lost. Its mapped memory would not say so.
+    /// Fails if a member is known to be lost, or we have given up. Mapped memory would not say so.
     #[inline]
     fn check_alive(&mut self, member: Rank) -> Result<()> {
         if self.desk.losses == 0 {
             return Ok(());
         }
+        self.state.check_kept()?;
         let peer = self.peer(member);
         self.portals.fabric.failure(peer).map_or(Ok(()), Err)
     }
 
     /// Makes sure that a member's loss would be noticed, and fails if it is lost or has left.
     fn watch(&mut self, member: Rank) -> Result<()> {
+        self.state.check_kept()?;
         if member == self.state.rank {
             return Ok(());
         }
@@ -186,7 +219,8 @@ impl Context<'_, '_> {
         self.portals.fabric.failure(peer).map_or(Ok(()), Err)?;
         self.portals.fabric.reach(peer);
         if self.state.left.contains(&member) && !self.state.is_leaving() {
-            return Err(error!(PeerFailed, "rank {} has freed or dropped the window", self.in_job(member)));
+            let member = self.in_job(member);
+            return Err(error!(PeerFailed, "rank {member} has freed or dropped the window, or given it up"));
         }
         Ok(())
     }

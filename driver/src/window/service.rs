@@ -52,6 +52,8 @@ pub(super) enum Note {
     Leaving(u32),
     /// No fence can end. The payload says why.
     Fault,
+    /// Have you given the window up?
+    Inquiry,
 }
 
 impl Note {
@@ -63,6 +65,7 @@ impl Note {
             Self::Left => (4, 0),
             Self::Leaving(round) => (5, round),
             Self::Fault => (6, 0),
+            Self::Inquiry => (7, 0),
         };
         u64::from(kind) << 48 | u64::from(sender.0) << 32 | u64::from(argument)
     }
@@ -77,6 +80,7 @@ impl Note {
             4 => Self::Left,
             5 if argument < u32::BITS => Self::Leaving(argument),
             6 => Self::Fault,
+            7 => Self::Inquiry,
             _ => return None,
         };
         Some((note, Rank(((word >> 32) as u16).into())))
@@ -89,7 +93,7 @@ pub(super) struct Desk {
     pub errands: Slab<Errand>,
     /// Registered memory for results on their way to the caller, while nobody has borrowed it.
     pub bounces: Vec<Registered>,
-    /// How many times a peer has been lost.
+    /// How many times a peer has been lost, or a window given up.
     pub losses: u64,
     /// How many windows this node has begun to make.
     pub begun: u32,
@@ -174,6 +178,7 @@ impl Windows {
         if sender.0 >= state.layout.members {
             return None;
         }
+        let has_given_up = state.given_up.is_some();
         let mut put_to_sleep = |state: &mut State, is_signalled| {
             if is_signalled {
                 desk.send(portals, state, in_job, Note::Wake);
@@ -185,6 +190,10 @@ impl Windows {
             }
         };
         match note {
+            Note::SleepingOn(..) | Note::SleepingInFence(_) | Note::Inquiry if has_given_up => {
+                desk.send(portals, state, in_job, Note::Left);
+            }
+            Note::Inquiry => {}
             Note::SleepingOn(slot, seen) => {
                 let sent = state.slots[slot as usize].sent.contains(sender);
                 put_to_sleep(state, sent != seen);

@@ -157,6 +157,17 @@ impl Context<'_, '_> {
             .filter(|_| !self.has_come(awaited))
     }
 
+    /// The error of a wait that has reached the window's time-out, unless it is over after all.
+    fn lateness(&self, awaited: Awaited) -> Result<()> {
+        let what = match awaited {
+            Awaited::Posts => "the post of",
+            Awaited::Completions => "the completion of",
+            Awaited::Fence(_) => "word of the fence from",
+            Awaited::Leaving => "word of the window's end from",
+        };
+        self.missing(awaited).first().map_or(Ok(()), |&member| Err(self.timed_out(what, Some(member))))
+    }
+
     fn ask_to_be_woken(&mut self, awaited: Awaited) {
         let Some(&member) = self.missing(awaited).first() else { return };
         self.state.waiting = Some((awaited, member));
@@ -198,7 +209,7 @@ impl Window {
 
     #[inline(never)]
     fn await_slowly(&self, awaited: Awaited) -> Result<()> {
-        let (runner, mut nap) = (self.group.node().runner(), FIRST_NAP);
+        let (runner, mut nap, deadline) = (self.group.node().runner(), FIRST_NAP, self.deadline());
         // What might end a long nap, as it stood when last looked at.
         let omens = |context: &Context<'_, '_>| {
             let state = &context.state;
@@ -217,7 +228,10 @@ impl Window {
                     Result::<_>::Ok(omens(context))
                 })?);
             }
-            let has_come = runner.wait(Some(nap), |engine| {
+            let Some(length) = self.cut_short(nap, deadline) else {
+                return self.with(|context| context.lateness(awaited));
+            };
+            let has_come = runner.wait(Some(length), |engine| {
                 self.within(engine, |context| {
                     let has_come = context.has_come(awaited);
                     (has_come || before.is_some_and(|before| before != omens(context))).then_some(has_come)

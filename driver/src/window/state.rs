@@ -76,6 +76,8 @@ pub(super) struct State {
     pub left: BTreeSet<Rank>,
     /// Why no step that needs every member can end any more.
     pub fault: Option<Error>,
+    /// The time-out after which this rank gave the window up.
+    pub given_up: Option<Error>,
     /// The round of leaving that we have reached, and a bit for each in which we have been told.
     pub leaving: Option<u32>,
     pub leaves_heard: u32,
@@ -112,6 +114,7 @@ impl State {
             queued_at: BTreeSet::new(),
             left: BTreeSet::new(),
             fault: None,
+            given_up: None,
             leaving: None,
             leaves_heard: 0,
             is_orphan: false,
@@ -134,7 +137,14 @@ impl State {
     /// Refuses to `act` unless that is `allowed`.
     #[inline]
     pub fn permit(&self, allowed: bool, act: &str) -> Result<()> {
+        self.check_kept()?;
         if allowed { Ok(()) } else { Err(self.refusal(act)) }
+    }
+
+    /// Fails if this rank has given the window up.
+    #[inline]
+    pub fn check_kept(&self) -> Result<()> {
+        self.given_up.as_ref().map_or(Ok(()), |cause| Err(cause.clone()))
     }
 
     #[cold]

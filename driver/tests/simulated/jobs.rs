@@ -24,7 +24,7 @@ fn assert_names(error: &Error, rank: u32) {
 fn collective(group: &Group, kind: u64) -> Result<()> {
     match kind % 5 {
         0 => group.barrier(),
-        1 => group.allgather(&[7; 900]).map(|all| assert!(all.iter().all(|share| *share == [7; 900]))),
+        1 => group.allgather(&[7_u8; 900]).map(|all| assert!(all.iter().all(|share| *share == [7; 900]))),
         2 => {
             let mut values = vec![group.rank().0; 40_000];
             group.broadcast(Rank(1), &mut values).map(|()| assert!(values.iter().all(|&value| value == 1)))
@@ -191,4 +191,30 @@ fn a_large_broadcast_is_relayed_compressed() {
         assert!(job.receive_broadcast(0).wait(None).unwrap().payload == vec![3; 1 << 20]);
     });
     assert!(outcome.ranks.iter().map(|rank| rank.counts.bytes).sum::<u64>() < 1 << 20);
+}
+
+#[test]
+fn a_rank_that_shuts_down_before_wire_up_is_named_by_all_and_nothing_stays_pinned() {
+    for seed in seeds(24) {
+        let (quitter, board) = ([0, 1, 2, 19][seed as usize % 4], Arc::new(Mutex::new(vec![Vec::new(); 20])));
+        let run = World::new(20, seed).run(|process| {
+            let (own, board) = (process.clone(), Arc::clone(&board));
+            let exchange = move |ours: &[u8]| {
+                board.lock().unwrap()[own.rank() as usize] = ours.to_vec();
+                own.rendezvous();
+                if own.rank() != quitter {
+                    return Ok(board.lock().unwrap().clone());
+                }
+                // Its neighbours have not called yet, are calling, or have sent their ids.
+                own.spend(Duration::from_micros(own.random(20 << (2 * (seed / 4 % 6)))));
+                Err(std::io::Error::other("called off"))
+            };
+            let error = Job::join_by(&Settings::default(), Rank(process.rank()), 20, exchange).unwrap_err();
+            if process.rank() != quitter {
+                assert_names(&error, quitter);
+            }
+            assert!(process.now() < Duration::from_secs(3), "it took {:?}", process.now());
+        });
+        assert!(run.unwrap().ranks.iter().all(|rank| rank.counts.pinned_bytes == 0));
+    }
 }

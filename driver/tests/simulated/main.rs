@@ -7,6 +7,7 @@ mod faults;
 mod jobs;
 mod member;
 mod messages;
+mod window_timeouts;
 mod windows;
 mod world;
 

@@ -1,0 +1,86 @@
+//! Windows: waits that time out, and what they leave.
+
+use std::time::Duration;
+
+use portcullis::window::{Assertions, LockKind, Window};
+use portcullis::{ErrorKind, Rank};
+
+use crate::window_access::assert_refused;
+
+const NONE: Assertions = Assertions::empty();
+const BRIEF: Duration = Duration::from_millis(20);
+
+on_every_fabric! {
+    fn a_start_or_a_wait_that_times_out_loses_no_signal(fabric) {
+        fabric.run(2, |job| {
+            let (mut window, peer) = (Window::allocate(&job.world(), 8)?, [Rank(1 - job.rank().0)]);
+            assert_refused(window.set_timeout(Duration::ZERO), ErrorKind::InvalidArgument, "cannot be zero");
+            if job.rank() == Rank(0) {
+                window.set_timeout(BRIEF)?;
+                assert_refused(window.start(&peer, NONE), ErrorKind::TimedOut, "rank 0 waited 20ms in vain for the post of rank 1");
+                assert_refused(window.post(&peer, NONE)?.wait(), ErrorKind::TimedOut, "the completion of rank 1");
+                assert_refused(window.post(&peer, NONE), ErrorKind::TimedOut, "the completion of rank 1");
+                window.set_timeout(None)?;
+            }
+            job.barrier()?;
+            if job.rank() == Rank(1) {
+                window.start(&peer, NONE)?.complete()?;
+            }
+            let (exposure, access) = (window.post(&peer, NONE)?, window.start(&peer, NONE)?);
+            access.put(peer[0], 0, &[7_u64])?;
+            access.complete()?;
+            exposure.wait()?;
+            assert_eq!(window.memory().get::<u64>(0)?, 7);
+            window.free()
+        });
+    }
+
+    fn a_fence_that_times_out_fails_the_fences_of_all_and_locks_go_on(fabric) {
+        fabric.run(4, |job| {
+            let mut window = Window::allocate(&job.world(), 8)?;
+            let words = "rank 0 waited 20ms in vain for word of the fence from rank 3";
+            if job.rank() == Rank(0) {
+                window.fence(NONE)?.close()?;
+                // With nothing left in flight, only the wait for others can time out.
+                window.lock_all(Assertions::NO_CHECK)?.unlock()?;
+                window.set_timeout(BRIEF)?;
+                assert_refused(window.fence(NONE), ErrorKind::TimedOut, words);
+                window.set_timeout(None)?;
+                job.barrier()?;
+            } else {
+                // The fault may overtake this fence's last signal.
+                let _ = window.fence(NONE).and_then(|epoch| epoch.close());
+                job.barrier()?;
+                let failed = std::iter::repeat_with(|| window.fence(NONE)).find(|fence| fence.is_err());
+                assert_refused(failed.unwrap(), ErrorKind::PeerFailed, words);
+            }
+            window.lock(Rank(1), LockKind::Exclusive, NONE)?.unlock()?;
+            job.barrier()
+        });
+    }
+
+    fn a_rank_whose_lock_times_out_gives_up_and_nobody_waits_for_it(fabric) {
+        fabric.run(3, |job| {
+            let mut window = Window::allocate(&job.world(), 8)?;
+            let lock = |window: &Window, target| window.lock(Rank(target), LockKind::Exclusive, NONE)?.unlock();
+            if job.rank() == Rank(1) {
+                job.barrier()?;
+                window.set_timeout(BRIEF)?;
+                let words = "and has given the window up";
+                assert_refused(lock(&window, 0), ErrorKind::TimedOut, words);
+                assert_refused(lock(&window, 2), ErrorKind::TimedOut, words);
+                assert_refused(window.post(&[], NONE), ErrorKind::TimedOut, words);
+                job.barrier()?;
+            } else {
+                let take = || window.lock(Rank(0), LockKind::Exclusive, NONE);
+                let held = (job.rank() == Rank(0)).then(take).transpose()?;
+                job.barrier()?;
+                job.barrier()?;
+                drop(held);
+                assert_refused(window.start(&[Rank(1)], NONE), ErrorKind::PeerFailed, "rank 1 has");
+                lock(&window, 2)?;
+            }
+            job.barrier()
+        });
+    }
+}
