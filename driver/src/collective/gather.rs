@@ -2,6 +2,8 @@
 //!
 //! A record is a rank, a length and that many bytes, so their order on the wire does not matter.
 
+use zerocopy::{FromBytes, IntoBytes};
+
 use super::exchange::data_from;
 use super::failure::Roll;
 use super::operation::Operation;
@@ -38,12 +40,28 @@ fn take_record<'a>(records: &mut &'a [u8]) -> Option<(Rank, &'a [u8])> {
     Some((Rank(u32::from_le_bytes(*rank)), contribution))
 }
 
+fn values<T: FromBytes + IntoBytes>(member: Rank, bytes: &[u8]) -> Result<Vec<T>> {
+    let (length, size) = (bytes.len(), size_of::<T>());
+    if !length.is_multiple_of(size) {
+        return Err(error!(
+            InvalidArgument,
+            "rank {member} gave an allgather {length} bytes, for values of {size} each"
+        ));
+    }
+    let mut values: Vec<T> = std::iter::repeat_with(T::new_zeroed).take(length / size.max(1)).collect();
+    values.as_mut_bytes().copy_from_slice(bytes);
+    Ok(values)
+}
+
 /// The contribution of each of `members`, in their order.
-pub(super) fn contributions(mut records: &[u8], members: &[Rank]) -> Result<Vec<Vec<u8>>> {
+pub(super) fn contributions<T: FromBytes + IntoBytes>(
+    mut records: &[u8],
+    members: &[Rank],
+) -> Result<Vec<Vec<T>>> {
     let mut found: Vec<_> = std::iter::from_fn(|| take_record(&mut records)).collect();
     found.sort_unstable_by_key(|&(rank, _)| rank);
     let contribution_of = |member: &Rank| match found.binary_search_by_key(member, |&(rank, _)| rank) {
-        Ok(index) => Ok(found[index].1.to_vec()),
+        Ok(index) => values(*member, found[index].1),
         Err(_) => Err(error!(PeerFailed, "an allgather came back with nothing from rank {member}")),
     };
     members.iter().map(contribution_of).collect()

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use zerocopy::{FromBytes, IntoBytes};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::call::{Call, kind};
 use super::requests::Caller;
@@ -225,8 +225,8 @@ impl Group {
     ///
     /// # Errors
     ///
-    /// See [`Group`].
-    pub fn allgather(&self, contribution: &[u8]) -> Result<Vec<Vec<u8>>> {
+    /// See [`Group`]. A member also fails, alone, if a contribution is not a whole number of its `T`.
+    pub fn allgather<T: FromBytes + IntoBytes + Immutable>(&self, contribution: &[T]) -> Result<Vec<Vec<T>>> {
         self.start_allgather(contribution)?.wait(None)
     }
 
@@ -235,8 +235,15 @@ impl Group {
     /// # Errors
     ///
     /// As for [`Self::start_barrier`].
-    pub fn start_allgather(&self, contribution: &[u8]) -> Result<Pending<Vec<Vec<u8>>>> {
-        self.caller().start_allgather(Call::plain(kind::ALLGATHER), contribution, Arc::clone(&self.members))
+    pub fn start_allgather<T: FromBytes + IntoBytes + Immutable>(
+        &self,
+        contribution: &[T],
+    ) -> Result<Pending<Vec<Vec<T>>>> {
+        self.caller().start_allgather(
+            Call::plain(kind::ALLGATHER),
+            contribution.as_bytes(),
+            Arc::clone(&self.members),
+        )
     }
 }
 

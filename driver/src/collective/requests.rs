@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use zerocopy::{FromBytes, IntoBytes};
+
 use super::call::{Call, SHORT};
 use super::operation::{Input, Operation};
 use super::{Collectives, gather};
@@ -87,12 +89,12 @@ impl Caller<'_> {
         Ok(self.pending(self.start(call, Input::Short(&[]))?, |_| Ok(())))
     }
 
-    pub fn start_allgather(
+    pub fn start_allgather<T: FromBytes + IntoBytes>(
         self,
         call: Call,
         contribution: &[u8],
         members: Arc<[Rank]>,
-    ) -> Result<Pending<Vec<Vec<u8>>>> {
+    ) -> Result<Pending<Vec<Vec<T>>>> {
         let record = self.check(gather::record(self.job.rank(), contribution))?;
         let key = self.start(call, Input::Short(&record))?;
         Ok(self.pending(key, move |operation| gather::contributions(&operation.spare, &members)))

@@ -23,6 +23,28 @@
 //! share of that space; beyond it, it sends headers alone, and then waits. If a receiver is overrun
 //! all the same, the job recovers and replays what was refused.
 //!
+//! A request owns its memory until it has ended, so what is in flight cannot be touched:
+//!
+//! ```compile_fail,E0382
+//! # use portcullis::{Rank, message::{Messenger, Tag}};
+//! # fn misuse(messenger: &Messenger) -> portcullis::Result<()> {
+//! let mut values = vec![1_u8; 1 << 20];
+//! let request = messenger.start_send(values, Rank(1), Tag(0))?;
+//! values[0] = 2;
+//! # request.wait().map(drop)
+//! # }
+//! ```
+//!
+//! Nor can it be a slice, whose borrow would end if the request were forgotten:
+//!
+//! ```compile_fail,E0277
+//! # use portcullis::{Rank, message::{Messenger, Tag}};
+//! # fn misuse(messenger: &Messenger, values: &mut [u8]) -> portcullis::Result<()> {
+//! std::mem::forget(messenger.start_receive(values, Rank(1), Tag(0))?);
+//! # Ok(())
+//! # }
+//! ```
+//!
 //! Values are plain data, in the sense of the [`zerocopy`] traits: numbers, arrays of them, and
 //! structs that derive those traits. They travel as bytes.
 

@@ -1,6 +1,7 @@
 //! Looking at a message before receiving it.
 
 use std::fmt;
+use std::future::poll_fn;
 use std::time::Duration;
 
 use zerocopy::{FromBytes, IntoBytes};
@@ -29,6 +30,25 @@ fn peek(_: &mut Messages, portals: &mut Portals<'_>, wish: Wish) -> Option<Envel
 
 fn take(messages: &mut Messages, portals: &mut Portals<'_>, wish: Wish) -> Option<(Envelope, Buffer)> {
     portals.take_header(MESSAGES, wish).inspect(|(envelope, _)| messages.repay(portals, envelope))
+}
+
+impl Messages {
+    /// What `look` finds, or why it never will. A wildcard that `lingers` watches all its sources.
+    fn seek<T>(
+        &mut self,
+        portals: &mut Portals<'_>,
+        wish: Wish,
+        look: Look<T>,
+        lingers: bool,
+    ) -> Option<Result<T>> {
+        look(self, portals, wish).map(Ok).or_else(|| {
+            let mut hope = self.check_sources(portals, wish);
+            if lingers && wish.source.is_none() {
+                hope = hope.and_then(|()| self.watch_sources(portals, wish));
+            }
+            hope.err().map(Err)
+        })
+    }
 }
 
 impl Messenger {
@@ -91,6 +111,24 @@ impl Messenger {
         Ok(found.map(|(envelope, payload)| Claimed { messenger: self, envelope, payload: Some(payload) }))
     }
 
+    /// [`Self::claim`] as a future, for any executor. Dropping it loses no message.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Self::send`].
+    pub async fn next_claim(
+        &self,
+        source: impl Into<Option<Rank>>,
+        tag: impl Into<Option<Tag>>,
+    ) -> Result<Claimed<'_>> {
+        let wish = self.wish(source.into(), tag.into())?;
+        let ready =
+            |messages: &mut Messages, portals: &mut Portals<'_>| messages.seek(portals, wish, take, true);
+        let found = poll_fn(|context| self.node().runner().poll(context, |engine| engine.serve(ready)));
+        let (envelope, payload) = found.await??;
+        Ok(Claimed { messenger: self, envelope, payload: Some(payload) })
+    }
+
     /// Receives a message of any length into a new vector.
     ///
     /// # Errors
@@ -133,13 +171,7 @@ impl Messenger {
     fn look<T>(&self, wish: Wish, timeout: Option<Duration>, look: Look<T>) -> Result<T> {
         let wait = |timeout, lingers: bool| {
             let ready = |messages: &mut Messages, portals: &mut Portals<'_>| {
-                look(messages, portals, wish).map(Ok).or_else(|| {
-                    let mut hope = messages.check_sources(portals, wish);
-                    if lingers && wish.source.is_none() {
-                        hope = hope.and_then(|()| messages.watch_sources(portals, wish));
-                    }
-                    hope.err().map(Err)
-                })
+                messages.seek(portals, wish, look, lingers)
             };
             self.wait_until(timeout, |_| wish.source, ready)?.transpose()
         };

@@ -36,8 +36,8 @@ const DISAGREEMENTS: [(Call, Call, [&str; 2]); 9] = [
         |it| it.broadcast(Rank(1), &mut [1_u8]),
         ["from rank 0", "from rank 1"],
     ),
-    (Group::barrier, |it| it.allgather(&[]).map(drop), ["a barrier", "an allgather"]),
-    (|it| it.allgather(&[]).map(drop), Group::barrier, ["a barrier", "an allgather"]),
+    (Group::barrier, |it| it.allgather::<u8>(&[]).map(drop), ["a barrier", "an allgather"]),
+    (|it| it.allgather::<u8>(&[]).map(drop), Group::barrier, ["a barrier", "an allgather"]),
     (
         |it| it.broadcast(Rank(0), &mut [1_u8]),
         |it| it.broadcast(Rank(99), &mut [1_u8]),
@@ -47,6 +47,20 @@ const DISAGREEMENTS: [(Call, Call, [&str; 2]); 9] = [
 ];
 
 on_every_fabric! {
+    fn an_allgather_of_values_refuses_a_contribution_that_is_not_whole_ones(fabric) {
+        fabric.run(2, |job| {
+            let (world, own) = (job.world(), job.rank().0);
+            assert_eq!(world.allgather(&vec![0.5; own as usize * 2])?, [vec![], vec![0.5; 2]]);
+            if own == 0 {
+                let error = world.allgather(&[1_u64]).unwrap_err();
+                assert_eq!(error.to_string(), "rank 1 gave an allgather 3 bytes, for values of 8 each");
+            } else {
+                assert_eq!(world.allgather(&[1_u8; 3])?[0].len(), 8);
+            }
+            Ok(())
+        });
+    }
+
     fn ranks_that_disagree_all_get_an_error_and_can_go_on(fabric) {
         for size in [2, 9] {
             fabric.run(size, |job| {

@@ -53,6 +53,31 @@ on_every_fabric! {
         });
     }
 
+    fn a_claim_is_awaited_loses_nothing_when_dropped_and_fails_when_no_source_is_left(fabric) {
+        fabric.run_with(2, &fabric.settings(), |job| {
+            let messenger = portcullis::message::Messenger::new(job)?;
+            if messenger.rank() == FIRST {
+                job.barrier()?;
+                return [8, 100_000].into_iter().try_for_each(|length| {
+                    compute(Duration::from_millis(5));
+                    messenger.send_synchronous(&pattern(1, length), SECOND, Tag(0))
+                });
+            }
+            let next = || messenger.next_claim(portcullis::message::ANY_SOURCE, Tag(0));
+            assert!(pin!(next()).poll(&mut Context::from_waker(Waker::noop())).is_pending());
+            job.barrier()?;
+            block_on(async {
+                for length in [8, 100_000] {
+                    let message = next().await?;
+                    let room = vec![0_u8; message.status().length];
+                    assert!(message.start_receive(room).await?.1 == pattern(1, length));
+                }
+                assert_eq!(next().await.unwrap_err().kind(), ErrorKind::PeerFailed);
+                Ok(())
+            })
+        });
+    }
+
     fn a_wait_for_any_returns_the_one_that_has_ended(fabric) {
         run(fabric, 2, |_| (), |_, messenger| {
             let order = [2, 0, 1];
