@@ -54,11 +54,12 @@ macro_rules! call {
     }};
 }
 
-/// The library beside this program, or else the one that the loader finds.
+/// The library beside this program or installed with it, or else the one that the loader finds.
 fn load() -> Result<Library> {
-    let beside = std::env::current_exe()?.with_file_name(LIBRARY);
+    let program = std::env::current_exe()?;
+    let near = [".", "../lib"].map(|folder| program.with_file_name(folder).join(LIBRARY));
     // SAFETY: loading it runs no code of its own.
-    unsafe { Library::new(if beside.exists() { beside } else { LIBRARY.into() }) }
+    unsafe { Library::new(near.into_iter().find(|path| path.exists()).unwrap_or(LIBRARY.into())) }
         .with_context(|| format!("cannot load {LIBRARY}; `cargo build --release` builds it"))
 }
 

@@ -16,7 +16,6 @@ mod windows;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
-use clap::Parser;
 use portcullis::{FabricKind, Job, Rank, Settings};
 use portcullis_tools::{Fabric, Launch};
 
@@ -28,7 +27,7 @@ use crate::run::Run;
 const LAUNCHER_MARKS: [&str; 4] = ["PMI_FD", "PMIX_NAMESPACE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE"];
 
 fn main() -> ExitCode {
-    start(&Options::parse()).unwrap_or_else(|cause| {
+    start(&portcullis_tools::parse()).unwrap_or_else(|cause| {
         eprintln!("portcullis-perf: {cause:#}");
         ExitCode::FAILURE
     })

@@ -9,5 +9,8 @@
 //! ```
 
 mod launch;
+mod manual;
 
 pub use launch::{Fabric, Launch};
+#[doc(hidden)]
+pub use manual::parse;

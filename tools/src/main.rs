@@ -5,10 +5,8 @@ mod sim;
 
 use std::process::ExitCode;
 
-use clap::Parser;
-
 fn main() -> ExitCode {
-    command::Command::parse().execute().unwrap_or_else(|error| {
+    portcullis_tools::parse::<command::Command>().execute().unwrap_or_else(|error| {
         eprintln!("portcullis: {error:#}");
         ExitCode::FAILURE
     })
