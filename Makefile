@@ -8,6 +8,7 @@ SCRIPTS = $(shell grep -rlE '^.!/.*sh$$' .ci benches driver tools)
 
 .PHONY: test-examples build demo demo-rxe ring test lint test-native test-guest test-hosts test-c test-nccl bench-nccl openmpi compare setup
 .PHONY: soak soak-sim soak-shm soak-verbs soak-build
+.PHONY: install uninstall dist package deny test-install
 .NOTPARALLEL:
 
 build:
@@ -26,7 +27,7 @@ ring:
 	@tools/setup build
 	cargo build --release -p portcullis-tools -p portcullis --bin portcullis --example ring
 
-test: lint test-native test-guest test-examples test-hosts test-c test-nccl
+test: lint test-native test-guest test-examples test-hosts test-c test-nccl test-install
 
 lint: setup
 	cargo fmt --all --check
@@ -93,6 +94,31 @@ soak-verbs: soak-build
 soak-build:
 	@tools/setup build
 	cargo build --workspace --bin portcullis-soak --test soak
+
+# These take PREFIX, LIBDIR and DESTDIR. Under sudo nothing is built, so run `make` first.
+install: $(if $(SUDO_USER),,build)
+	tools/install "$(RELEASE)"
+
+uninstall:
+	tools/install --remove
+
+# A Debian package and a tarball.
+dist: build
+	@tools/setup dist
+	tools/dist "$(RELEASE)" "$(TARGET)/dist"
+
+test-install: build setup
+	tools/test-install "$(RELEASE)"
+
+# The crates that are published, each built from its own archive.
+package:
+	@tools/setup build
+	cargo package -p portcullis $(addprefix -p portcullis-,verbs topology tools perf)
+
+# The licences and sources of what we depend on.
+deny:
+	@cargo deny --version >/dev/null 2>&1 || { echo "this needs: cargo install --locked cargo-deny" >&2; exit 1; }
+	cargo deny check bans licenses sources
 
 setup:
 	@tools/setup build guest test
