@@ -53,6 +53,7 @@ on_every_fabric! {
             assert_eq!(world.allgather(&vec![0.5; own as usize * 2])?, [vec![], vec![0.5; 2]]);
             if own == 0 {
                 let error = world.allgather(&[1_u64]).unwrap_err();
+                assert_eq!(error.kind(), ErrorKind::InvalidArgument);
                 assert_eq!(error.to_string(), "rank 1 gave an allgather 3 bytes, for values of 8 each");
             } else {
                 assert_eq!(world.allgather(&[1_u8; 3])?[0].len(), 8);

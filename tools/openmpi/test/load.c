@@ -82,7 +82,9 @@ static void fresh_buffers_leave_pinned_memory_flat(void)
     stream_from_fresh_buffers(2000);
     long before = kibibytes("VmPin:") + kibibytes("VmLck:");
     stream_from_fresh_buffers(brief ? 5000 : 1000000);
-    CHECK(kibibytes("VmPin:") + kibibytes("VmLck:") <= before + 512);
+    long after = kibibytes("VmPin:") + kibibytes("VmLck:");
+    printf("rank %d had %ld KiB pinned, and has %ld\n", rank, before, after);
+    CHECK(after <= before + 512);
 }
 
 static void *exchange_on_own_tag(void *argument)

@@ -1,5 +1,9 @@
 /* The program owns its memory: it may describe all of it, scatter it, and remap it between transfers. */
+#include <signal.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include "check.h"
 
@@ -144,10 +148,54 @@ static void a_volatile_buffer_is_free_on_return(void)
     for (int i = 0; i < PUTS; i++) EQUAL(inbox[i], i);
 }
 
+/* In a child of side 1: offers all of memory, and names a part of it that is inaccessible. */
+static void offer_a_hole(size_t size)
+{
+    char *hole = map_at(NULL, size);
+    EQUAL(mprotect(hole, size, PROT_NONE), 0);
+    EQUAL(setrlimit(RLIMIT_CORE, &(struct rlimit){0, 0}), 0);
+    open_interface();
+    append(entry_over(NULL, PTL_SIZE_MAX));
+    trade(&hole, &(char *){0}, sizeof hole);
+    /* Only now has it read all that side 0 sent it, which its parent would otherwise find. */
+    OK(PtlPut(bind_memory(NULL, 0, 0), 0, 0, PTL_NO_ACK_REQ, peer, 0, 0, 0, NULL, 0));
+    alarm(60);
+    for (;;) pause();
+}
+
+static void inaccessible_memory_faults_its_owner_and_fails_the_operation(void)
+{
+    for (int i = 0; i < 2 * COUNT_OF(sizes); i++) {
+        size_t size = sizes[i / 2];
+        if (side == 1) {
+            int status;
+            pid_t child = fork();
+            if (child == 0) offer_a_hole(size);
+            EQUAL(waitpid(child, &status, 0), child);
+            CHECK(WIFSIGNALED(status) && WTERMSIG(status) == SIGSEGV);
+        } else {
+            ptl_event_t event;
+            ptl_size_t hole;
+            open_interface();
+            ptl_handle_md_t md = bind_memory(map_at(NULL, size), size, 0);
+            append(entry_over(NULL, 0));
+            trade(&(char *){0}, &hole, sizeof hole);
+            expect(PTL_EVENT_PUT);
+            if (i % 2) OK(PtlGet(md, 0, size, peer, 0, 0, hole, NULL));
+            else OK(PtlPut(md, 0, size, PTL_ACK_REQ, peer, 0, 0, hole, NULL, 0));
+            OK(PtlEQWait(queue, &event));
+            EQUAL(event.ni_fail_type, PTL_NI_UNDELIVERABLE);
+            PtlFini();
+        }
+        meet();
+    }
+}
+
 const struct test memory_tests[] = {
     TEST(all_of_memory_follows_a_remapped_address),
     TEST(a_new_descriptor_sees_the_new_pages_of_an_old_address),
     TEST(read_only_memory_can_be_sent),
+    TEST(inaccessible_memory_faults_its_owner_and_fails_the_operation),
     TEST(vectors_gather_and_scatter),
     TEST(a_volatile_buffer_is_free_on_return),
     {0},
