@@ -237,6 +237,7 @@ extern "C" fn PtlNIInit(
                 let desired = desired.optional();
                 let interface = node.interface(kind, limits::wanted(desired))?;
                 interface.connect_within_calls();
+                interface.announce_losses();
                 let granted = limits::granted(interface.limits(), desired);
                 OPEN[kind as usize].fill(Open { bundles: Mutex::default(), interface });
                 vacant.insert((0, granted))

@@ -141,6 +141,15 @@ impl Collectives {
         deaths.next().map(|(_, cause)| cause.clone())
     }
 
+    /// What `rank` has started, and this rank has not, outside `group`, as a clause for a person.
+    /// That is how it looks when ranks disagree on a group's members.
+    pub(super) fn call_elsewhere(&self, rank: Rank, group: u64) -> Option<String> {
+        let others =
+            self.operations.iter().filter(|it| it.phase == Phase::Uncalled && it.name.group != group);
+        let call = others.flat_map(|it| &it.arrivals).find(|arrival| arrival.source == rank)?.call;
+        Some(format!("; rank {rank} has started {call} in a group with other members"))
+    }
+
     /// Why a rank that an operation still needs is gone, if one is.
     pub(super) fn absence(&self, key: usize) -> Option<Error> {
         let operation = &self.operations[key];

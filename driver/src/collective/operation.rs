@@ -233,10 +233,14 @@ impl Collectives {
             (None, pipeline) => pipeline.iter().flat_map(|pipeline| pipeline.awaited()).collect(),
         };
         awaited.retain(|_| operation.phase == Phase::Running);
+        let hint = awaited
+            .iter()
+            .find_map(|&rank| self.call_elsewhere(rank, operation.name.group))
+            .unwrap_or_default();
         match awaited.iter().map(Rank::to_string).collect::<Vec<_>>().as_slice() {
             [] => format!("{what} waits for its data to be taken"),
-            [rank] => format!("{what} waits for rank {rank}"),
-            ranks => format!("{what} waits for ranks {}", ranks.join(", ")),
+            [rank] => format!("{what} waits for rank {rank}{hint}"),
+            ranks => format!("{what} waits for ranks {}{hint}", ranks.join(", ")),
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use nix::sys::eventfd::{EfdFlags, EventFd};
@@ -54,20 +55,28 @@ pub(crate) struct Alarms {
     pub(super) channel: Option<Channel<AnyAdapter>>,
     pub(super) side_channel: Option<RawFd>,
     pub(super) device_events: Option<RawFd>,
+    /// A removed device's descriptors are ready for ever, so each ends one sleep and no more.
+    pub(super) are_hung_up: Arc<[AtomicBool; 4]>,
 }
 
 impl Alarms {
     /// Sleeps until something happens, a signal arrives or `timeout` has passed.
     pub(crate) fn wait(&self, timeout: Option<Duration>) -> Woken {
         let channel = self.channel.as_ref().and_then(Channel::descriptor);
-        let mut watched =
-            [Some(self.bell.0.as_raw_fd()), channel, self.side_channel, self.device_events].map(
-                |descriptor| libc::pollfd { fd: descriptor.unwrap_or(-1), events: libc::POLLIN, revents: 0 },
-            );
+        let descriptors = [Some(self.bell.0.as_raw_fd()), channel, self.side_channel, self.device_events];
+        let mut watched: [libc::pollfd; 4] = std::array::from_fn(|index| {
+            let descriptor = descriptors[index].filter(|_| !self.are_hung_up[index].load(Relaxed));
+            libc::pollfd { fd: descriptor.unwrap_or(-1), events: libc::POLLIN, revents: 0 }
+        });
         let timeout = timeout.map(|time| TimeSpec::from(time.min(Duration::from_secs(86_400))));
         let timeout = timeout.as_ref().map_or(std::ptr::null(), |time| time.as_ref());
         // SAFETY: the array and the time-out outlive the call, which skips negative descriptors.
         unsafe { libc::ppoll(watched.as_mut_ptr(), watched.len() as _, timeout, std::ptr::null()) };
+        for (entry, is_hung_up) in watched.iter().zip(&*self.are_hung_up) {
+            if entry.revents & (libc::POLLERR | libc::POLLHUP) != 0 {
+                is_hung_up.store(true, Relaxed);
+            }
+        }
         let [bell, completion, side_channel, device] = watched.map(|entry| entry.revents != 0);
         if bell {
             let _ = nix::unistd::read(&self.bell, &mut [0; 8]);
@@ -76,5 +85,25 @@ impl Alarms {
             channel.drain();
         }
         Woken { traffic: bell || completion, contact: side_channel || device }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_device_that_has_hung_up_ends_one_sleep_only() {
+        let (events, device) = nix::unistd::pipe2(nix::fcntl::OFlag::O_CLOEXEC).unwrap();
+        let alarms = Alarms {
+            bell: Bell::new().unwrap(),
+            channel: None,
+            side_channel: None,
+            device_events: Some(events.as_raw_fd()),
+            are_hung_up: Arc::default(),
+        };
+        drop(device);
+        assert!(alarms.wait(None).contact);
+        assert!(!alarms.clone().wait(Some(Duration::ZERO)).contact);
     }
 }

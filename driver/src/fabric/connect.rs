@@ -1,4 +1,4 @@
-//! Opening a connection on first use: dialling, answering, and making the link.
+//! Opening a connection on first use: the handshake on a line, and making the link.
 //!
 //! Two peers may dial each other at once. The call of the one with the lower id wins: it answers
 //! the other's with "busy", and the other drops its own when the winning call arrives. No link is
@@ -20,37 +20,23 @@ use super::{Bell, Fabric, Notice, Peer};
 use crate::error::error;
 use crate::{Error, Result, barrier};
 
-/// The most callers that may be waiting to prove the secret. One more ends the oldest's call.
-const MOST_STRANGERS: usize = 256;
-
-const REDIAL_AFTER: Duration = Duration::from_millis(50);
+const EVENTS_AT_ONCE: usize = 1024;
 
 /// One line of the side channel.
 pub(super) struct Call {
-    handshake: Handshake,
-    medium: Medium,
+    pub handshake: Handshake,
+    pub medium: Medium,
     /// Who is there: known when we dialled, or once the caller has proved it.
-    peer: Option<Peer>,
+    pub peer: Option<Peer>,
+    pub since: Duration,
     /// Shared memory that we have offered, until the caller sends its bell.
-    segment: Option<File>,
+    pub segment: Option<File>,
 }
 
 impl Fabric {
-    /// Starts connecting to a peer unless that is under way. `false` means that it is lost.
-    pub(crate) fn reach(&mut self, peer: Peer) -> bool {
-        match &self.peers[peer].stage {
-            Stage::Idle => {}
-            Stage::Lost(loss) if loss.orderly && self.notices.is_empty() => {}
-            stage => return !matches!(stage, Stage::Lost(_)),
-        }
-        self.peers[peer].stage = Stage::Dialling { failing_since: None };
-        let started = if self.peers[peer].id == self.id() { self.loop_back(peer) } else { self.dial(peer) };
-        started.inspect_err(|cause| self.lose(peer, &cause.to_string())).is_ok()
-    }
-
     /// When [`Self::attend`] must next be called, even if no alarm is raised.
     pub(crate) fn deadline(&self) -> Option<Duration> {
-        self.redials.iter().map(|&(due, _)| due).min()
+        self.redials.iter().map(|&(due, _)| due).chain(self.next_dismissal()).min()
     }
 
     /// Serves the side channel, the device's events and the timers. It makes system calls.
@@ -59,7 +45,7 @@ impl Fabric {
             queues.attend(&mut self.links.happenings);
         }
         // Bounded, so that a flood of strangers cannot keep the lease. What is left raises the alarm again.
-        for _ in 0..4 * MOST_STRANGERS {
+        for _ in 0..EVENTS_AT_ONCE {
             match self.switchboard.next() {
                 None => break,
                 Some(LineEvent::Incoming(line, medium)) => self.pick_up(line, medium),
@@ -73,56 +59,8 @@ impl Fabric {
             }
         }
         let now = self.now();
-        for (_, peer) in self.redials.extract_if(.., |(due, _)| *due <= now).collect::<Vec<_>>() {
-            if let (Stage::Dialling { .. }, None) = (&self.peers[peer].stage, self.peers[peer].line)
-                && let Err(cause) = self.dial(peer)
-            {
-                self.lose(peer, &cause.to_string());
-            }
-        }
-    }
-
-    fn dial(&mut self, peer: Peer) -> Result<()> {
-        let (id, has_adapter) = (self.peers[peer].id, self.links.queues.is_some());
-        let mut medium = if self.neighbourhood.is_some() { Medium::Local } else { Medium::Network };
-        let mut dialled = self.switchboard.dial(id, medium);
-        let nobody_there = |dialled: &io::Result<_>| matches!(dialled, Err(it) if it.kind() == io::ErrorKind::ConnectionRefused);
-        if medium == Medium::Local && nobody_there(&dialled) {
-            if !has_adapter {
-                return Err(error!(
-                    PeerFailed,
-                    "no such process is on this host, and no RDMA adapter is in use to reach others"
-                ));
-            }
-            medium = Medium::Network;
-            dialled = self.switchboard.dial(id, medium);
-        }
-        let line = match dialled {
-            Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {
-                self.redial_later(peer);
-                return Ok(());
-            }
-            other => other.map_err(Error::system("reach it"))?,
-        };
-        self.peers[peer].line = Some(line);
-        let handshake = Handshake::dial(self.id(), id, self.switchboard.random());
-        self.calls.insert(line, Call { handshake, medium, peer: Some(peer), segment: None });
-        Ok(())
-    }
-
-    fn redial_later(&mut self, peer: Peer) {
-        self.hang_up_on(peer);
-        self.redials.push((self.now() + REDIAL_AFTER, peer));
-        self.has_chores = true;
-    }
-
-    fn pick_up(&mut self, line: Line, medium: Medium) {
-        let handshake = Handshake::answer(self.id(), self.switchboard.random());
-        self.calls.insert(line, Call { handshake, medium, peer: None, segment: None });
-        self.strangers.push_back(line);
-        if self.strangers.len() > MOST_STRANGERS {
-            self.hang_up(self.strangers[0]);
-        }
+        self.dismiss_strangers(now);
+        self.redial_if_due(now);
     }
 
     /// Takes one step on a line. If it fails, the line ends, and its peer with it.
@@ -132,10 +70,7 @@ impl Fabric {
         }
         let Err(cause) = step(self) else { return };
         match self.calls.get(&line).and_then(|call| call.peer) {
-            Some(peer) => {
-                let _ = self.say(line, Step::Fail(cause.to_string()), &[]);
-                self.lose(peer, &cause.to_string());
-            }
+            Some(peer) => self.lose(peer, &cause.to_string()),
             None => {
                 tracing::info!("turned a caller away: {cause}");
                 self.hang_up(line);
@@ -187,7 +122,7 @@ impl Fabric {
             return self.say(line, Step::Busy, &[]);
         }
         self.hang_up_on(peer);
-        self.strangers.retain(|&stranger| stranger != line);
+        self.strangers.retain(|stranger| stranger.line != line);
         (self.peers[peer].stage, self.peers[peer].line) = (Stage::Joining, Some(line));
         let call = self.calls.get_mut(&line).expect("the caller has looked it up");
         call.peer = Some(peer);
@@ -234,7 +169,10 @@ impl Fabric {
                 self.part(peer, "it closed its node", true);
             }
             Step::Refuse(reason) => self.lose(peer, &reason.to_string()),
-            Step::Fail(cause) => self.lose(peer, &format!("it could not connect: {cause}")),
+            Step::Fail(cause) => {
+                self.hang_up(line);
+                self.part(peer, &format!("it gave up the connection, saying \"{cause}\""), false);
+            }
             _ => return Err(error!(PeerFailed, "it spoke out of turn")),
         }
         Ok(())
@@ -299,7 +237,7 @@ impl Fabric {
     }
 
     /// Links this node to itself, with no side channel.
-    fn loop_back(&mut self, peer: Peer) -> Result<()> {
+    pub(super) fn loop_back(&mut self, peer: Peer) -> Result<()> {
         let identity @ Identity { process, .. } = self.switchboard.identity();
         self.peers[peer].identity = identity;
         if let Some(bell) = self.neighbourhood.clone().filter(|_| self.loopback != Some(peer)) {
@@ -327,32 +265,6 @@ impl Fabric {
         tracing::debug!("connected to {}", self.describe(peer));
     }
 
-    fn line_closed(&mut self, line: Line, cause: Option<io::Error>) {
-        let peer = self.calls.get(&line).and_then(|call| call.peer);
-        self.hang_up(line);
-        let Some(peer) = peer else { return };
-        let now = self.now();
-        let kind = cause.as_ref().map_or(io::ErrorKind::ConnectionReset, io::Error::kind);
-        match (&mut self.peers[peer].stage, kind) {
-            // A peer with too many callers hangs up on some.
-            (Stage::Dialling { failing_since }, io::ErrorKind::ConnectionReset) => {
-                if now - *failing_since.get_or_insert(now) < self.patience {
-                    self.redial_later(peer);
-                } else {
-                    self.lose(peer, "it keeps hanging up; it may be out of file descriptors");
-                }
-            }
-            (_, io::ErrorKind::ConnectionRefused) => self.lose(peer, "no process is listening there"),
-            (_, io::ErrorKind::ConnectionReset) => {
-                self.part(peer, "its process died, or exited without closing", false)
-            }
-            (_, kind) => {
-                let cause = cause.map_or_else(|| kind.to_string(), |cause| cause.to_string());
-                self.part(peer, &format!("its host does not answer ({cause})"), false);
-            }
-        }
-    }
-
     pub(super) fn hang_up_on(&mut self, peer: Peer) {
         self.peers[peer].line.into_iter().for_each(|line| self.hang_up(line));
     }
@@ -361,7 +273,7 @@ impl Fabric {
         self.switchboard.hang_up(line);
         match self.calls.remove(&line).and_then(|call| call.peer) {
             Some(peer) => self.peers[peer].line = None,
-            None => self.strangers.retain(|&stranger| stranger != line),
+            None => self.strangers.retain(|stranger| stranger.line != line),
         }
     }
 }

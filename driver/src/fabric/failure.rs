@@ -1,5 +1,7 @@
 //! How connections end: a peer leaves or fails, or this node closes.
 
+use std::io::Write;
+
 use super::contact::Step;
 use super::links::Route;
 use super::peer::{Loss, Stage};
@@ -14,9 +16,39 @@ impl Fabric {
         let loss = match &self.peers[peer].stage {
             Stage::Lost(_) => return,
             Stage::Parting(loss) => loss.clone(),
-            _ => Loss { error: error!(PeerFailed, "{} failed: {cause}", self.peers[peer]), orderly: false },
+            _ => self.loss(peer, cause, false),
         };
+        // Or else the end of the line would tell it that we have died.
+        if let (Stage::Joining | Stage::Up, Some(line)) = (&self.peers[peer].stage, self.peers[peer].line) {
+            let _ = self.say(line, Step::Fail(cause.to_owned()), &[]);
+        }
         self.bury(peer, loss);
+    }
+
+    fn loss(&self, peer: Peer, cause: &str, orderly: bool) -> Loss {
+        let state = &self.peers[peer];
+        let outage = self.links.queues.as_ref().and_then(|queues| queues.outage());
+        let error = match outage.filter(|_| !matches!(state.route, Some(Route::Shared(_)))) {
+            _ if orderly => error!(PeerFailed, "{state} is gone: {cause}"),
+            Some(outage) if !cause.contains(outage) => {
+                error!(PeerFailed, "{state} failed: {cause}; {outage}")
+            }
+            _ => error!(PeerFailed, "{state} failed: {cause}"),
+        };
+        Loss { error, orderly }
+    }
+
+    /// Writes why a peer was lost to standard error, once, unless the log has it. It is for
+    /// programs that get a bare code in place of an [`Error`].
+    #[cold]
+    pub(crate) fn announce_loss(&mut self, peer: Peer) {
+        let state = &mut self.peers[peer];
+        if let Stage::Lost(loss) = &state.stage
+            && !std::mem::replace(&mut state.is_announced, true)
+            && (loss.orderly || !tracing::enabled!(tracing::Level::WARN))
+        {
+            let _ = std::io::stderr().write_all(format!("portcullis: {}\n", loss.error).as_bytes());
+        }
     }
 
     /// Records that a peer has died, on the word of any rank, and says whether that is news. With
@@ -46,10 +78,8 @@ impl Fabric {
 
     /// The peer's side channel has ended. What it sent before that is still delivered.
     pub(super) fn part(&mut self, peer: Peer, cause: &str, orderly: bool) {
-        let state = &mut self.peers[peer];
-        let verb = if orderly { "is gone" } else { "failed" };
-        state.stage = Stage::Parting(Loss { error: error!(PeerFailed, "{state} {verb}: {cause}"), orderly });
-        state.clear_route = None;
+        let loss = self.loss(peer, cause, orderly);
+        (self.peers[peer].stage, self.peers[peer].clear_route) = (Stage::Parting(loss), None);
         self.parting.push(peer);
         self.has_chores = true;
     }
@@ -74,7 +104,12 @@ impl Fabric {
         self.hang_up_on(peer);
         self.close_ledger(peer, &loss.error);
         let state = &mut self.peers[peer];
-        (state.stage, state.clear_route) = (Stage::Lost(loss), None);
+        if let (false, Some(Route::Queued(index)), Some(queues)) =
+            (loss.orderly, state.route, &mut self.links.queues)
+        {
+            queues.write_off_receive(index);
+        }
+        (state.stage, state.clear_route, state.is_announced) = (Stage::Lost(loss), None, false);
         state.route.take().into_iter().for_each(|route| self.links.remove(route));
         self.backlogged.retain(|&listed| listed != peer);
         self.handle_happenings();

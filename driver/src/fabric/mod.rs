@@ -17,6 +17,7 @@ mod alarms;
 mod connect;
 pub(crate) mod contact;
 mod device;
+mod dialling;
 mod failure;
 mod frame;
 mod id;
@@ -30,6 +31,7 @@ mod outbound;
 mod peer;
 mod queues;
 mod shared;
+mod strangers;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
@@ -102,7 +104,7 @@ pub(crate) struct Fabric {
     secrets: Secrets,
     calls: BTreeMap<Line, Call>,
     /// Callers that have proved nothing yet, oldest first.
-    strangers: VecDeque<Line>,
+    strangers: VecDeque<strangers::Stranger>,
     redials: Vec<(Duration, Peer)>,
     /// Our bell, if peers of this host are reached through shared memory.
     neighbourhood: Option<Bell>,

@@ -83,7 +83,7 @@ impl Fabric {
         (self.peers[peer].twin, self.peers[lane].twin) = (Some(lane), Some(peer));
         (self.peers[lane].rank, self.peers[lane].identity) =
             (self.peers[peer].rank, self.peers[peer].identity.clone());
-        self.peers[lane].stage = Stage::Dialling { failing_since: None };
+        self.peers[lane].stage = Stage::CALLING;
         self.open_queues(lane)
     }
 

@@ -15,6 +15,9 @@ use super::{Alarms, Bell, Fabric, Peers, Rail, Totals};
 use crate::error::error;
 use crate::{FabricKind, Result, Settings};
 
+/// What a node with an adapter holds before it has any peer.
+const DESCRIPTORS_TO_OPEN: usize = 8;
+
 impl Fabric {
     /// Opens this machine's adapter and sockets.
     pub(crate) fn open(settings: &Settings) -> Result<(Self, Alarms)> {
@@ -28,6 +31,7 @@ impl Fabric {
             channel: queues.as_ref().map(|queues| queues.channel.clone()),
             side_channel: Some(sockets.descriptor()),
             device_events: queues.as_ref().and_then(|queues| queues.rail.device.event_descriptor()),
+            are_hung_up: Default::default(),
         };
         let neighbourhood = shares_memory.then(|| alarms.bell.clone());
         Ok((Self::assemble(settings, Box::new(sockets), queues, neighbourhood), alarms))
@@ -76,7 +80,12 @@ impl Fabric {
 /// running without it would hide a limit that is too low until the first remote peer.
 fn open_adapter(settings: &Settings) -> Result<Option<Queues>> {
     let required = settings.fabric == Some(FabricKind::Verbs) || settings.device.is_some();
-    if settings.fabric == Some(FabricKind::SharedMemory) || (!required && Hardware::names().is_empty()) {
+    if settings.fabric == Some(FabricKind::SharedMemory) {
+        return Ok(None);
+    }
+    // Short of descriptors, libibverbs finds no device and does not say why.
+    drop((0..DESCRIPTORS_TO_OPEN).map(|_| Bell::new()).collect::<Result<Vec<_>>>()?);
+    if !required && Hardware::names().is_empty() {
         return Ok(None);
     }
     match Rail::choose(settings.device.as_deref()) {

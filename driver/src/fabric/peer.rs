@@ -13,16 +13,21 @@ use super::outbound::Outgoing;
 use super::{Fabric, ProcessId};
 use crate::{Error, FabricKind};
 
-/// A process that has been named. It stays valid for the fabric's life.
+/// How many peers that have said goodbye are known as such.
+const REMEMBERED: usize = 128;
+
+const UNRANKED: &str = "the peer";
+
+/// A process that has been named. It stays valid until it is [let go of](Fabric::let_go).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Peer(pub(crate) u32);
 
 /// How far a connection has got.
 pub(super) enum Stage {
     Idle,
-    /// We are calling it. `failing_since` is when it first hung up on us.
+    /// We are calling it. `wasted` is the time that has gone on calls which failed.
     Dialling {
-        failing_since: Option<Duration>,
+        wasted: Duration,
     },
     /// Both have proved the secret, and the link is being made.
     Joining,
@@ -30,6 +35,10 @@ pub(super) enum Stage {
     /// It is gone, but its last frames have yet to be read.
     Parting(Loss),
     Lost(Loss),
+}
+
+impl Stage {
+    pub(super) const CALLING: Self = Self::Dialling { wasted: Duration::ZERO };
 }
 
 #[derive(Clone)]
@@ -57,6 +66,8 @@ pub(super) struct PeerState {
     pub ledger: Ledger,
     /// A neighbour's [lane](super::neighbours), or a lane's neighbour.
     pub twin: Option<Peer>,
+    /// Whether its latest loss has been [announced](Fabric::announce_loss).
+    pub is_announced: bool,
 }
 
 /// Names the peer for a person.
@@ -64,7 +75,7 @@ impl fmt::Display for PeerState {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.rank {
             Some(rank) => write!(formatter, "rank {rank} (")?,
-            None => write!(formatter, "the peer (")?,
+            None => write!(formatter, "{UNRANKED} (")?,
         }
         if self.identity.process != 0 {
             write!(formatter, "pid {} on {}, ", self.identity.process, self.identity.host)?;
@@ -74,11 +85,17 @@ impl fmt::Display for PeerState {
 }
 
 #[derive(Default)]
-pub(super) struct Peers(Vec<PeerState>);
+pub(super) struct Peers {
+    states: Vec<PeerState>,
+    /// Peers that have been let go of, oldest first.
+    departed: VecDeque<Peer>,
+    /// The places of those that are forgotten.
+    vacant: Vec<Peer>,
+}
 
 impl Peers {
     pub(super) fn all(&self) -> impl Iterator<Item = Peer> + use<> {
-        (0..self.0.len() as u32).map(Peer)
+        (0..self.states.len() as u32).map(Peer)
     }
 }
 
@@ -87,14 +104,14 @@ impl Index<Peer> for Peers {
 
     #[inline]
     fn index(&self, peer: Peer) -> &PeerState {
-        &self.0[peer.0 as usize]
+        &self.states[peer.0 as usize]
     }
 }
 
 impl IndexMut<Peer> for Peers {
     #[inline]
     fn index_mut(&mut self, peer: Peer) -> &mut PeerState {
-        &mut self.0[peer.0 as usize]
+        &mut self.states[peer.0 as usize]
     }
 }
 
@@ -112,7 +129,7 @@ impl Fabric {
 
     #[cold]
     pub(super) fn add_peer(&mut self, id: ProcessId) -> Peer {
-        self.peers.0.push(PeerState {
+        let state = PeerState {
             clear_route: None,
             route: None,
             id,
@@ -125,8 +142,32 @@ impl Fabric {
             asked_again: VecDeque::new(),
             ledger: Ledger::default(),
             twin: None,
-        });
-        Peer(self.peers.0.len() as u32 - 1)
+            is_announced: false,
+        };
+        if let Some(peer) = self.peers.vacant.pop() {
+            self.peers[peer] = state;
+            return peer;
+        }
+        self.peers.states.push(state);
+        Peer(self.peers.states.len() as u32 - 1)
+    }
+
+    /// The layers above keep no lost peer that has no rank, and this is one more. Those that said
+    /// goodbye are forgotten in time, so that a node whose callers come and go does not grow.
+    #[cold]
+    pub(crate) fn let_go(&mut self, peer: Peer) {
+        self.peers.departed.retain(|&listed| listed != peer);
+        self.peers.departed.push_back(peer);
+        while self.peers.departed.len() > REMEMBERED
+            && self.notices.is_empty()
+            && let Some(oldest) = self.peers.departed.pop_front()
+        {
+            let state = &self.peers[oldest];
+            if matches!(state.stage, Stage::Lost(Loss { orderly: true, .. })) && state.rank.is_none() {
+                self.by_id.remove(&state.id);
+                self.peers.vacant.push(oldest);
+            }
+        }
     }
 
     #[inline]
@@ -143,7 +184,23 @@ impl Fabric {
     /// Tells the fabric what to call a peer in error messages.
     #[inline]
     pub(crate) fn set_rank(&mut self, peer: Peer, rank: u32) {
-        self.peers[peer].rank = Some(rank);
+        if self.peers[peer].rank.replace(rank).is_none() {
+            self.name_in_loss(peer, rank);
+        }
+    }
+
+    pub(crate) fn has_rank(&self, peer: Peer) -> bool {
+        self.peers[peer].rank.is_some()
+    }
+
+    /// A peer may have called and been lost before anything here knew its rank.
+    #[cold]
+    fn name_in_loss(&mut self, peer: Peer, rank: u32) {
+        if let Stage::Parting(loss) | Stage::Lost(loss) = &mut self.peers[peer].stage
+            && let Some(rest) = loss.error.to_string().strip_prefix(UNRANKED)
+        {
+            loss.error = Error::new(loss.error.kind(), format_args!("rank {rank}{rest}"));
+        }
     }
 
     /// How many messages wait for room to a peer.
@@ -165,10 +222,11 @@ impl Fabric {
         if let Stage::Lost(loss) = &self.peers[peer].stage { Some(loss.error.clone()) } else { None }
     }
 
-    /// Whether a peer was lost after it had connected, and without a goodbye.
+    /// Whether a peer was lost without a goodbye, after it had connected or on the job's word.
     pub(crate) fn has_failed(&self, peer: Peer) -> bool {
         let state = &self.peers[peer];
-        matches!(&state.stage, Stage::Lost(loss) if !loss.orderly) && state.identity.process != 0
+        matches!(&state.stage, Stage::Lost(loss) if !loss.orderly)
+            && (state.identity.process != 0 || self.condemned.iter().any(|(id, _)| *id == state.id))
     }
 
     /// A peer's rank, process and host, for a person.

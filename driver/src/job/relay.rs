@@ -281,7 +281,7 @@ impl Relay {
                 let Some(hop) = self.hops.remove(&ticket) else { return };
                 self.finish_part(portals, hop.errand, (!data.is_empty()).then(text));
             }
-            kind::UP | kind::DOWN => match Bulletin::parse(data) {
+            kind::UP | kind::DOWN if origin.0 < self.tree.size() => match Bulletin::parse(data) {
                 Ok(bulletin) if self.processes.is_empty() && bulletin.subject != Subject::Map => {
                     self.wire_up.early.push((source, words, data.to_vec()));
                 }

@@ -76,12 +76,15 @@ pub(super) fn run(node: &Node, launcher: &mut dyn Launcher) -> Result<Arc<[Proce
 impl Relay {
     fn start_wiring_up(&mut self, portals: &mut Portals<'_>, neighbours: &[(Rank, ProcessId)]) {
         // A neighbour that was quicker may have reported a failure already.
-        let failure = self.wire_up.failure.take();
+        let mut failure = self.wire_up.failure.take();
         for &(rank, id) in neighbours {
             let peer = portals.fabric.peer(id);
             self.meet(portals, rank, peer, true);
-            // Only a connection tells of a child that dies before it has called.
-            portals.fabric.reach(peer);
+            // Only a connection tells of a child that dies before it has called. One that has
+            // called and died already was nobody that we knew.
+            if !portals.fabric.reach(peer) {
+                failure = failure.or(portals.fabric.failure(peer));
+            }
         }
         match failure {
             Some(failure) => self.fail_wire_up(portals, failure),

@@ -68,7 +68,7 @@ pub(super) struct Pair {
     pub abandoned: Vec<EntryHandle>,
     pub loss: Option<Error>,
     pub is_mourned: bool,
-    /// Whether it was lost while connected, and without a goodbye.
+    /// Whether it is known to have died or been cut off, and not to have left.
     pub has_failed: bool,
 }
 
@@ -146,22 +146,20 @@ impl Messages {
     /// Fails what involves a lost rank. What awaits an ack or a reply fails with that.
     #[cold]
     pub(super) fn mourn(&mut self, portals: &mut Portals<'_>, rank: u32, cause: &Error) {
-        // The fabric knows the rank of a peer only once we have addressed it.
-        let cause = match std::mem::replace(&mut self.lanes[rank as usize].standing, Standing::Lost) {
-            Standing::Unknown => Error::new(cause.kind(), format_args!("rank {rank} is lost: {cause}")),
-            _ => cause.clone(),
-        };
+        self.lanes[rank as usize].standing = Standing::Lost;
         let peer = portals.fabric.peer(self.processes[rank as usize]);
         let pair = self.pair(rank);
-        let cause = pair.loss.get_or_insert(cause).clone();
+        let cause = pair.loss.get_or_insert_with(|| cause.clone()).clone();
         pair.abandoned.retain(|&entry| portals.unlink(entry).is_err());
-        if std::mem::replace(&mut pair.is_mourned, true) {
+        // A rank that could not be reached may have left, until the job says that it died.
+        let has_failed = portals.fabric.has_failed(peer);
+        let was_mourned = std::mem::replace(&mut pair.is_mourned, true);
+        if was_mourned && (pair.has_failed || !has_failed) {
             return;
         }
-        let has_failed = portals.fabric.has_failed(peer);
         pair.has_failed = has_failed;
         for context in self.contexts.values_mut().filter(|context| context.members.contains(&Rank(rank))) {
-            context.lost += 1;
+            context.lost += usize::from(!was_mourned);
             context.unreported.extend(has_failed.then(|| cause.clone()));
         }
         self.fail_sends_to(portals, rank, &cause);

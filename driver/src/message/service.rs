@@ -100,12 +100,12 @@ impl Messages {
         // The protocol bounds what can be in the queue.
         let events = portals.create_event_queue(usize::MAX)?;
         portals.open_portal(Some(MESSAGES), Some(events), PortalOptions::FLOW_CONTROL)?;
+        portals.admit_direct(MESSAGES);
         portals.open_portal(Some(EXPOSED), None, PortalOptions::empty())?;
         portals.open_portal(Some(NOTES), Some(events), PortalOptions::empty())?;
         portals.open_portal(Some(RECOVERY), Some(events), PortalOptions::empty())?;
-        let empty = MatchEntry::new(&Buffer::empty());
-        portals.append(NOTES, empty.clone().matching(0, u64::MAX))?;
-        portals.append(MESSAGES, empty.matching(wire::PULL, !wire::PULL).overflow())?;
+        portals.append(NOTES, MatchEntry::new(&Buffer::empty()).matching(0, u64::MAX))?;
+        portals.append(MESSAGES, overflow_entry(&Buffer::empty()).matching(wire::PULL, !wire::PULL))?;
         let nothing = MemoryDescriptor::new(&Buffer::empty()).reporting_to(events);
         let nothing = portals.bind(nothing.with(DescriptorOptions::NO_SEND_EVENTS))?;
 
@@ -139,8 +139,7 @@ impl Messages {
 
     fn link_block(&self, portals: &mut Portals<'_>, block: usize) -> Result<()> {
         let size = self.options.block_size();
-        let entry =
-            MatchEntry::new(&self.blocks.part(block * size, size)).matching(0, !wire::PULL).overflow();
+        let entry = overflow_entry(&self.blocks.part(block * size, size)).matching(0, !wire::PULL);
         let entry = entry.managed(self.longest_eager.max(1)).with(EntryOptions::NO_TRUNCATE);
         portals.append(MESSAGES, entry.context(block as u64)).map(drop)
     }
@@ -225,6 +224,11 @@ impl Messages {
             None => self.break_with(portals, rank, "it sent a note that makes no sense"),
         }
     }
+}
+
+/// It takes only direct puts, whose ranks have been checked.
+fn overflow_entry(buffer: &Buffer) -> MatchEntry {
+    MatchEntry { options: EntryOptions::NO_LINK_EVENTS, ..MatchEntry::new(buffer).overflow() }
 }
 
 /// Takes a step that no limit should refuse. If one does, the protocol cannot go on, and no wait may hang.

@@ -168,6 +168,16 @@ impl Portals<'_> {
         }
     }
 
+    /// Lets errors name a peer by its rank in the map, though it has never been addressed.
+    #[cold]
+    pub(super) fn learn_rank(&mut self, peer: Peer) {
+        if !self.fabric.has_rank(peer) {
+            let id = self.fabric.id_of(peer);
+            let rank = self.state.map.ids.iter().position(|&listed| listed == id);
+            rank.into_iter().for_each(|rank| self.fabric.set_rank(peer, rank as u32));
+        }
+    }
+
     #[cold]
     fn resolve_new(&mut self, rank: Rank) -> Result<Peer> {
         let map = &mut self.state.map;

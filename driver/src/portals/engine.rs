@@ -185,6 +185,9 @@ impl Engine {
     #[cold]
     fn mourn(&mut self, peer: Peer) {
         for slot in 0..self.states.len() {
+            self.try_portals(slot).into_iter().for_each(|mut portals| portals.learn_rank(peer));
+        }
+        for slot in 0..self.states.len() {
             self.try_portals(slot).into_iter().for_each(|mut portals| portals.fail_awaited(peer));
         }
         // What the peer said last is handled before its loss.
@@ -195,6 +198,9 @@ impl Engine {
             self.resident(place)
                 .into_iter()
                 .for_each(|(service, mut portals)| service.peer_lost(&mut portals, id, &cause));
+        }
+        if self.tenant.is_none() && self.services.iter().all(Option::is_none) {
+            self.fabric.let_go(peer);
         }
     }
 }

@@ -58,6 +58,11 @@ impl Interface {
         self.with(|portals| portals.state.waits_to_connect = true);
     }
 
+    /// Has the name of a lost peer, and the cause, written to standard error. An event has room for neither.
+    pub fn announce_losses(&self) {
+        self.with(|portals| portals.state.announces_losses = true);
+    }
+
     pub(super) fn wait_for_connection(&self, peer: Peer) {
         let is_first = self.with(|portals| {
             let fabric = &portals.fabric;

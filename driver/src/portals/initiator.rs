@@ -18,6 +18,9 @@ use crate::error::error;
 use crate::fabric::{Handling, Peer, Token};
 use crate::{Buffer, Result};
 
+/// A target must go on reading while its replies wait for room, so its initiators bound their memory.
+const MOST_COPIED_REPLIES: usize = 64 << 20;
+
 /// An operation whose response has yet to come.
 pub(super) struct Awaited {
     pub peer: Peer,
@@ -182,6 +185,7 @@ impl Portals<'_> {
         let wanted = match reply_to {
             Some((descriptor, offset)) => {
                 self.state.descriptors[descriptor.0].users += 1;
+                self.state.copied_replies += self.state.copied_of(transfer.length);
                 Wanted::Reply(descriptor, offset)
             }
             None => {
@@ -222,7 +226,9 @@ impl Portals<'_> {
     /// Whether so much is in flight to `peer` that its initiator should stop to make progress.
     #[inline]
     pub(super) fn is_congested(&self, peer: Peer, backlog: usize, unanswered: usize) -> bool {
-        self.fabric.backlog(peer) > backlog || self.state.awaited.len() > unanswered
+        self.fabric.backlog(peer) > backlog
+            || self.state.awaited.len() > unanswered
+            || self.state.copied_replies > MOST_COPIED_REPLIES
     }
 }
 

@@ -61,6 +61,13 @@ pub(super) struct Mailbox {
     unfinished: BTreeMap<Peer, Vec<u8>>,
 }
 
+impl Mailbox {
+    /// Drops the note that a lost peer was in the middle of.
+    pub(super) fn forget(&mut self, peer: Peer) {
+        self.unfinished.remove(&peer);
+    }
+}
+
 impl Transfer {
     /// A put of at most a frame to the mailbox of `target`.
     #[inline]

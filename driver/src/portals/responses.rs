@@ -1,7 +1,7 @@
 //! How operations end at their initiator: with an ack, with a reply, or with the loss of the peer.
 
 use super::initiator::{Awaited, Transit, Wanted};
-use super::state::Portals;
+use super::state::{Portals, State};
 use super::table::Id;
 use super::wire::{self, Message, outcome};
 use super::{Ack, DescriptorHandle, DescriptorOptions, Event, EventKind, Failure};
@@ -49,6 +49,7 @@ impl Portals<'_> {
                 }
             }
             Wanted::Reply(descriptor, offset) => {
+                self.state.copied_replies -= self.state.copied_of(awaited.requested);
                 event.length = event.length.min(length);
                 let buffer = &self.state.descriptors[descriptor.0].buffer;
                 if let Some(payload) = self.fabric.payload() {
@@ -82,7 +83,10 @@ impl Portals<'_> {
     pub(super) fn end_transit(&mut self, transit: Id, succeeded: bool) {
         let failure = (!succeeded).then_some(Failure::Undeliverable);
         match self.state.transits.remove(transit) {
-            Some(Transit::Own(_, descriptor, event)) => {
+            Some(Transit::Own(peer, descriptor, event)) => {
+                if !succeeded && self.state.announces_losses {
+                    self.fabric.announce_loss(peer);
+                }
                 self.finish_with(descriptor, Event { failure: event.failure.or(failure), ..event });
             }
             Some(Transit::Visiting(visit, staged)) => self.resume(visit, staged, failure),
@@ -94,15 +98,32 @@ impl Portals<'_> {
     /// Fails every operation that a lost peer has yet to answer.
     #[cold]
     pub(super) fn fail_awaited(&mut self, peer: Peer) {
-        for ticket in self.state.awaited.select(|awaited| awaited.peer == peer) {
+        let tickets = self.state.awaited.select(|awaited| awaited.peer == peer);
+        if self.state.announces_losses && (self.fabric.has_failed(peer) || !tickets.is_empty()) {
+            self.fabric.announce_loss(peer);
+        }
+        self.state.mailbox.iter_mut().for_each(|mailbox| mailbox.forget(peer));
+        for ticket in tickets {
             let Some(awaited) = self.state.awaited.remove(ticket) else { continue };
             let event = Event { failure: Some(Failure::Undeliverable), ..awaited.event() };
             match awaited.wanted {
                 Wanted::Ack(_, reporting) => self.state.report(reporting, event),
-                Wanted::Reply(descriptor, _) => self.finish_with(descriptor, event),
+                Wanted::Reply(descriptor, _) => {
+                    self.state.copied_replies -= self.state.copied_of(awaited.requested);
+                    self.finish_with(descriptor, event);
+                }
             }
         }
         self.fire();
+    }
+}
+
+impl State {
+    /// How much of a reply its target copies, if there is no room to send it at once. It reads a
+    /// longer one from its entry when there is.
+    #[inline]
+    pub(super) fn copied_of(&self, requested: usize) -> usize {
+        if requested <= self.limits.ordered_read_size.max(self.limits.fetch_size) { requested } else { 0 }
     }
 }
 

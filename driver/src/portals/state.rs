@@ -81,12 +81,16 @@ pub(crate) struct State {
     pub(super) filled_at_once: Option<super::table::Id>,
     /// Whether the first operation to a peer waits until it has been sent.
     pub(super) waits_to_connect: bool,
+    /// Whether the cause of a failure goes to standard error.
+    pub(super) announces_losses: bool,
     pub(super) unexpected: Table<Unexpected>,
     pub(super) descriptors: Table<Bound>,
     pub(super) counters: Table<CounterState>,
     pub(super) event_queues: Table<EventQueueState>,
     /// Operations of ours that the target has yet to answer.
     pub(super) awaited: Table<Awaited>,
+    /// The bytes of their replies that targets may have to keep copies of.
+    pub(super) copied_replies: usize,
     /// Payloads that the fabric is moving.
     pub(super) transits: Table<Transit>,
     pub(super) triggers: Table<Deferred>,
@@ -114,11 +118,13 @@ impl State {
             entries: Table::new(Tag::Entry, slot),
             filled_at_once: None,
             waits_to_connect: false,
+            announces_losses: false,
             unexpected: Table::new(Tag::Internal, slot),
             descriptors: Table::new(Tag::Descriptor, slot),
             counters: Table::new(Tag::Counter, slot),
             event_queues: Table::new(Tag::EventQueue, slot),
             awaited: Table::new(Tag::Internal, slot),
+            copied_replies: 0,
             transits: Table::new(Tag::Internal, slot),
             triggers: Table::new(Tag::Internal, slot),
             due: VecDeque::new(),

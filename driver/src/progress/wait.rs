@@ -268,7 +268,8 @@ impl<M: Machine> Runner<M> {
         deadline: Option<Duration>,
         ready: &mut dyn FnMut(&mut M) -> bool,
     ) -> Result<bool> {
-        let unaided = self.shared.mode == ProgressMode::Manual;
+        // A waker that the helper runs may wait, by dropping the last handle.
+        let unaided = self.helper.as_ref().is_none_or(|it| it.thread().id() == thread::current().id());
         let rouser =
             if unaided { Rouser::Ring(alarms.bell.clone()) } else { Rouser::Unpark(thread::current()) };
         let waker = Waker::from(Arc::new(rouser));

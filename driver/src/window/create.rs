@@ -140,10 +140,13 @@ impl Window {
             Ok(entry)
         });
         let entries = agree(group, entry).and_then(|entries: Vec<Entry>| {
-            let is_sound = entries.iter().all(Entry::is_sound);
+            let is_sound = entries.iter().all(Entry::is_sound)
+                && mappings.iter().flatten().all(|(member, [data, _])| {
+                    data.as_ref().is_none_or(|data| entries[member.0 as usize].describes(data))
+                });
             is_sound
                 .then_some(entries)
-                .ok_or_else(|| error!(PeerFailed, "a member gave a misaligned address"))
+                .ok_or_else(|| error!(PeerFailed, "a member gave a misaligned address, or a wrong length"))
         });
         let entries = entries.inspect_err(|_| {
             runner.lock().serve(|windows: &mut Windows, portals| windows.remove(portals, place));

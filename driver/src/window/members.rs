@@ -65,6 +65,12 @@ impl Entry {
     pub fn is_sound(&self) -> bool {
         self.addresses[Part::Control as usize].get().is_multiple_of(8)
     }
+
+    /// Whether it is true to a neighbour's data as we have mapped it. Offsets are checked against the entry.
+    pub fn describes(&self, mapped: &Buffer) -> bool {
+        let is_aligned = self.addresses[Part::Data as usize].get().is_multiple_of(8);
+        self.length.get() == mapped.len() as u64 && (is_aligned || mapped.is_empty())
+    }
 }
 
 /// This rank, or one on its host.

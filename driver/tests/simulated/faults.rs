@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use portcullis::portals::{Ack, EventKind, Failure};
 use portcullis::sim::{Process, Status, World};
+use portcullis::{Job, Rank};
+use portcullis_verbs::AsyncEvent;
 
 use crate::member::Member;
 use crate::seeds;
@@ -106,4 +108,66 @@ fn a_short_outage_of_the_link_loses_nothing() {
         process.adapter().set_silent(false);
         assert_eq!(member.put(1, 8).failure, None);
     });
+}
+
+#[test]
+fn the_adapters_events_become_the_cause_at_both_ends() {
+    let events = [
+        (AsyncEvent::DeviceFailed, "failed or was removed"),
+        (AsyncEvent::QueueFailed("CQ error".into()), "reports: CQ error"),
+    ];
+    for (event, cause) in events {
+        let run = World::new(2, 0).run(|process| {
+            let (member, other) = (Member::join(process, 8), 1 - process.rank());
+            if process.rank() == 0 {
+                process.adapter().raise(event.clone());
+            }
+            process.spend(Duration::from_millis(10));
+            assert_eq!(member.put(other, 8).failure, UNDELIVERABLE);
+            let failure = member.failure_of(other);
+            assert!(failure.contains(cause) && failure.contains("gave up") == (other == 0), "{failure}");
+        });
+        run.unwrap();
+    }
+}
+
+#[test]
+fn a_port_that_is_down_is_part_of_the_cause() {
+    with_a_connected_peer(0, |process, member| {
+        process.adapter().raise(AsyncEvent::PortDown(1));
+        process.adapter().set_silent(true);
+        assert_eq!(member.put(1, 8).failure, UNDELIVERABLE);
+        assert!(member.failure_of(1).ends_with(":1 is down"), "{}", member.failure_of(1));
+    });
+}
+
+#[test]
+fn a_caller_that_dies_before_it_is_addressed_is_named_by_its_rank() {
+    let run = World::new(3, 0).run(|process| {
+        let member = Member::join(process, 8);
+        if process.rank() == 2 {
+            assert_eq!(member.put(1, 8).failure, None);
+            process.kill();
+        }
+        process.spend(Duration::from_secs(1));
+        assert!(member.failure_of(2).starts_with("rank 2 (pid 1002"), "{}", member.failure_of(2));
+    });
+    run.unwrap();
+}
+
+#[test]
+fn ranks_that_disagree_on_a_groups_members_are_told_by_a_time_out() {
+    let told = std::cell::Cell::new(0);
+    let run = World::new(3, 0).run(|process| {
+        let job = Job::join_with(&Default::default()).unwrap();
+        let members = Vec::from_iter((0..if process.rank() == 0 { 2 } else { 3 }).map(Rank));
+        let mut barrier = job.group(&members).unwrap().start_barrier().unwrap();
+        let error = barrier.wait(Duration::from_secs(1)).unwrap_err().to_string();
+        told.set(
+            told.get() + u32::from(error.contains("has started a barrier in a group with other members")),
+        );
+        process.rendezvous();
+    });
+    run.unwrap();
+    assert!(told.get() > 0);
 }

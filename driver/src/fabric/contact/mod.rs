@@ -3,6 +3,8 @@
 //! It is a Unix socket within a host, and TCP between hosts. It carries no data, but stays open,
 //! because it is the only thing that reports a dead peer: an idle queue pair never does.
 
+mod address;
+mod forking;
 mod handshake;
 mod record;
 mod secret;
@@ -12,11 +14,12 @@ use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::Duration;
 
+pub(super) use self::address::host_address;
 pub(super) use self::handshake::{Handshake, Heard};
 pub(super) use self::record::{Details, Step};
 pub(crate) use self::record::{Identity, Record};
 pub(super) use self::secret::Secrets;
-pub(super) use self::sockets::{Sockets, host_address};
+pub(super) use self::sockets::Sockets;
 use super::ProcessId;
 
 /// One connection of the side channel. A number is never used twice.
@@ -36,6 +39,14 @@ pub(crate) enum Medium {
 pub(crate) struct Credentials {
     pub process: i32,
     pub user: u32,
+}
+
+/// What can be said of a caller that has proved nothing.
+pub(crate) struct Caller {
+    /// The same for all calls from one host, one other user, or one process of our own user.
+    pub origin: u64,
+    /// About how many more descriptors this process could open when it called.
+    pub descriptors_left: usize,
 }
 
 /// Something that happened on a line.
@@ -67,6 +78,11 @@ pub(crate) trait Switchboard: Send {
 
     /// `None` unless the line is local.
     fn credentials(&self, line: Line) -> Option<Credentials>;
+
+    /// Who is on a line that has just come in.
+    fn caller(&self, _line: Line) -> Caller {
+        Caller { origin: 0, descriptors_left: usize::MAX }
+    }
 
     fn send(&mut self, line: Line, record: &Record, files: &[BorrowedFd<'_>]) -> io::Result<()>;
 

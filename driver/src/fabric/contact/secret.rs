@@ -20,7 +20,10 @@ pub(in crate::fabric) struct Secrets {
 
 impl Secrets {
     pub fn new(settings: &Settings) -> Self {
-        Self { of_job: settings.secret.clone().map(|secret| secret.0), of_user: None }
+        Self {
+            of_job: settings.secret.clone().map(|secret| secret.0).filter(|it| !it.is_empty()),
+            of_user: None,
+        }
     }
 
     /// The key for a line.

@@ -1,40 +1,42 @@
 //! The side channel on real sockets.
-//!
-//! A node's id names both an abstract Unix socket, which leaves no file behind, and a TCP port.
-//! The port is opened only by a node with an adapter, and only on the id's address.
 
 use std::collections::VecDeque;
 use std::io::{self, IoSlice, IoSliceMut};
-use std::net::{Ipv4Addr, SocketAddrV4, TcpListener};
+use std::net::Ipv4Addr;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::time::Duration;
 
 use nix::errno::Errno;
-use nix::net::if_::InterfaceFlags;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
+use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::socket::{
-    self, AddressFamily, Backlog, ControlMessage, ControlMessageOwned, MsgFlags, SockFlag, SockType,
-    SockaddrIn, UnixAddr, sockopt,
+    self, AddressFamily, Backlog, ControlMessage, ControlMessageOwned, MsgFlags, SockaddrIn, sockopt,
 };
 use rustc_hash::FxHashMap;
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::{Credentials, Identity, Line, LineEvent, Medium, Record, Switchboard};
+use super::address::{FLAGS, claim, is_elsewhere, local_address, network_address, stream};
+use super::forking::Socket;
+use super::{Caller, Credentials, Identity, Line, LineEvent, Medium, Record, Switchboard};
 use crate::{Error, ProcessId, Result, Settings, clock};
 
-const FLAGS: SockFlag = SockFlag::SOCK_CLOEXEC.union(SockFlag::SOCK_NONBLOCK);
 const LOCAL_LISTENER: Line = 0;
 const NETWORK_LISTENER: Line = 1;
 
-/// Portals programs choose pids below 1024, which are not an ordinary user's TCP ports.
-const LOW_PORTS_START_AT: u16 = 28_000;
+/// However short the time-out, a silent line gets three probes: one lost packet must end no job.
+const LEAST_PATIENCE: Duration = Duration::from_secs(4);
+
+/// How many records a caller sends before it has proved the secret, or been hung up on.
+const UNPROVEN_RECORDS: u8 = 2;
 
 struct Connection {
-    socket: OwnedFd,
+    socket: Socket,
     credentials: Option<Credentials>,
     dialling: bool,
     record: Box<Record>,
     received: usize,
+    /// Records that are yet to come before any may bring descriptors.
+    unproven: u8,
     files: Vec<OwnedFd>,
 }
 
@@ -42,64 +44,14 @@ pub(in crate::fabric) struct Sockets {
     id: ProcessId,
     epoll: Epoll,
     /// Bound even where it does not listen, for that is what reserves the id on this host.
-    local: OwnedFd,
-    network: Option<OwnedFd>,
+    local: Socket,
+    network: Option<Socket>,
     connections: FxHashMap<Line, Connection>,
     ready: VecDeque<Line>,
     next_line: Line,
     /// Given up for a moment to turn a caller away when descriptors have run out.
     spare: Option<OwnedFd>,
     patience: Duration,
-}
-
-/// This host's address where no RoCE GID gives one: IP over InfiniBand first, and loopback last.
-pub(in crate::fabric) fn host_address() -> Ipv4Addr {
-    let interfaces = nix::ifaddrs::getifaddrs().into_iter().flatten();
-    let usable =
-        interfaces.filter(|it| it.flags.contains(InterfaceFlags::IFF_RUNNING)).filter_map(|interface| {
-            let address = interface.address?.as_sockaddr_in()?.ip();
-            Some((
-                address.is_loopback(),
-                address.is_link_local(),
-                !interface.interface_name.starts_with("ib"),
-                address,
-            ))
-        });
-    usable
-        .min_by_key(|&(loopback, link_local, not_infiniband, _)| (loopback, link_local, not_infiniband))
-        .map_or(Ipv4Addr::LOCALHOST, |(.., address)| address)
-}
-
-fn local_address(id: ProcessId) -> nix::Result<UnixAddr> {
-    UnixAddr::new_abstract(format!("portcullis/{id}").as_bytes())
-}
-
-fn network_address(id: ProcessId) -> SocketAddrV4 {
-    SocketAddrV4::new(id.host, if id.port < 1024 { LOW_PORTS_START_AT + id.port } else { id.port })
-}
-
-/// Takes an id, or any free one if `port` is `None`.
-fn claim(
-    host: Ipv4Addr,
-    port: Option<u16>,
-    network: bool,
-) -> io::Result<(ProcessId, OwnedFd, Option<OwnedFd>)> {
-    let mut id = ProcessId { host, port: port.unwrap_or_else(|| fastrand::u16(1024..u16::MAX)) };
-    let mut listener = None;
-    if network {
-        let bound =
-            TcpListener::bind(if port.is_some() { network_address(id) } else { SocketAddrV4::new(host, 0) })?;
-        bound.set_nonblocking(true)?;
-        id.port = port.unwrap_or(bound.local_addr()?.port());
-        listener = Some(bound.into());
-    }
-    // To Portals programs the highest port means "any".
-    if id.port == u16::MAX {
-        return Err(Errno::EADDRINUSE.into());
-    }
-    let local = socket::socket(AddressFamily::Unix, SockType::Stream, FLAGS, None)?;
-    socket::bind(local.as_raw_fd(), &local_address(id)?)?;
-    Ok((id, local, listener))
 }
 
 impl Sockets {
@@ -125,14 +77,14 @@ impl Sockets {
         }
         Ok(Self {
             id,
+            spare: epoll.0.try_clone().ok(),
             epoll,
-            spare: local_socket.try_clone().ok(),
             local: local_socket,
             network,
             connections: FxHashMap::default(),
             ready: VecDeque::new(),
             next_line: NETWORK_LISTENER + 1,
-            patience: settings.timeout,
+            patience: settings.timeout.max(LEAST_PATIENCE),
         })
     }
 
@@ -141,16 +93,16 @@ impl Sockets {
         self.epoll.0.as_raw_fd()
     }
 
-    fn adopt(&mut self, socket: OwnedFd, medium: Medium, dialling: bool) -> io::Result<Line> {
+    fn adopt(&mut self, socket: Socket, medium: Medium, dialling: bool) -> io::Result<Line> {
         let credentials = match medium {
             Medium::Local => Some(socket::getsockopt(&socket, sockopt::PeerCredentials)?),
             Medium::Network => {
                 // The peer's kernel answers the probes, so a process that is only stopped stays alive.
-                let interval = (self.patience.as_secs() as u32 / 4).max(1);
+                let seconds = self.patience.as_secs() as u32;
                 socket::setsockopt(&socket, sockopt::TcpNoDelay, &true)?;
                 socket::setsockopt(&socket, sockopt::KeepAlive, &true)?;
-                socket::setsockopt(&socket, sockopt::TcpKeepIdle, &interval)?;
-                socket::setsockopt(&socket, sockopt::TcpKeepInterval, &interval)?;
+                socket::setsockopt(&socket, sockopt::TcpKeepIdle, &(seconds / 4))?;
+                socket::setsockopt(&socket, sockopt::TcpKeepInterval, &seconds.div_ceil(16))?;
                 socket::setsockopt(&socket, sockopt::TcpUserTimeout, &(self.patience.as_millis() as u32))?;
                 None
             }
@@ -162,10 +114,11 @@ impl Sockets {
             &socket,
             EpollEvent::new(if dialling { EpollFlags::EPOLLOUT } else { EpollFlags::EPOLLIN }, line),
         )?;
-        let record = Box::new(Record::new_zeroed());
+        let (record, unproven) =
+            (Box::new(Record::new_zeroed()), if dialling { 0 } else { UNPROVEN_RECORDS });
         self.connections.insert(
             line,
-            Connection { socket, credentials, dialling, record, received: 0, files: Vec::new() },
+            Connection { socket, credentials, dialling, record, received: 0, unproven, files: Vec::new() },
         );
         Ok(line)
     }
@@ -173,8 +126,8 @@ impl Sockets {
     fn accept(&mut self, medium: Medium) -> Option<LineEvent> {
         let listener = if medium == Medium::Local { &self.local } else { self.network.as_ref()? }.as_raw_fd();
         // SAFETY: the descriptor is new, and ours alone.
-        let accept =
-            || socket::accept4(listener, FLAGS).map(|socket| unsafe { OwnedFd::from_raw_fd(socket) });
+        let own = |socket| unsafe { OwnedFd::from_raw_fd(socket) };
+        let accept = || Socket::open(|| socket::accept4(listener, FLAGS).map(own));
         match accept() {
             Ok(socket) => Some(LineEvent::Incoming(self.adopt(socket, medium, false).ok()?, medium)),
             Err(Errno::EMFILE | Errno::ENFILE) => {
@@ -183,7 +136,7 @@ impl Sockets {
                 );
                 self.spare = None;
                 drop(accept());
-                self.spare = self.local.try_clone().ok();
+                self.spare = self.epoll.0.try_clone().ok();
                 None
             }
             Err(_) => None,
@@ -206,7 +159,7 @@ impl Sockets {
             Err(cause) => return Err(cause.into()),
         }
         Ok((connection.received == size_of::<Record>()).then(|| {
-            connection.received = 0;
+            (connection.received, connection.unproven) = (0, connection.unproven.saturating_sub(1));
             LineEvent::Heard(line, connection.record.clone(), std::mem::take(&mut connection.files))
         }))
     }
@@ -214,13 +167,14 @@ impl Sockets {
 
 impl Connection {
     /// Reads on in the current record, and takes the two descriptors at most that come with it.
+    /// The kernel discards a stranger's.
     fn receive(&mut self) -> nix::Result<usize> {
         let mut space = nix::cmsg_space!([RawFd; 253]);
         let mut rest = [IoSliceMut::new(&mut self.record.as_mut_bytes()[self.received..])];
         let message = socket::recvmsg::<()>(
             self.socket.as_raw_fd(),
             &mut rest,
-            Some(&mut space),
+            (self.unproven == 0).then_some(&mut space),
             MsgFlags::MSG_CMSG_CLOEXEC,
         )?;
         for control in message.cmsgs().into_iter().flatten() {
@@ -256,7 +210,15 @@ impl Switchboard for Sockets {
 
     fn dial(&mut self, to: ProcessId, medium: Medium) -> io::Result<Line> {
         let family = if medium == Medium::Local { AddressFamily::Unix } else { AddressFamily::Inet };
-        let socket = socket::socket(family, SockType::Stream, FLAGS, None)?;
+        // Anyone on this host can take an abstract name, so none may answer for a node elsewhere.
+        if medium == Medium::Local
+            && self.network.is_some()
+            && to.host != self.id.host
+            && is_elsewhere(to.host)
+        {
+            return Err(io::ErrorKind::ConnectionRefused.into());
+        }
+        let socket = stream(family)?;
         let connected = match medium {
             Medium::Local => socket::connect(socket.as_raw_fd(), &local_address(to)?),
             Medium::Network => socket::connect(socket.as_raw_fd(), &SockaddrIn::from(network_address(to))),
@@ -269,6 +231,22 @@ impl Switchboard for Sockets {
 
     fn credentials(&self, line: Line) -> Option<Credentials> {
         self.connections.get(&line)?.credentials
+    }
+
+    fn caller(&self, line: Line) -> Caller {
+        let Connection { socket, credentials, .. } = &self.connections[&line];
+        let origin = match *credentials {
+            Some(Credentials { user, .. }) if user != nix::unistd::geteuid().as_raw() => {
+                1 << 32 | u64::from(user)
+            }
+            Some(Credentials { process, .. }) => 2 << 32 | u64::from(process.cast_unsigned()),
+            None => {
+                socket::getpeername(socket.as_raw_fd()).map_or(0, |it: SockaddrIn| it.ip().to_bits().into())
+            }
+        };
+        // A new descriptor gets the lowest number that is free.
+        let limit = getrlimit(Resource::RLIMIT_NOFILE).map_or(usize::MAX, |(soft, _)| soft as usize);
+        Caller { origin, descriptors_left: limit.saturating_sub(socket.as_raw_fd() as usize + 1) }
     }
 
     fn send(&mut self, line: Line, record: &Record, files: &[BorrowedFd<'_>]) -> io::Result<()> {
@@ -287,7 +265,7 @@ impl Switchboard for Sockets {
     }
 
     fn hang_up(&mut self, line: Line) {
-        // Closing is not enough while a forked child holds the socket too.
+        // Closing is not enough while a child that has yet to `exec` holds the socket too.
         if let Some(connection) = self.connections.remove(&line) {
             let _ = self.epoll.delete(&connection.socket);
             let _ = socket::shutdown(connection.socket.as_raw_fd(), socket::Shutdown::Both);

@@ -41,6 +41,9 @@ const FIRST_COMPLETION_DEPTH: u32 = 1023;
 /// Receive buffers that busy peers share, beyond each one's first window.
 const SPARE_RECEIVES: usize = 256;
 
+/// The most of them that may stand in for receives which are [written off](Queues::write_off_receive).
+const MOST_WRITTEN_OFF: usize = SPARE_RECEIVES / 2;
+
 struct Link {
     /// Declared first: once it is gone, the adapter touches none of the memory below.
     queue_pair: QueuePair<AnyAdapter>,
@@ -82,6 +85,9 @@ pub(super) struct Queues {
     /// Receives in the shared queue that were posted for peers now gone.
     orphaned_receives: usize,
     spare_receives: usize,
+    written_off: usize,
+    /// What the device has last said is wrong with it, or with our port.
+    outage: Option<String>,
     /// Links with something to post at the next flush.
     deferred: Vec<usize>,
     flushes: u64,
@@ -109,6 +115,8 @@ impl Queues {
             sends,
             orphaned_receives: 0,
             spare_receives: SPARE_RECEIVES,
+            written_off: 0,
+            outage: None,
             deferred: Vec::new(),
             flushes: 0,
             registrar: Registrar::new(domain.clone()),
@@ -193,6 +201,24 @@ impl Queues {
         link.held.into_iter().for_each(|(_, held)| held.release(false, &mut self.sends, happenings));
     }
 
+    /// A link is about to be removed, perhaps in the middle of a packet. The shared receive that such a
+    /// packet has taken may never complete, so it is not counted on: a spare one takes its place.
+    pub(super) fn write_off_receive(&mut self, index: usize) {
+        let link = &mut self.links[index];
+        if link.own_receives.is_none()
+            && link.credits.posted() > 0
+            && self.written_off < MOST_WRITTEN_OFF
+            && self.spare_receives > 0
+        {
+            link.credits.receive(0);
+            (self.written_off, self.spare_receives) = (self.written_off + 1, self.spare_receives - 1);
+        }
+    }
+
+    pub(super) fn outage(&self) -> Option<&str> {
+        self.outage.as_deref()
+    }
+
     /// Asks for the channel to announce the next completion.
     pub(super) fn arm(&mut self, happenings: &mut Happenings) {
         if let Err(cause) = self.queue.arm() {
@@ -206,7 +232,11 @@ impl Queues {
             let name = self.rail.device.description().name.clone();
             match event {
                 AsyncEvent::DeviceFailed => {
-                    return self.break_all(&format!("our adapter {name} failed or was removed"), happenings);
+                    let cause = format!("our adapter {name} failed or was removed");
+                    if self.outage.replace(cause.clone()).as_ref() != Some(&cause) {
+                        tracing::error!("{cause}");
+                    }
+                    return self.break_all(&cause, happenings);
                 }
                 AsyncEvent::QueueFailed(cause) => {
                     self.break_all(&format!("our adapter {name} reports: {cause}"), happenings)
@@ -217,8 +247,15 @@ impl Queues {
                             .break_off(format!("our adapter {name} reports: {cause}"), happenings);
                     }
                 }
-                AsyncEvent::PortDown(port) => tracing::warn!("the link of {name}:{port} went down"),
-                AsyncEvent::PortUp(port) => tracing::info!("the link of {name}:{port} came up"),
+                AsyncEvent::PortDown(port) | AsyncEvent::PortUp(port) if port != self.rail.port.number => {}
+                AsyncEvent::PortDown(port) => {
+                    tracing::warn!("the link of {name}:{port} went down");
+                    self.outage = Some(format!("the link of our adapter {name}:{port} is down"));
+                }
+                AsyncEvent::PortUp(port) => {
+                    tracing::info!("the link of {name}:{port} came up");
+                    self.outage = None;
+                }
                 AsyncEvent::Notice(words) => tracing::debug!("{name} reports: {words}"),
             }
         }

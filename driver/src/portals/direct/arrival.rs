@@ -14,7 +14,8 @@ use crate::{Buffer, Rank};
 impl Portals<'_> {
     #[inline(always)]
     pub(in crate::portals) fn take_direct(&mut self, peer: Peer, message: &Message) {
-        let is_known = (message.rank as usize) < self.state.map.ids.len();
+        let is_known = (message.rank as usize) < self.state.map.ids.len()
+            && self.state.direct.portal == Some(Portal(message.portal));
         match self.fabric.payload() {
             Some(payload) if is_known && message.operation == Admission::Assured as u8 => {
                 if !self.state.deliver(message, payload) {

@@ -61,6 +61,8 @@ pub(crate) enum Admission {
 /// An interface's part in direct puts.
 #[derive(Default)]
 pub(super) struct Direct {
+    /// The one portal that takes them. Any other would take them past its entries' permissions.
+    portal: Option<Portal>,
     deliveries: VecDeque<Delivery>,
     /// The ranks that have been refused, and have yet to resume.
     barred: FxHashSet<u32>,
@@ -74,6 +76,11 @@ pub(crate) struct Destination {
 }
 
 impl Portals<'_> {
+    /// Lets direct puts into a portal. Its entries must take no other kind.
+    pub(crate) fn admit_direct(&mut self, portal: Portal) {
+        self.state.direct.portal = Some(portal);
+    }
+
     #[inline(always)]
     fn direct_message(&self, portal: Portal, envelope: &Envelope, admission: Admission) -> Message {
         Message {
