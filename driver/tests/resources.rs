@@ -2,15 +2,19 @@
 //!
 //! These are measured for the whole process, so each test runs itself again in one of its own.
 
+#[path = "faults/alone.rs"]
+mod alone;
+
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
-use std::process::Command;
 use std::time::Duration;
 
-use nix::sys::resource::{Resource, UsageWho, getrusage, setrlimit};
+use nix::sys::resource::{UsageWho, getrusage};
 use portcullis::message::{Messenger, Tag};
 use portcullis::portals::*;
 use portcullis::{Buffer, ErrorKind, FabricKind, Job, Node, Rank, Result, Settings};
+
+use self::alone::{alone, limit_memlock};
 
 const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -34,19 +38,6 @@ unsafe impl GlobalAlloc for Counting {
 
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
-
-/// Runs `test` in a process where no other test runs.
-fn alone(test: impl FnOnce()) {
-    if std::env::var_os("TEST_IS_ALONE").is_some() {
-        return test();
-    }
-    let name = std::thread::current().name().unwrap().to_owned();
-    let mut command = Command::new(std::env::current_exe().unwrap());
-    let output =
-        command.args(["--exact", "--include-ignored", &name]).env("TEST_IS_ALONE", "1").output().unwrap();
-    let text = String::from_utf8_lossy(&output.stdout);
-    assert!(output.status.success() && text.contains("1 passed"), "{text}");
-}
 
 fn forcing(fabric: FabricKind) -> Settings {
     let mut settings = Settings::default();
@@ -166,14 +157,6 @@ fn a_short_message_allocates_nothing(fabric: FabricKind) {
         Ok(())
     })
     .unwrap();
-}
-
-/// Becomes an ordinary user, whom the kernel holds to a memlock limit of `bytes`.
-fn limit_memlock(bytes: u64) {
-    setrlimit(Resource::RLIMIT_MEMLOCK, bytes, bytes).unwrap();
-    if nix::unistd::geteuid().is_root() {
-        nix::unistd::setuid(65_534.into()).unwrap();
-    }
 }
 
 mod shm {

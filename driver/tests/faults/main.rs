@@ -1,0 +1,15 @@
+//! Faults and strangers, with real processes: they are killed, stopped, starved and cut off.
+
+#[macro_use]
+mod crew;
+
+mod alone;
+mod closing;
+mod deaths;
+mod hosts;
+mod protocols;
+mod scarcity;
+mod station;
+mod stops;
+mod strangers;
+mod windows;
