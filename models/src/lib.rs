@@ -1,0 +1,49 @@
+//! The driver's lock-free code, run by loom in every order that the memory model allows.
+//!
+//! The driver's own files are compiled here, against a [`sync`] and a [`barrier`] that are loom's.
+//! Each model also runs with an ordering taken away, and must then fail.
+
+#![cfg(test)]
+
+#[allow(dead_code, reason = "the models use only the protocol")]
+#[path = "../../driver/src/progress/lease.rs"]
+mod lease;
+#[allow(dead_code, reason = "the models use only the protocol")]
+#[path = "../../driver/src/fabric/shared/ring.rs"]
+mod ring;
+#[path = "../../driver/src/fabric/shared/wake.rs"]
+mod wake;
+
+mod leasing;
+mod queueing;
+mod sync;
+
+/// A pair of asymmetric barriers is as good as two fences.
+mod barrier {
+    use std::sync::atomic::Ordering::SeqCst;
+
+    use crate::sync::{Flaw, fence};
+
+    pub fn available() -> bool {
+        true
+    }
+
+    pub fn light() {
+        if !Flaw::NoLightBarrier.is_present() {
+            fence(SeqCst);
+        }
+    }
+
+    pub use self::heavy_in_host as heavy_in_process;
+
+    pub fn heavy_in_host() {
+        fence(SeqCst);
+    }
+}
+
+mod fabric {
+    pub mod frame {
+        /// Far longer than the driver's, so that a few frames fill the ring.
+        pub const MAX_FRAME: usize = u16::MAX as usize;
+    }
+}
