@@ -52,7 +52,17 @@ pub struct Completion {
     _addressing: [u16; 3],
 }
 
-const _: () = assert!(size_of::<Completion>() == size_of::<ibverbs_sys::ibv_wc>());
+const _: () = {
+    use std::mem::offset_of;
+
+    use ibverbs_sys::ibv_wc;
+    assert!(
+        size_of::<Completion>() == size_of::<ibv_wc>() && align_of::<Completion>() == align_of::<ibv_wc>()
+    );
+    assert!(offset_of!(Completion, immediate) == offset_of!(ibv_wc, imm_data));
+    assert!(offset_of!(Completion, queue_pair) == offset_of!(ibv_wc, qp_num));
+    assert!(offset_of!(Completion, flags) == offset_of!(ibv_wc, wc_flags));
+};
 
 impl Completion {
     const WITH_IMMEDIATE: u32 = ibverbs_sys::ibv_wc_flags::IBV_WC_WITH_IMM.0;
@@ -140,10 +150,18 @@ impl<A: Adapter> Clone for Channel<A> {
     }
 }
 
+/// The depth of a queue that cannot grow, if the device and the memlock limit allow as much.
+const FIXED_DEPTH: u32 = (1 << 18) - 1;
+
+/// Such a queue takes an eighth of the memlock limit at most, if an entry takes 64 bytes.
+const MEMLOCK_PER_ENTRY: u64 = 8 * 64;
+
 /// A completion queue that cannot overrun: whoever adds work reserves room for its completions first.
 pub struct CompletionQueue<A: Adapter> {
     pub(crate) owned: Arc<Owned<A>>,
     depth: u32,
+    /// The most that `depth` can become.
+    limit: u32,
     reserved: Arc<AtomicU32>,
 }
 
@@ -160,7 +178,8 @@ impl Drop for Reservation {
 }
 
 impl<A: Adapter> CompletionQueue<A> {
-    /// Creates a queue with room for `depth` completions at first.
+    /// Creates a queue with room for `depth` completions at first. Many providers cannot resize a
+    /// queue, and there it is made large from the start.
     ///
     /// # Errors
     ///
@@ -171,14 +190,36 @@ impl<A: Adapter> CompletionQueue<A> {
     /// If the channel belongs to another device.
     pub fn new(device: &Device<A>, depth: u32, channel: Option<&Channel<A>>) -> Result<Self> {
         assert!(channel.is_none_or(|channel| std::ptr::eq(channel.owned.adapter(), device.adapter())));
-        let depth = depth.clamp(1, device.description().capabilities.max_completions);
+        let limit = device.description().capabilities.max_completions;
+        let mut queue = Self::with_depth(device, depth.clamp(1, limit), limit, channel)?;
+        let refusal = queue.resize(queue.depth).err().and_then(|cause| cause.raw_os_error());
+        if !matches!(refusal, Some(libc::EOPNOTSUPP | libc::ENOSYS)) {
+            return Ok(queue);
+        }
+        drop(queue);
+        // Providers round one more than the depth up to a power of two.
+        let affordable = device
+            .memlock_limit()
+            .map_or(u64::MAX, |bytes| (1 << (bytes / MEMLOCK_PER_ENTRY).max(1).ilog2()) - 1);
+        let depth = (affordable.min(FIXED_DEPTH.into()) as u32).max(depth).clamp(1, limit);
+        Self::with_depth(device, depth, depth, channel)
+    }
+
+    fn with_depth(device: &Device<A>, depth: u32, limit: u32, channel: Option<&Channel<A>>) -> Result<Self> {
         // SAFETY: the channel is this device's, and is kept alive below.
         let created =
             unsafe { device.adapter().create_completion_queue(depth, channel.map(|it| it.owned.handle)) };
         let handle =
             created.map_err(|cause| Error::pinning("ibv_create_cq", cause, device.memlock_limit()))?;
         let owned = Arc::new(device.own(Object::CompletionQueue, handle, channel.cloned()));
-        Ok(Self { owned, depth, reserved: Arc::default() })
+        Ok(Self { owned, depth, limit, reserved: Arc::default() })
+    }
+
+    fn resize(&mut self, depth: u32) -> std::io::Result<()> {
+        // SAFETY: the queue is alive, and `&mut self` keeps other threads out.
+        unsafe { self.owned.adapter().resize_completion_queue(self.owned.handle, depth) }?;
+        self.depth = depth;
+        Ok(())
     }
 
     /// Fills `completions` from the front, and returns how many there were.
@@ -209,15 +250,12 @@ impl<A: Adapter> CompletionQueue<A> {
     pub(crate) fn reserve(&mut self, entries: u32) -> Result<Reservation> {
         let needed = self.reserved.load(Relaxed).saturating_add(entries);
         if needed > self.depth {
-            let limit = self.owned.device.description().capabilities.max_completions;
+            let limit = self.limit;
             if needed > limit {
                 return Err(Error::CompletionQueueFull { limit });
             }
-            let depth = needed.max(self.depth.saturating_mul(2)).min(limit);
-            // SAFETY: as in `poll`.
-            unsafe { self.owned.adapter().resize_completion_queue(self.owned.handle, depth) }
+            self.resize(needed.max(self.depth.saturating_mul(2)).min(limit))
                 .map_err(|cause| Error::pinning("ibv_resize_cq", cause, self.owned.device.memlock_limit()))?;
-            self.depth = depth;
         }
         self.reserved.fetch_add(entries, Relaxed);
         Ok(Reservation { entries, total: Arc::clone(&self.reserved) })

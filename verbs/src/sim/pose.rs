@@ -11,6 +11,8 @@ pub struct Pose {
     pub capabilities: Capabilities,
     /// The most bytes that it takes inline. As on hardware, only a failed creation tells.
     pub max_inline: u32,
+    /// Whether it can resize a completion queue.
+    pub resizes: bool,
     /// What its port is cabled to.
     pub link_layer: LinkLayer,
     /// Whether its InfiniBand port needs a global route header.
@@ -38,6 +40,7 @@ impl Default for Pose {
                 atomics: Atomics::Device,
             },
             max_inline: 512,
+            resizes: true,
             link_layer: LinkLayer::Ethernet,
             needs_global_route: false,
             unroutable_first_gid: false,

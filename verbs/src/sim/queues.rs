@@ -84,7 +84,11 @@ impl State {
 
     pub fn resize_completion_queue(&mut self, id: Id, depth: u32) -> io::Result<()> {
         let CompletionQueue { device, depth: old, ref entries, .. } = self.completion_queues[&id];
-        if (depth as usize) < entries.len() {
+        if !self.devices[device].pose.resizes {
+            return Err(refusal(libc::EOPNOTSUPP));
+        } else if depth == old {
+            return Ok(());
+        } else if (depth as usize) < entries.len() {
             return Err(refusal(libc::EINVAL));
         }
         self.pin_completions(device, depth)?;

@@ -238,3 +238,22 @@ fn a_device_is_held_to_its_pose() {
     assert_eq!(a.run(FetchAdd(b.remote(0), 1), a.local(0, 8)), Status::REMOTE_INVALID_REQUEST);
     rig.expect_broken(Rule::Unsupported);
 }
+
+#[test]
+fn a_completion_queue_that_cannot_grow_starts_as_large_as_the_memlock_limit_allows() {
+    let pose = Pose { resizes: false, memlock: Some(64 << 20), ..Pose::default() };
+    let mut host = Rig::simulated(0).host(1, pose);
+    let port = host.domain.device().description().ports[0].clone();
+    let options = QueuePairOptions {
+        port: &port,
+        towards: None,
+        send_depth: 128,
+        receive_depth: 32,
+        shared_receives: None,
+        sequence: 0,
+    };
+    let made: Vec<_> =
+        (0..820).map(|_| QueuePair::new(&host.domain, &mut host.completions, &options)).collect();
+    assert!(made[..819].iter().all(Result::is_ok));
+    assert!(matches!(made[819], Err(Error::CompletionQueueFull { limit: 131_071 })));
+}
