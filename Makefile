@@ -7,7 +7,7 @@ RING := "$(RELEASE)/examples/ring"
 SCRIPTS = $(shell grep -rlE '^.!/.*sh$$' .ci benches driver tools)
 
 .PHONY: test-examples build demo demo-rxe ring test lint test-native test-guest test-hosts test-c test-nccl bench-nccl openmpi compare setup
-.PHONY: soak soak-sim soak-shm soak-verbs soak-build
+.PHONY: test-models fuzz soak soak-sim soak-shm soak-verbs soak-build
 .PHONY: install uninstall dist package deny test-install
 .NOTPARALLEL:
 
@@ -27,7 +27,7 @@ ring:
 	@tools/setup build
 	cargo build --release -p portcullis-tools -p portcullis --bin portcullis --example ring
 
-test: lint test-native test-guest test-examples test-hosts test-c test-nccl test-install
+test: lint test-native test-models test-guest test-examples test-hosts test-c test-nccl test-install
 
 lint: setup
 	cargo fmt --all --check
@@ -37,6 +37,11 @@ lint: setup
 
 test-native: setup
 	cargo test --workspace
+
+# The lock-free code, under loom. It is a workspace of its own.
+test-models: setup
+	cargo fmt --check --manifest-path models/Cargo.toml
+	cargo test --locked --manifest-path models/Cargo.toml --target-dir "$(TARGET)/models"
 
 test-guest: setup
 	tools/test-guest
@@ -119,6 +124,12 @@ package:
 deny:
 	@cargo deny --version >/dev/null 2>&1 || { echo "this needs: cargo install --locked cargo-deny" >&2; exit 1; }
 	cargo deny check bans licenses sources
+
+FUZZ_SECONDS := 60
+
+fuzz:
+	@tools/setup build fuzz
+	tools/fuzz $(FUZZ_SECONDS)
 
 setup:
 	@tools/setup build guest test

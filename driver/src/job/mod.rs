@@ -9,6 +9,8 @@ mod broadcast;
 mod bulletin;
 mod delivery;
 mod exchange;
+#[cfg(feature = "sim")]
+pub(crate) mod forgery;
 pub(crate) mod launcher;
 pub(crate) mod pending;
 mod relay;

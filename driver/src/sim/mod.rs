@@ -12,6 +12,7 @@
 //!
 //! This module serves Portcullis's own tests and tools, and may change in any release.
 
+pub mod decoders;
 mod exchange;
 mod failure;
 mod launcher;

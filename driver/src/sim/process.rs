@@ -123,6 +123,15 @@ impl Process {
         self.scene.lock().rank(self.rank).pose = pose;
     }
 
+    /// Replaces some bytes of a packet that its next node sends. They are numbered from 0.
+    pub fn damage_packet(&self, packet: u64, offset: usize, bytes: Vec<u8>) {
+        self.scene
+            .lock()
+            .rank(self.rank)
+            .damage
+            .extend((offset..).zip(bytes).map(|(at, byte)| (packet, at, byte)));
+    }
+
     /// Lets others run until it is woken, or `until` has come.
     pub(super) fn block(&self, activity: Activity, until: Option<Duration>) -> Result<()> {
         let mut scene = self.scene.lock();
@@ -152,6 +161,9 @@ impl Process {
         let id = scene.exchange.plug(host, settings)?;
         let adapter = scene.network.attach(host, pose);
         adapter.node().set_silent(scene.rank(self.rank).cut_off);
+        for (packet, offset, byte) in std::mem::take(&mut scene.rank(self.rank).damage) {
+            adapter.node().damage(packet, offset, byte);
+        }
         let manual = settings.progress == ProgressMode::Manual;
         scene.stations.push(Station::new(self.rank, id, adapter.node().clone(), manual));
         scene.rank(self.rank).stations.push(station);

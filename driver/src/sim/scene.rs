@@ -49,6 +49,8 @@ pub(super) struct Rank {
     pub pose: Pose,
     /// Whether its links are cut.
     pub cut_off: bool,
+    /// What is done to the packets of its next node, as for [`Adapter::damage`].
+    pub damage: Vec<(u64, usize, u8)>,
     /// Its sleeps since one of its nodes last had news.
     pub vain_sleeps: u32,
     turn: Option<Slot>,
@@ -107,6 +109,7 @@ impl SharedScene {
             stations: Vec::new(),
             pose: world.pose,
             cut_off: false,
+            damage: Vec::new(),
             vain_sleeps: 0,
             turn: None,
         };

@@ -148,6 +148,11 @@ impl Node {
         self.with(|device| device.failing_request = Some((after, status)));
     }
 
+    /// Replaces one byte of a message on its way. Messages are numbered as [`Counts::messages`] counts them.
+    pub fn damage(&self, message: u64, offset: usize, byte: u8) {
+        self.with(|device| device.damage.push((message, offset, byte)));
+    }
+
     /// Makes it report an asynchronous event.
     pub fn raise(&self, event: AsyncEvent) {
         self.network.state().raise(self.index, event);

@@ -174,12 +174,15 @@ impl State {
             }
         };
         let (piece, last) = self.next_piece(transfer, address);
-        let bytes = if request.inline {
+        let mut bytes = if request.inline {
             self.work(requester, number).bytes[piece.start as usize..piece.end as usize].to_vec()
         } else {
             // SAFETY: `meet` found the memory registered.
             unsafe { self.load(origin, request.local.address + u64::from(piece.start), piece.len()) }
         };
+        if request.operation == Operation::Send {
+            self.damage(origin, piece.start as usize, &mut bytes);
+        }
         // SAFETY: the memory was found registered for writing above.
         unsafe { self.store(target, address + u64::from(piece.start), bytes) };
         if last {
@@ -188,6 +191,20 @@ impl State {
             self.finish(requester, number, Status::SUCCESS);
         }
         Ok(last)
+    }
+
+    /// Changes the piece of a message that starts at `start`.
+    fn damage(&self, device: usize, start: usize, piece: &mut [u8]) {
+        let device = &self.devices[device];
+        for &(_, offset, value) in
+            device.damage.iter().filter(|(message, ..)| *message == device.counts.messages)
+        {
+            offset
+                .checked_sub(start)
+                .and_then(|at| piece.get_mut(at))
+                .into_iter()
+                .for_each(|byte| *byte = value);
+        }
     }
 
     fn inject_failure(&mut self, device: usize) -> Result<(), Setback> {

@@ -4,6 +4,8 @@
 //! because it is the only thing that reports a dead peer: an idle queue pair never does.
 
 mod address;
+#[cfg(feature = "sim")]
+pub(crate) mod forgery;
 mod forking;
 mod handshake;
 mod record;

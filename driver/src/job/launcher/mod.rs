@@ -11,6 +11,8 @@
 
 mod alone;
 mod error;
+#[cfg(feature = "sim")]
+pub(crate) mod forgery;
 mod pmi;
 mod pmix;
 mod reply;
