@@ -77,8 +77,9 @@ pub unsafe extern "C" fn register_dma_buf(
             return Err(misuse!("{kind} is not a type of memory"));
         }
         // NCCL gives the offset of the buffer's page, and verbs wants that of its first byte.
-        const PAGE: u64 = 4096;
-        let offset = if offset.is_multiple_of(PAGE) { offset | (start.addr() as u64 % PAGE) } else { offset };
+        // SAFETY: the call touches no memory.
+        let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as u64;
+        let offset = if offset.is_multiple_of(page) { offset | (start.addr() as u64 % page) } else { offset };
         let placement =
             Placement { on_device: kind == POINTER_CUDA, dma_buf: file.map(|file| (file, offset)) };
         let registered = match &connection.end {
