@@ -1,39 +1,11 @@
 //! Every access to a buffer's bytes.
 
+use std::slice;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::fence;
-use std::{ptr, slice};
 
 use super::Buffer;
-
-/// Copies bytes, with one load and one store for a word. Programs spin on a word that a put sets,
-/// and `memcpy` may store the same bytes twice.
-///
-/// # Safety
-///
-/// Both ranges must be valid.
-#[inline(always)]
-pub(super) unsafe fn transfer(source: *const u8, target: *mut u8, length: usize) {
-    /// # Safety
-    ///
-    /// Both must be valid for a `T`.
-    #[inline]
-    unsafe fn word<T>(source: *const u8, target: *mut u8) {
-        // SAFETY: the caller's promise.
-        unsafe { target.cast::<T>().write_unaligned(source.cast::<T>().read_unaligned()) }
-    }
-    // SAFETY: the caller's promise. An empty range may be null, and is not touched.
-    unsafe {
-        match length {
-            8 => word::<u64>(source, target),
-            9.. => ptr::copy(source, target, length),
-            0 => {}
-            4 => word::<u32>(source, target),
-            2 => word::<u16>(source, target),
-            _ => (0..length).for_each(|index| word::<u8>(source.add(index), target.add(index))),
-        }
-    }
-}
+use super::racing::transfer;
 
 /// Whether the processor may reorder stores with stores, and loads with loads. A program that has
 /// seen a put's flag in memory must see the puts before it, which another core may have stored.

@@ -59,7 +59,7 @@ impl Buffer {
         match (source.contiguous(), self.contiguous()) {
             // SAFETY: both ranges are inside their buffers.
             (Some(from), Some(to)) => unsafe {
-                super::copy::transfer(from, to.wrapping_add(offset), source.len())
+                super::racing::transfer(from, to.wrapping_add(offset), source.len())
             },
             _ => self.copy_in(offset, &source.to_vec()),
         }

@@ -7,6 +7,7 @@
 mod allocation;
 mod copy;
 mod mapping;
+mod racing;
 mod registration;
 
 use std::sync::Arc;
