@@ -20,6 +20,11 @@ fn simulated() {
 }
 
 #[test]
+fn a_rank_that_is_overrun_in_every_recovery_still_gets_its_own_sends_out() {
+    passes("sim --seeds 625..635");
+}
+
+#[test]
 fn shm() {
     passes("shm --seeds 0..4");
 }

@@ -172,8 +172,13 @@ impl Recovery {
 impl Messages {
     /// Our portal is overrun, or another's has refused a send of ours.
     pub(super) fn raise_alarm(&mut self, portals: &mut Portals<'_>) {
+        let starts_one = self.recovery.phase == Phase::Running && !self.recovery.is_alone;
+        // A rank that is overrun again while it backs off would never get its turn to replay.
+        if starts_one && self.recovery.is_halted() {
+            self.resume(portals);
+        }
         let recovery = &mut self.recovery;
-        if recovery.phase == Phase::Running && !recovery.is_alone {
+        if starts_one {
             recovery.phase = Phase::Raised;
             let raise = recovery.put(0, RAISE | recovery.epoch);
             sure(portals, |portals| portals.issue(&raise, Request::Put).map(drop));
