@@ -213,7 +213,9 @@ impl Context<'_, '_> {
     fn watch(&mut self, member: Rank) -> Result<()> {
         self.state.check_kept()?;
         if member == self.state.rank {
-            return Ok(());
+            // Its own signals may go through the adapter, and that queue pair can fail too.
+            let own = if self.window.is_registered { self.queue_pair(member) } else { self.peer(member) };
+            return self.portals.fabric.failure(own).map_or(Ok(()), Err);
         }
         let peer = self.peer(member);
         self.portals.fabric.failure(peer).map_or(Ok(()), Err)?;

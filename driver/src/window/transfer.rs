@@ -64,7 +64,7 @@ impl Busy {
 impl Context<'_, '_> {
     /// The peer whose queue pair leads to a member's adapter.
     #[inline]
-    fn queue_pair(&mut self, member: Rank) -> Peer {
+    pub(super) fn queue_pair(&mut self, member: Rank) -> Peer {
         if member == self.state.rank {
             return self.portals.fabric.loopback();
         }

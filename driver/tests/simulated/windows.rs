@@ -250,6 +250,19 @@ fn an_atomic_that_completes_with_an_error_is_reported() {
 }
 
 #[test]
+fn a_signal_to_oneself_that_fails_ends_the_wait_for_it() {
+    run(World::new(2, 3), |process, window| {
+        if process.rank() == 0 {
+            process.spend(50 * MILLISECOND);
+            process.adapter().fail_request(0, Status::REMOTE_ACCESS);
+            let _exposure = window.post(&[Rank(0)], NONE)?;
+            assert_names(&window.start(&[Rank(0)], NONE).unwrap_err(), 0);
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn a_registration_that_fails_on_one_rank_fails_the_window_on_all() {
     let outcome = World::new(4, 5).run(|process| {
         let world = Job::join_with(&Settings::default()).unwrap().world();
