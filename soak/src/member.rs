@@ -64,7 +64,12 @@ fn run_rounds(
     let mut member = Member { plan, job, rank, round: 0, saboteur, pace, report };
     for number in 0..plan.rounds {
         (*round, member.round) = (number, number);
-        member.play_round(&messenger, &port).with_context(|| format!("rank {rank}, in round {number}"))?;
+        let outcome = member.play_round(&messenger, &port);
+        // Closing waits a whole time-out for sends that nobody will receive, which only virtual time affords.
+        if outcome.is_err() && plan.leg != Leg::Sim {
+            job.node().abort();
+        }
+        outcome.with_context(|| format!("rank {rank}, in round {number}"))?;
     }
     // Nobody leaves while the saboteur may yet signal it.
     member.stage("the last barrier", || Ok(job.barrier()?))?;

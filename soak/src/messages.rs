@@ -119,7 +119,7 @@ impl<'a> Flood<'a> {
             let room = if random.u8(..10) == 0 { random.usize(..=longest) } else { longest };
             receives.push(self.messenger.start_receive(vec![0_u8; room], source, tag)?);
         }
-        wait_any(&mut receives, None)?;
+        wait_any(&mut receives, None).with_context(|| self.messenger.explain().join("; "))?;
         for (mut receive, wish) in receives.into_iter().zip(wishes) {
             if receive.cancel()? {
                 continue;
