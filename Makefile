@@ -52,7 +52,7 @@ test-examples: test-native
 
 # One job on two guests with two ranks each, so that it uses both fabrics.
 test-hosts: setup
-	cargo test --workspace --test launched -- --ignored two_guests
+	cargo test --workspace --test launched --test diagnosis -- --ignored two_guests
 
 # Open MPI's Portals components, and target/openmpi/mpirun, which selects them.
 openmpi: build

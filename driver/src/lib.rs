@@ -38,6 +38,8 @@ mod clock;
 mod collective;
 mod error;
 mod fabric;
+#[doc(hidden)]
+pub mod inspect;
 mod job;
 pub mod message;
 pub mod portals;

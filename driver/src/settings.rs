@@ -61,6 +61,8 @@ pub struct Settings {
     pub progress: ProgressMode,
     /// `PORTCULLIS_TIMEOUT`: how long a host or a link may be silent before its peers have failed.
     pub timeout: Duration,
+    /// `PORTCULLIS_EXPLAIN_AFTER`: how long a wait may last before its explanation is logged, if ever.
+    pub explain_after: Option<Duration>,
     /// `PORTCULLIS_STATS`: whether totals are printed to standard error on closing.
     pub stats: bool,
     /// `PORTCULLIS_OVERFLOW`: a rank's room, in bytes, for tagged messages that it has yet to receive.
@@ -93,6 +95,7 @@ impl Default for Settings {
             port: None,
             progress: ProgressMode::Auto,
             timeout: Duration::from_secs(10),
+            explain_after: Some(EXPLAIN_AFTER),
             stats: false,
             overflow_size: 16 << 20,
             shares: true,
@@ -104,6 +107,8 @@ impl Default for Settings {
 }
 
 const PREFIX: &str = "PORTCULLIS_";
+
+const EXPLAIN_AFTER: Duration = Duration::from_secs(60);
 
 /// Stores a value, or returns `None` if it makes no sense.
 type Store = fn(&mut Settings, &str) -> Option<()>;
@@ -129,6 +134,11 @@ const VARIABLES: &[(&str, &str, Store)] = &[
     }),
     ("TIMEOUT", "a time from 1s to 1h, such as 30s", |settings, text| {
         duration(text).filter(|time| (1..=3600).contains(&time.as_secs())).map(|time| settings.timeout = time)
+    }),
+    ("EXPLAIN_AFTER", "off, or a time from 10ms, such as 5m", |settings, text| {
+        let timed = duration(text).filter(|time| time.as_millis() >= 10).map(Some);
+        let switched = || switch(text).map(|on| on.then_some(EXPLAIN_AFTER));
+        timed.or_else(switched).map(|time| settings.explain_after = time)
     }),
     ("STATS", "on or off", |settings, text| switch(text).map(|on| settings.stats = on)),
     ("OVERFLOW", "a size from 1k to 2G, such as 64M", |settings, text| {
@@ -214,13 +224,15 @@ impl Settings {
 /// A name far from all of ours may be a script's own, such as `PORTCULLIS_HOME`, and is let through.
 fn refuse_if_misspelt(name: &str) -> Result<()> {
     let upper = name.to_ascii_uppercase();
+    let is_near = |&(distance, known): &(usize, &str)| {
+        distance <= known.len() / 3
+            || upper.starts_with(known)
+            || (upper.len() > 2 && known.starts_with(&upper))
+    };
     let distances = VARIABLES.iter().map(|(known, ..)| (strsim::damerau_levenshtein(known, &upper), *known));
-    match distances.min() {
-        Some((distance, nearest)) if distance <= nearest.len() / 3 || upper.starts_with(nearest) => {
-            Err(error!(Setting, "{PREFIX}{name} is not a setting; did you mean {PREFIX}{nearest}?"))
-        }
-        _ => Ok(()),
-    }
+    distances.filter(is_near).min().map_or(Ok(()), |(_, nearest)| {
+        Err(error!(Setting, "{PREFIX}{name} is not a setting; did you mean {PREFIX}{nearest}?"))
+    })
 }
 
 #[cfg(test)]
@@ -236,6 +248,15 @@ mod tests {
         assert_eq!(read("PORTCULLIS_FABRIC", " SHM ").unwrap().fabric, Some(FabricKind::SharedMemory));
         assert_eq!(read("PORTCULLIS_FABRIC", "").unwrap().fabric, None);
         assert!(read("PORTCULLIS_STATS", "ON").unwrap().stats);
+        for text in ["64k", "64K", "64 KiB", "64kb", "65536", "0.0625M"] {
+            assert_eq!(read("PORTCULLIS_OVERFLOW", text).unwrap().overflow_size, 64 << 10, "{text}");
+        }
+        for (text, time) in
+            [("OFF", None), ("0", None), ("on", Some(60)), ("1", Some(1)), ("5 min", Some(300))]
+        {
+            let expected = time.map(Duration::from_secs);
+            assert_eq!(read("PORTCULLIS_EXPLAIN_AFTER", text).unwrap().explain_after, expected, "{text}");
+        }
         for text in ["90", "90s", "1m 30s", "90 S"] {
             assert_eq!(read("PORTCULLIS_TIMEOUT", text).unwrap().timeout, Duration::from_secs(90), "{text}");
         }
@@ -249,8 +270,18 @@ mod tests {
 
     #[test]
     fn a_misspelt_name_is_refused_with_the_nearest() {
-        let error = read("PORTCULLIS_FABIRC", "shm").unwrap_err();
-        assert!(error.to_string().ends_with("did you mean PORTCULLIS_FABRIC?"), "{error}");
+        for (typed, meant) in [
+            ("FABIRC", "FABRIC"),
+            ("fabric", "FABRIC"),
+            ("TIME_OUT", "TIMEOUT"),
+            ("LOG_LEVEL", "LOG"),
+            ("OVERFLOW_SIZE", "OVERFLOW"),
+            ("DEV", "DEVICE"),
+            ("EXPLAIN", "EXPLAIN_AFTER"),
+        ] {
+            let error = read(&format!("{PREFIX}{typed}"), "1").unwrap_err();
+            assert!(error.to_string().ends_with(&format!("did you mean {PREFIX}{meant}?")), "{error}");
+        }
         assert!(read("PORTCULLIS_HOME", "/opt").is_ok());
     }
 

@@ -36,6 +36,7 @@ use self::switch::Switch;
 pub use self::wire::Handle;
 use crate::fabric::Fabric;
 pub use crate::fabric::{FlushMode, Placement};
+use crate::inspect::Topic;
 use crate::{FabricKind, Node, ProgressMode, Result, Settings};
 
 /// The most buffers in one receive.
@@ -113,10 +114,14 @@ impl Endpoint {
         timeout: Option<Duration>,
         mut ready: impl FnMut(&mut Switch, &mut Fabric) -> Option<T>,
     ) -> Result<Option<T>> {
-        self.0.runner().wait(timeout, |engine| {
-            let (switch, fabric) = engine.tenant();
-            ready(switch, fabric)
-        })
+        self.0.runner().wait_on(
+            || Topic::Other("a step on an NCCL channel"),
+            timeout,
+            |engine| {
+                let (switch, fabric) = engine.tenant();
+                ready(switch, fabric)
+            },
+        )
     }
 
     /// Waits until neither adapter will touch the memory of these channels' requests; with

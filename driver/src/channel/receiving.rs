@@ -9,6 +9,7 @@ use super::{Id, MAX_PARTS, MAX_RECEIVES, Span};
 use crate::Result;
 use crate::error::error;
 use crate::fabric::{Fabric, FlushTicket, Registered};
+use crate::inspect::Item;
 
 #[derive(Clone, Copy, Default)]
 struct Part {
@@ -104,6 +105,17 @@ impl Receiving {
         }
         let count = self.requests.remove(request.index()).count;
         Some(outcome.map(|()| count))
+    }
+
+    pub fn is_busy(&self) -> bool {
+        !self.requests.is_empty()
+    }
+
+    pub fn explain(&self, fabric: &Fabric) -> Item {
+        let parts = self.requests.iter().flat_map(|(_, pending)| pending.parts());
+        let (open, flushes) = (parts.filter(|part| part.sent.is_none()).count(), self.flushes().count());
+        let detail = format!("; {open} buffers wait for a send, and {flushes} flushes are untested");
+        self.line.item(fabric, "receive", self.requests.len(), &detail)
     }
 
     pub fn names(&self, memory: Id) -> bool {

@@ -12,6 +12,7 @@ use super::{Id, MAX_RECEIVES, MAX_SENDS, Span};
 use crate::Result;
 use crate::error::error;
 use crate::fabric::{Fabric, Local, Ticket, Work};
+use crate::inspect::Item;
 
 struct Send {
     length: usize,
@@ -88,6 +89,20 @@ impl Sending {
             }
         }
         Some(outcome.map(|()| self.sends.remove(request.index()).length))
+    }
+
+    pub fn is_busy(&self) -> bool {
+        !self.sends.is_empty() || !self.receives.is_empty()
+    }
+
+    pub fn explain(&self, fabric: &Fabric) -> Item {
+        let detail =
+            self.receives.front().map_or("; the receiver has posted nothing".into(), |(ready, open)| {
+                let parts = (0..ready.count.into()).filter(|part: &usize| open >> part & 1 == 1);
+                let tags: Vec<_> = parts.map(|part| ready.targets[part].tag).collect();
+                format!("; the oldest of {} receives there lacks the tags {tags:?}", self.receives.len())
+            });
+        self.line.item(fabric, "send", self.sends.len(), &detail)
     }
 
     pub fn names(&self, memory: Id) -> bool {

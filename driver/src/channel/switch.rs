@@ -10,6 +10,7 @@ use super::sending::Sending;
 use super::wire::{Handle, Note, kind};
 use crate::error::error;
 use crate::fabric::{Fabric, Peer};
+use crate::inspect::{Item, Report, Section};
 use crate::portals::tenant::Tenant;
 use crate::{Error, Result};
 
@@ -35,6 +36,18 @@ impl Line {
     /// The other end, if requests may start.
     pub fn usable(&self) -> Result<Id> {
         self.failure.clone().map_or(Ok(self.far.unwrap_or_default()), Err)
+    }
+
+    /// One end of a channel, with so many requests in flight, in a report.
+    pub fn item(&self, fabric: &Fabric, direction: &'static str, requests: usize, detail: &str) -> Item {
+        let peer = fabric.name_of(self.peer);
+        let text = match (&self.failure, self.far) {
+            (Some(cause), _) => format!("{direction} channel with {peer} has ended: {cause}"),
+            (None, None) => format!("{direction} channel with {peer} is connecting"),
+            _ => format!("{direction} channel with {peer} has {requests} requests in flight{detail}"),
+        };
+        let item = Item::new(text).with("direction", direction).with("requests", requests);
+        item.with("peer", fabric.id_of(self.peer).to_string())
     }
 
     /// Fails the channel, and tells the other end unless it had failed before.
@@ -183,6 +196,24 @@ impl Switch {
 }
 
 impl Tenant for Switch {
+    /// The ends that have requests in flight come first.
+    fn explain(&self, fabric: &Fabric, report: &mut Report) {
+        for is_busy in [true, false] {
+            for end in self.receivers.values().filter(|end| end.is_busy() == is_busy) {
+                report.add(Section::Channels, || end.explain(fabric));
+            }
+            for end in self.senders.values().filter(|end| end.is_busy() == is_busy) {
+                report.add(Section::Channels, || end.explain(fabric));
+            }
+        }
+        let unaccepted: usize = self.listeners.values().map(VecDeque::len).sum();
+        if unaccepted > 0 {
+            report.add(Section::Hints, || {
+                Item::new(format_args!("{unaccepted} NCCL channels wait to be accepted"))
+            });
+        }
+    }
+
     fn hear(&mut self, fabric: &mut Fabric, peer: Peer) {
         let note = fabric.payload().and_then(Note::decode);
         if note.and_then(|note| self.follow(fabric, peer, &note)).is_none() {

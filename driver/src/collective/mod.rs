@@ -13,6 +13,7 @@
 
 mod call;
 mod exchange;
+mod explain;
 mod failure;
 mod gather;
 mod group;
@@ -34,6 +35,7 @@ pub use self::group::Group;
 use self::open::Open;
 use self::operation::{Operation, Phase};
 use self::plan::Plan;
+use crate::inspect::{Report, Topic};
 use crate::portals::engine::{Engine, Resident, Service};
 use crate::portals::mailbox::{Mail, Note};
 use crate::portals::state::Portals;
@@ -170,6 +172,14 @@ impl Collectives {
 }
 
 impl Service for Collectives {
+    fn explain(&self, _: &Portals<'_>, report: &mut Report) {
+        self.explain_operations(report);
+    }
+
+    fn describe_wait(&self, topic: Topic) -> Option<String> {
+        if let Topic::Collective(key) = topic { self.describe(key) } else { None }
+    }
+
     fn advance(&mut self, portals: &mut Portals<'_>) {
         // Events come first: a peer's last data lands before its note that it has left.
         if self.pipelines > 0 {

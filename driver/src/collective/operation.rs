@@ -214,33 +214,4 @@ impl Collectives {
         self.in_flight -= 1;
         self.vacant.push(key);
     }
-
-    /// What an operation is, and whom it waits for.
-    pub(super) fn explain(&self, key: usize) -> String {
-        let operation = &self.operations[key];
-        let plan = &self.teams[operation.team].plan;
-        let what = format!(
-            "{}, collective {} of a group of {},",
-            operation.call,
-            operation.name.number,
-            plan.members.len()
-        );
-        let stage = plan.stages_of(operation.call.kind).get(operation.stage);
-        let mut awaited: Vec<Rank> = match (stage, &operation.pipeline) {
-            (Some(stage), _) => {
-                stage.sources.iter().copied().filter(|&it| !operation.has_heard(it)).collect()
-            }
-            (None, pipeline) => pipeline.iter().flat_map(|pipeline| pipeline.awaited()).collect(),
-        };
-        awaited.retain(|_| operation.phase == Phase::Running);
-        let hint = awaited
-            .iter()
-            .find_map(|&rank| self.call_elsewhere(rank, operation.name.group))
-            .unwrap_or_default();
-        match awaited.iter().map(Rank::to_string).collect::<Vec<_>>().as_slice() {
-            [] => format!("{what} waits for its data to be taken"),
-            [rank] => format!("{what} waits for rank {rank}{hint}"),
-            ranks => format!("{what} waits for ranks {}{hint}", ranks.join(", ")),
-        }
-    }
 }

@@ -8,6 +8,7 @@ use super::call::{Call, SHORT};
 use super::operation::{Input, Operation};
 use super::{Collectives, gather};
 use crate::error::error;
+use crate::inspect::Topic;
 use crate::job::pending::Claim;
 use crate::portals::engine::Engine;
 use crate::{Buffer, Error, Job, Pending, Rank, Result};
@@ -50,10 +51,15 @@ impl Caller<'_> {
         }
         let key = self.start(call, Input::Short(if contributes { data } else { &ZEROS[..data.len()] }))?;
         let runner = self.job.node().runner();
-        let outcome = runner.wait(None, |engine| {
-            engine
-                .serve(|it: &mut Collectives, _| it.claim(key, |operation| operation.value.copy_out(0, data)))
-        });
+        let outcome = runner.wait_on(
+            || Topic::Collective(key),
+            None,
+            |engine| {
+                engine.serve(|it: &mut Collectives, _| {
+                    it.claim(key, |operation| operation.value.copy_out(0, data))
+                })
+            },
+        );
         match outcome {
             Ok(Some(outcome)) => outcome,
             unfinished => {
@@ -123,8 +129,8 @@ impl<T, F: Fn(&mut Operation) -> Result<T> + Send + Sync> Claim<T> for Started<F
             .map(Result::flatten)
     }
 
-    fn explain(&self, engine: &mut Engine) -> String {
-        engine.serve(|collectives: &mut Collectives, _| collectives.explain(self.key))
+    fn topic(&self) -> Topic {
+        Topic::Collective(self.key)
     }
 
     fn abandon(&mut self, engine: &mut Engine) {

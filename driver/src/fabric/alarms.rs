@@ -44,7 +44,7 @@ impl AsFd for Bell {
 pub(crate) struct Woken {
     /// A frame or a completion may be waiting.
     pub traffic: bool,
-    /// The side channel or the device has something to say.
+    /// The side channel, the device or an inspector has something to say.
     pub contact: bool,
 }
 
@@ -55,16 +55,18 @@ pub(crate) struct Alarms {
     pub(super) channel: Option<Channel<AnyAdapter>>,
     pub(super) side_channel: Option<RawFd>,
     pub(super) device_events: Option<RawFd>,
+    pub inspectors: Option<RawFd>,
     /// A removed device's descriptors are ready for ever, so each ends one sleep and no more.
-    pub(super) are_hung_up: Arc<[AtomicBool; 4]>,
+    pub(super) are_hung_up: Arc<[AtomicBool; 5]>,
 }
 
 impl Alarms {
     /// Sleeps until something happens, a signal arrives or `timeout` has passed.
     pub(crate) fn wait(&self, timeout: Option<Duration>) -> Woken {
         let channel = self.channel.as_ref().and_then(Channel::descriptor);
-        let descriptors = [Some(self.bell.0.as_raw_fd()), channel, self.side_channel, self.device_events];
-        let mut watched: [libc::pollfd; 4] = std::array::from_fn(|index| {
+        let descriptors =
+            [Some(self.bell.0.as_raw_fd()), channel, self.side_channel, self.device_events, self.inspectors];
+        let mut watched: [libc::pollfd; 5] = std::array::from_fn(|index| {
             let descriptor = descriptors[index].filter(|_| !self.are_hung_up[index].load(Relaxed));
             libc::pollfd { fd: descriptor.unwrap_or(-1), events: libc::POLLIN, revents: 0 }
         });
@@ -77,14 +79,14 @@ impl Alarms {
                 is_hung_up.store(true, Relaxed);
             }
         }
-        let [bell, completion, side_channel, device] = watched.map(|entry| entry.revents != 0);
+        let [bell, completion, side_channel, device, inspector] = watched.map(|entry| entry.revents != 0);
         if bell {
             let _ = nix::unistd::read(&self.bell, &mut [0; 8]);
         }
         if let Some(channel) = self.channel.as_ref().filter(|_| completion) {
             channel.drain();
         }
-        Woken { traffic: bell || completion, contact: side_channel || device }
+        Woken { traffic: bell || completion, contact: side_channel || device || inspector }
     }
 }
 
@@ -100,6 +102,7 @@ mod tests {
             channel: None,
             side_channel: None,
             device_events: Some(events.as_raw_fd()),
+            inspectors: None,
             are_hung_up: Arc::default(),
         };
         drop(device);

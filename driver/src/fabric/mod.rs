@@ -18,6 +18,7 @@ mod connect;
 pub(crate) mod contact;
 mod device;
 mod dialling;
+mod explain;
 mod failure;
 mod frame;
 mod id;

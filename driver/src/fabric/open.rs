@@ -32,6 +32,7 @@ impl Fabric {
             side_channel: Some(sockets.descriptor()),
             device_events: queues.as_ref().and_then(|queues| queues.rail.device.event_descriptor()),
             are_hung_up: Default::default(),
+            inspectors: None,
         };
         let neighbourhood = shares_memory.then(|| alarms.bell.clone());
         Ok((Self::assemble(settings, Box::new(sockets), queues, neighbourhood), alarms))

@@ -5,6 +5,7 @@ use super::pending::Claim;
 use super::relay::Relay;
 use super::{Job, Pending};
 use crate::error::error;
+use crate::inspect::Topic;
 use crate::portals::engine::Engine;
 use crate::{Rank, Result};
 
@@ -63,10 +64,8 @@ impl Claim<()> for Sending {
         engine.serve(|relay: &mut Relay, _| relay.claim(self.0))
     }
 
-    fn explain(&self, engine: &mut Engine) -> String {
-        let awaited: Vec<_> =
-            engine.serve(|relay: &mut Relay, _| relay.awaited_by(self.0).map(|rank| rank.0).collect());
-        format!("a broadcast waits for ranks {awaited:?} to pass it on")
+    fn topic(&self) -> Topic {
+        Topic::Broadcast(self.0)
     }
 
     fn abandon(&mut self, engine: &mut Engine) {
@@ -91,11 +90,8 @@ impl Claim<Broadcast> for Receiving {
         })
     }
 
-    fn explain(&self, engine: &mut Engine) -> String {
-        let others: Vec<_> = engine.serve(|relay: &mut Relay, _| relay.inbox.tags().take(8).collect());
-        let others =
-            if others.is_empty() { String::new() } else { format!(", but some with the tags {others:?}") };
-        format!("no broadcast with the tag {} has come{others}", self.tag)
+    fn topic(&self) -> Topic {
+        Topic::BroadcastTag(self.tag)
     }
 
     fn abandon(&mut self, _: &mut Engine) {}

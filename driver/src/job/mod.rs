@@ -9,6 +9,7 @@ mod broadcast;
 mod bulletin;
 mod delivery;
 mod exchange;
+mod explain;
 #[cfg(feature = "sim")]
 pub(crate) mod forgery;
 pub(crate) mod launcher;

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::Job;
 use crate::error::error;
+use crate::inspect::Topic;
 use crate::portals::engine::Engine;
 use crate::{Error, Result};
 
@@ -15,8 +16,8 @@ pub(crate) trait Claim<T>: Send + Sync {
     /// The result, if there is one. After that, the claim is dropped.
     fn take(&mut self, engine: &mut Engine) -> Option<Result<T>>;
 
-    /// What the operation is, and what it waits for.
-    fn explain(&self, engine: &mut Engine) -> String;
+    /// What a wait for it is for.
+    fn topic(&self) -> Topic;
 
     /// Nobody will take the result.
     fn abandon(&mut self, engine: &mut Engine);
@@ -57,13 +58,14 @@ impl<T> Pending<T> {
         if let Some(value) = self.wait_at_most(timeout)? {
             return Ok(value);
         }
-        let state = self.claim.as_ref().ok_or_else(spent)?.explain(&mut self.job.node().runner().lock());
+        let state = self.job.node().runner().lock().describe(self.claim.as_ref().ok_or_else(spent)?.topic());
         Err(error!(TimedOut, "after {:?}, {state}", timeout.unwrap_or_default()))
     }
 
     fn wait_at_most(&mut self, timeout: Option<Duration>) -> Result<Option<T>> {
         let claim = self.claim.as_mut().ok_or_else(spent)?;
-        let outcome = self.job.node().runner().wait(timeout, |engine| claim.take(engine))?;
+        let topic = claim.topic();
+        let outcome = self.job.node().runner().wait_on(|| topic, timeout, |engine| claim.take(engine))?;
         outcome.inspect(|_| self.claim = None).transpose()
     }
 }

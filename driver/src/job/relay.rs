@@ -20,6 +20,7 @@ use super::delivery::Inbox;
 use super::wireup::WireUp;
 use crate::error::error;
 use crate::fabric::Peer;
+use crate::inspect::{Report as Explanation, Topic};
 use crate::portals::engine::{Resident, Service};
 use crate::portals::mailbox::{Mail, Words};
 use crate::portals::state::Portals;
@@ -321,6 +322,14 @@ impl Relay {
 }
 
 impl Service for Relay {
+    fn explain(&self, _: &Portals<'_>, report: &mut Explanation) {
+        self.explain_job(report);
+    }
+
+    fn describe_wait(&self, topic: Topic) -> Option<String> {
+        self.describe(topic)
+    }
+
     fn advance(&mut self, portals: &mut Portals<'_>) {
         let mut mail = Mail::default();
         portals.take_mail(&mut mail);

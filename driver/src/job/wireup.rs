@@ -16,6 +16,7 @@ use super::bulletin::{Bulletin, Subject};
 use super::launcher::Launcher;
 use super::relay::{Relay, kind};
 use crate::error::error;
+use crate::inspect::Topic;
 use crate::portals::Limits;
 use crate::portals::mailbox::Words;
 use crate::portals::state::Portals;
@@ -46,7 +47,9 @@ pub(super) fn run(node: &Node, launcher: &mut dyn Launcher) -> Result<Arc<[Proce
     })?;
 
     launcher.put("id", &node.id().to_bits().to_le_bytes())?;
+    let watch = runner.watch(Topic::Other("the launcher, until every rank has begun to join the job"));
     launcher.fence()?;
+    drop(watch);
     let mut ask = |rank| match launcher.get(rank, "id")?.try_into() {
         Ok(bytes) => Ok((Rank(rank), ProcessId::from_bits(u64::from_le_bytes(bytes)))),
         Err(_) => Err(error!(Launcher, "the launcher gave a malformed id for rank {rank}")),
@@ -54,12 +57,16 @@ pub(super) fn run(node: &Node, launcher: &mut dyn Launcher) -> Result<Arc<[Proce
     let neighbours = neighbours.into_iter().map(&mut ask).collect::<Result<Vec<_>>>()?;
     runner.lock().serve(|relay: &mut Relay, portals| relay.start_wiring_up(portals, &neighbours));
 
-    let outcome = runner.wait(Some(LAUNCHER_TIMEOUT), |engine| {
-        engine.serve(|relay: &mut Relay, _| match &relay.wire_up.failure {
-            Some(failure) => Some(Err(failure.clone())),
-            None => (!relay.processes.is_empty()).then(|| Ok(Arc::clone(&relay.processes))),
-        })
-    })?;
+    let outcome = runner.wait_on(
+        || Topic::Other("the addresses of the other ranks"),
+        Some(LAUNCHER_TIMEOUT),
+        |engine| {
+            engine.serve(|relay: &mut Relay, _| match &relay.wire_up.failure {
+                Some(failure) => Some(Err(failure.clone())),
+                None => (!relay.processes.is_empty()).then(|| Ok(Arc::clone(&relay.processes))),
+            })
+        },
+    )?;
     outcome.unwrap_or_else(|| {
         runner.lock().serve(|relay: &mut Relay, portals| {
             let awaited = relay.silent_child().or(relay.tree.parent(rank.0)).unwrap_or_default();
@@ -93,7 +100,7 @@ impl Relay {
         self.go_on_wiring_up(portals);
     }
 
-    fn silent_child(&self) -> Option<u32> {
+    pub(super) fn silent_child(&self) -> Option<u32> {
         self.tree.children(self.rank.0).find(|&child| !self.wire_up.below.contains_key(&Rank(child)))
     }
 

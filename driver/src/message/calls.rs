@@ -11,6 +11,7 @@ use super::wire::SYNC;
 use super::{Messenger, Request, Status, Tag};
 #[cfg(doc)]
 use crate::ErrorKind;
+use crate::inspect::Topic;
 use crate::portals::state::Portals;
 use crate::{Buffer, Rank, Result};
 
@@ -159,6 +160,7 @@ impl Messenger {
         let has_room = |messages: &mut Messages, portals: &mut Portals<'_>| {
             (portals.fabric.backlog(messages.lanes[target as usize].peer) <= BACKLOG).then_some(())
         };
-        self.node().runner().wait(None, |engine| engine.serve(has_room)).map(drop)
+        let topic = || Topic::Other("room in the link to the rank that it sends to");
+        self.node().runner().wait_on(topic, None, |engine| engine.serve(has_room)).map(drop)
     }
 }

@@ -144,7 +144,7 @@ impl Messenger {
     /// Lines for a person on this rank's waiting operations and unreceived messages, in all its
     /// contexts. They name ranks by their place in the job, and their wording may change.
     pub fn explain(&self) -> Vec<String> {
-        self.serve(|messages, portals| messages.explain(portals))
+        self.serve(|messages, portals| messages.summary(portals))
     }
 
     /// A fault for tests: while it is on, sends are announced before their entries are linked.
@@ -220,7 +220,7 @@ impl Drop for Inner {
                 .then_some(())
         };
         if let Ok(None) = runner.wait(Some(self.node.settings().timeout), |engine| engine.serve(is_over)) {
-            let lines = runner.lock().serve(|messages: &mut Messages, portals| messages.explain(portals));
+            let lines = runner.lock().serve(|messages: &mut Messages, portals| messages.summary(portals));
             tracing::warn!("closing with messages undelivered: {}", lines.join("; "));
         }
     }

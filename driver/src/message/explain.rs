@@ -3,28 +3,24 @@
 use super::sending::Stage;
 use super::service::{Key, Messages, Operation};
 use super::wire::{self, MESSAGES};
-use crate::portals::direct::{Envelope, Wish};
+use crate::inspect::{Item, LISTED_UNASKED, Report, Section, Topic};
+use crate::portals::direct::Wish;
+use crate::portals::explain::Dialect;
 use crate::portals::state::Portals;
 
-/// How many operations, and how many unreceived messages, an explanation lists.
-const LISTED: usize = 8;
+const DIALECT: Dialect = Dialect {
+    layer: "messages",
+    receive: "a receive",
+    context: (wire::MOST_CONTEXTS as u64 - 1) << 32,
+    source: 0,
+    tag: u32::MAX as u64,
+    length: |event| event.header_data,
+};
 
-pub(super) fn describe_wish(wish: Wish) -> String {
+fn describe_wish(wish: Wish) -> String {
     let source = wish.source.map_or("any rank".into(), |rank| format!("rank {rank}"));
     let tag = wire::wished_tag(wish).map_or("any tag".into(), |tag| format!("tag {tag}"));
     format!("a message from {source} with {tag} in context {}", wire::context_of(wish.bits))
-}
-
-fn describe_message(Envelope { bits, data, rank, .. }: Envelope) -> String {
-    let (tag, context) = (wire::tag_of(bits), wire::context_of(bits));
-    format!("{data} bytes from rank {rank} with tag {tag} in context {context} are unreceived")
-}
-
-/// The first few lines, and then how many more there are.
-fn abridge<T>(mut items: impl Iterator<Item = T>, describe: impl Fn(T) -> String, noun: &str) -> Vec<String> {
-    let mut lines: Vec<String> = items.by_ref().take(LISTED).map(describe).collect();
-    lines.extend(Some(items.count()).filter(|&more| more > 0).map(|more| format!("and {more} more {noun}")));
-    lines
 }
 
 impl Messages {
@@ -63,16 +59,56 @@ impl Messages {
         }
     }
 
-    pub(super) fn describe_unreceived(portals: &Portals<'_>) -> Vec<String> {
-        abridge(portals.headers(MESSAGES), |(_, envelope)| describe_message(envelope), "unreceived messages")
+    pub(super) fn describe_topic(&self, topic: Topic) -> Option<String> {
+        match topic {
+            Topic::Message(key) => self.operations.contains(key).then(|| self.describe(key)),
+            Topic::Probe { bits, ignored, source } => {
+                Some(format!("a probe waits for {}", describe_wish(Wish { bits, ignored, source })))
+            }
+            _ => None,
+        }
+    }
+
+    pub(super) fn explain_messages(&self, portals: &Portals<'_>, report: &mut Report) {
+        portals.explain_lists(MESSAGES, &DIALECT, report);
+        for (key, operation) in &self.operations {
+            let (bytes, rank) = match operation {
+                Operation::Pulling(pull) => (pull.wanted, pull.summary.source),
+                Operation::Sending(send) => (send.buffer.len(), send.target),
+                _ => continue,
+            };
+            report.add(Section::Transfers, || {
+                Item::new(self.describe(key)).with("bytes", bytes).with("rank", rank)
+            });
+        }
+        self.recovery
+            .describe()
+            .into_iter()
+            .for_each(|words| report.add(Section::Hints, || Item::new(words)));
+        report.recoveries = self.statistics.recoveries;
+
+        let share = self.options.share(self.lanes.len());
+        let mut used: Vec<_> =
+            (0_u32..).zip(&self.lanes).filter(|(_, it)| (it.credit as usize) < share).collect();
+        used.sort_by_key(|(_, lane)| lane.credit);
+        for (rank, lane) in used {
+            report.add(Section::Shares, || {
+                let item =
+                    Item::new(format_args!("{} of {share} bytes are left at rank {rank}", lane.credit));
+                item.with("rank", rank).with("left", lane.credit).with("bytes", share)
+            });
+        }
+    }
+
+    /// The lines of some sections of this layer's report.
+    pub(super) fn lines(&self, portals: &Portals<'_>, sections: &[Section]) -> Vec<String> {
+        let mut report = Report::new(LISTED_UNASKED);
+        self.explain_messages(portals, &mut report);
+        sections.iter().flat_map(|&section| report.lines(section)).collect()
     }
 
     /// A line for each thing that waits.
-    pub(crate) fn explain(&self, portals: &Portals<'_>) -> Vec<String> {
-        let waiting = self.operations.iter().map(|(key, _)| key).filter(|&key| !self.has_ended(key));
-        let mut lines = abridge(waiting, |key| self.describe(key), "operations");
-        lines.extend(Self::describe_unreceived(portals));
-        lines.extend(self.recovery.explain());
-        lines
+    pub(super) fn summary(&self, portals: &Portals<'_>) -> Vec<String> {
+        self.lines(portals, &[Section::Receives, Section::Transfers, Section::Unexpected, Section::Hints])
     }
 }

@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::explain::describe_wish;
 use super::memory::sealed::Seal;
 use super::memory::{Borrowed, Memory};
 use super::receiving::summary_of;
@@ -17,6 +16,7 @@ use super::{Messenger, Request, Status, Tag};
 #[cfg(doc)]
 use crate::ErrorKind;
 use crate::error::error;
+use crate::inspect::Topic;
 use crate::portals::direct::{Envelope, Wish};
 use crate::portals::state::Portals;
 use crate::{Buffer, Rank, Result};
@@ -49,6 +49,10 @@ impl Messages {
             hope.err().map(Err)
         })
     }
+}
+
+fn topic(Wish { bits, ignored, source }: Wish) -> Topic {
+    Topic::Probe { bits, ignored, source }
 }
 
 impl Messenger {
@@ -153,7 +157,7 @@ impl Messenger {
     fn glance<T>(&self, wish: Wish, look: Look<T>) -> Result<Option<T>> {
         let found = self.wait_until(
             Some(Duration::ZERO),
-            |_| None,
+            || topic(wish),
             |messages, portals| look(messages, portals, wish),
         )?;
         self.serve(|messages, portals| {
@@ -173,14 +177,14 @@ impl Messenger {
             let ready = |messages: &mut Messages, portals: &mut Portals<'_>| {
                 messages.seek(portals, wish, look, lingers)
             };
-            self.wait_until(timeout, |_| wish.source, ready)?.transpose()
+            self.wait_until(timeout, || topic(wish), ready)?.transpose()
         };
         let first = timeout.map_or(BRIEF, |timeout| timeout.min(BRIEF));
         let found = match wait(Some(first), false)? {
             None if timeout != Some(first) => wait(timeout.map(|timeout| timeout - first), true)?,
             found => found,
         };
-        found.ok_or_else(|| self.timed_out(timeout, |_| format!("a probe waits for {}", describe_wish(wish))))
+        found.ok_or_else(|| self.timed_out(timeout, topic(wish)))
     }
 }
 

@@ -117,7 +117,7 @@ impl Recovery {
     }
 
     /// A line on the recovery that is under way, if one is.
-    pub(super) fn explain(&self) -> Option<String> {
+    pub(super) fn describe(&self) -> Option<String> {
         let state = match self.phase {
             Phase::Running => return None,
             Phase::Raised => "has raised the alarm",

@@ -11,6 +11,7 @@ use super::service::{Key, Messages, Started, Summary};
 use super::waiting::BRIEF;
 use super::{Messenger, Status};
 use crate::error::error;
+use crate::inspect::Topic;
 use crate::portals::state::Portals;
 use crate::{Error, ErrorKind, Result};
 
@@ -81,11 +82,10 @@ impl<'a, M: Memory> Request<'a, M> {
 
     #[inline(never)]
     fn await_end(&mut self, key: Key, timeout: Option<Duration>) -> Result<()> {
-        let (messenger, partner) = (self.messenger, |messages: &Messages| messages.partner(key));
-        messenger
+        self.messenger
             .wait_until(
                 timeout,
-                partner,
+                move || Topic::Message(key),
                 #[inline(always)]
                 |messages, _| self.collect(messages).then_some(()),
             )
@@ -133,7 +133,7 @@ impl<'a, M: Memory> Request<'a, M> {
         self.settle(timeout)?;
         match &self.state {
             State::Ended(outcome) => outcome.clone(),
-            &State::Pending(key) => Err(self.messenger.timed_out(timeout, |messages| messages.describe(key))),
+            &State::Pending(key) => Err(self.messenger.timed_out(timeout, Topic::Message(key))),
         }
     }
 
@@ -148,7 +148,11 @@ impl<'a, M: Memory> Request<'a, M> {
         if let Some(key) = self.key() {
             self.messenger.serve(|messages, portals| messages.cancel(portals, key));
             let runner = self.messenger.node().runner();
-            runner.wait(None, |engine| engine.serve(|messages, _| self.collect(messages).then_some(())))?;
+            runner.wait_on(
+                || Topic::Message(key),
+                None,
+                |engine| engine.serve(|messages, _| self.collect(messages).then_some(())),
+            )?;
         }
         Ok(matches!(&self.state, State::Ended(Err(cause)) if cause.kind() == ErrorKind::Cancelled))
     }
@@ -217,7 +221,11 @@ pub fn wait_all<M: Memory>(
             }
             Some(())
         };
-        messenger.wait_until(Some(timeout.map_or(BRIEF, |_| Duration::ZERO)), |_| None, collect)?;
+        messenger.wait_until(
+            Some(timeout.map_or(BRIEF, |_| Duration::ZERO)),
+            || Topic::Other("all of several messages"),
+            collect,
+        )?;
     }
     for request in requests.iter_mut().filter(|request| !matches!(request.state, State::Ended(Ok(_)))) {
         match request.wait_for(timeout) {
@@ -248,11 +256,11 @@ pub fn wait_any<M: Memory>(
     let has_ended = |messages: &Messages, key: Option<Key>| key.is_none_or(|key| messages.has_ended(key));
     let found = messenger.wait_until(
         timeout,
-        |_| None,
+        || Topic::Other("any of several messages"),
         |messages, _| requests.iter().position(|request| has_ended(messages, request.key())),
     )?;
-    let describe = |messages: &Messages| first.key().map(|key| messages.describe(key)).unwrap_or_default();
-    let index = found.ok_or_else(|| messenger.timed_out(timeout, describe))?;
+    let index = found
+        .ok_or_else(|| messenger.timed_out(timeout, first.key().map_or(Topic::UNNAMED, Topic::Message)))?;
     requests[index].settle(None).map(|()| index)
 }
 

@@ -14,6 +14,7 @@ use super::sending::{Outgoing, Slots};
 use super::stall::Watch;
 use super::wire::{self, EXPOSED, MESSAGES, NOTES, Note, RECOVERY};
 use super::{Options, Statistics};
+use crate::inspect::{Report, Topic};
 use crate::portals::engine::{Resident, Service};
 use crate::portals::state::Portals;
 use crate::portals::transfer::Request;
@@ -239,6 +240,14 @@ pub(super) fn sure(portals: &mut Portals<'_>, step: impl FnOnce(&mut Portals<'_>
 }
 
 impl Service for Messages {
+    fn explain(&self, portals: &Portals<'_>, report: &mut Report) {
+        self.explain_messages(portals, report);
+    }
+
+    fn describe_wait(&self, topic: Topic) -> Option<String> {
+        self.describe_topic(topic)
+    }
+
     #[inline(never)]
     fn advance(&mut self, portals: &mut Portals<'_>) {
         // This comes first, since what follows may set the alarm anew.

@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use super::Messenger;
-use super::service::{Key, Messages, Operation};
+use super::service::{Messages, Operation};
 use crate::error::error;
+use crate::inspect::{Section, Topic};
 use crate::portals::state::Portals;
 use crate::{Error, Result};
 
@@ -12,8 +13,13 @@ use crate::{Error, Result};
 pub(super) const BRIEF: Duration = Duration::from_millis(250);
 
 impl Messages {
-    /// The one rank that an operation waits for, if it is one.
-    pub(super) fn partner(&self, key: Key) -> Option<u32> {
+    /// The one rank on which a wait depends, if it is one.
+    fn partner(&self, topic: Topic) -> Option<u32> {
+        let key = match topic {
+            Topic::Message(key) => key,
+            Topic::Probe { source, .. } => return source,
+            _ => return None,
+        };
         match &self.operations[key] {
             Operation::Posted(posted) => posted.wish.source,
             Operation::Pulling(pull) => Some(pull.summary.source),
@@ -24,16 +30,16 @@ impl Messages {
 }
 
 impl Messenger {
-    /// Makes progress until `ready` gives a value, or else `timeout` has passed. `partner` names
-    /// the one rank on which that depends, if it is one.
+    /// Makes progress until `ready` gives a value, or else `timeout` has passed.
     #[inline(always)]
     pub(super) fn wait_until<T>(
         &self,
         timeout: Option<Duration>,
-        partner: impl FnOnce(&Messages) -> Option<u32>,
+        topic: impl Fn() -> Topic,
         mut ready: impl FnMut(&mut Messages, &mut Portals<'_>) -> Option<T>,
     ) -> Result<Option<T>> {
-        match self.node().runner().wait(
+        match self.node().runner().wait_on(
+            &topic,
             timeout.or(Some(BRIEF)),
             #[inline(always)]
             |engine| {
@@ -43,7 +49,7 @@ impl Messenger {
                 )
             },
         )? {
-            None if timeout.is_none() => self.block(partner, &mut ready),
+            None if timeout.is_none() => self.block(topic(), &mut ready),
             value => Ok(value),
         }
     }
@@ -51,11 +57,11 @@ impl Messenger {
     #[cold]
     fn block<T>(
         &self,
-        partner: impl FnOnce(&Messages) -> Option<u32>,
+        topic: Topic,
         ready: &mut dyn FnMut(&mut Messages, &mut Portals<'_>) -> Option<T>,
     ) -> Result<Option<T>> {
         let (partner, stalls) = self.serve(|messages, _| {
-            let partner = partner(messages);
+            let partner = messages.partner(topic);
             messages.watch.waits.push(partner);
             (partner, messages.watch.stalls.0)
         });
@@ -65,7 +71,7 @@ impl Messenger {
                 messages.watch.stalls.1.clone().filter(|_| messages.watch.stalls.0 != stalls).map(Err)
             })
         };
-        let outcome = self.node().runner().wait(None, |engine| engine.serve(&mut ends));
+        let outcome = self.node().runner().wait_on(|| topic, None, |engine| engine.serve(&mut ends));
         self.serve(|messages, _| {
             let waits = &mut messages.watch.waits;
             waits.iter().position(|&listed| listed == partner).map(|place| waits.swap_remove(place))
@@ -75,13 +81,10 @@ impl Messenger {
 
     /// The error of a wait whose time is up. It lists what is unreceived, which shows up a mistyped tag.
     #[cold]
-    pub(super) fn timed_out(
-        &self,
-        timeout: Option<Duration>,
-        what: impl FnOnce(&Messages) -> String,
-    ) -> Error {
-        let lines =
-            self.serve(|messages, portals| [vec![what(messages)], Messages::describe_unreceived(portals)]);
+    pub(super) fn timed_out(&self, timeout: Option<Duration>, topic: Topic) -> Error {
+        let lines = self.serve(|messages, portals| {
+            [Vec::from_iter(messages.describe_topic(topic)), messages.lines(portals, &[Section::Unexpected])]
+        });
         error!(TimedOut, "timed out after {:?}: {}", timeout.unwrap_or_default(), lines.concat().join("; "))
     }
 }

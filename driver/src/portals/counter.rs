@@ -65,6 +65,15 @@ impl CounterState {
         }
     }
 
+    pub(super) fn count(&self) -> Count {
+        self.count
+    }
+
+    /// The triggers that wait, in no order.
+    pub(super) fn triggers(&self) -> impl Iterator<Item = Waiting> {
+        self.ascending.iter().chain(self.stragglers.iter().map(|Reverse(waiting)| waiting)).copied()
+    }
+
     pub(super) fn take_triggers(&mut self) -> Vec<Id> {
         let stragglers = self.stragglers.drain().map(|Reverse(waiting)| waiting);
         self.ascending.drain(..).chain(stragglers).map(|(.., trigger)| trigger).collect()

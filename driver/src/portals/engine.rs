@@ -12,12 +12,13 @@ use super::tenant::Tenant;
 use super::wire::{self, Message};
 use super::{InterfaceKind, Limits};
 use crate::fabric::{Buffer, Fabric, Notice, Peer};
+use crate::inspect::{Inspection, Report, Sighting, Topic};
 use crate::progress::{Machine, Pace};
 use crate::{Error, ProcessId};
 
 /// The first slots are those of the public interfaces, one for each [`InterfaceKind`].
-const PUBLIC: usize = 4;
-const SERVICES: usize = 4;
+pub(super) const PUBLIC: usize = 4;
+pub(super) const SERVICES: usize = 4;
 
 /// The most notices in one pass, after which the caller gets to look at what it waits for.
 const PASS: usize = 64;
@@ -29,6 +30,12 @@ pub(crate) trait Service: Any + Send {
 
     /// Runs after a peer is lost, and what was in flight to it has failed. It may run again for the same peer.
     fn peer_lost(&mut self, portals: &mut Portals<'_>, id: ProcessId, cause: &Error);
+
+    /// Adds what it holds and waits for to a report.
+    fn explain(&self, portals: &Portals<'_>, report: &mut Report);
+
+    /// What a thread's wait is for, if the topic is this service's and still stands.
+    fn describe_wait(&self, topic: Topic) -> Option<String>;
 }
 
 /// Where a service lives. It is the same on every node, and below [`SERVICES`].
@@ -44,6 +51,7 @@ pub(crate) struct Engine {
     pub(super) agenda: Agenda,
     /// Passes that did something, and the news of interfaces now closed.
     pub(super) news: u64,
+    pub(super) inspection: Option<Box<Inspection>>,
 }
 
 impl Engine {
@@ -55,6 +63,7 @@ impl Engine {
             tenant: None,
             agenda: Agenda::default(),
             news: 0,
+            inspection: None,
         }
     }
 
@@ -104,7 +113,7 @@ impl Engine {
     }
 
     #[inline]
-    fn resident(&mut self, place: usize) -> Option<(&mut dyn Service, Portals<'_>)> {
+    pub(super) fn resident(&mut self, place: usize) -> Option<(&mut dyn Service, Portals<'_>)> {
         let state = self.states[PUBLIC + place].as_mut()?;
         Some((
             &mut **self.services[place].as_mut()?,
@@ -227,10 +236,13 @@ impl Machine for Engine {
             state.is_dirty |= state.alarm.take_if(|alarm| *alarm <= now).is_some();
         }
         self.run_services();
+        self.attend_to_inspection();
     }
 
     fn deadline(&self) -> Option<Duration> {
-        self.states.iter().flatten().filter_map(|state| state.alarm).chain(self.fabric.deadline()).min()
+        let alarms =
+            self.states.iter().flatten().filter_map(|state| state.alarm).chain(self.fabric.deadline());
+        alarms.chain(self.inspection.as_ref().and_then(|inspection| inspection.waits.alarm())).min()
     }
 
     fn arm(&mut self) -> bool {
@@ -261,6 +273,10 @@ impl Machine for Engine {
 
     fn count_blocked(&mut self, change: isize) {
         self.agenda.blocked = (self.agenda.blocked.0.wrapping_add_signed(change), self.fabric.now());
+    }
+
+    fn observe(&mut self, topic: Topic, sighting: Sighting) {
+        self.note_wait(topic, sighting);
     }
 
     fn note_deadline(&mut self) {

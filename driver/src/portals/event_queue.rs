@@ -22,6 +22,11 @@ impl EventQueueState {
         self.events.len() + promised >= self.capacity
     }
 
+    /// How many events it holds, and has room for.
+    pub(super) fn fill(&self) -> (usize, usize) {
+        (self.events.len(), self.capacity)
+    }
+
     /// A full queue loses its oldest event, unless the new one comes under flow control. That
     /// stops operations at the door, so what it has let in is always reported.
     #[cold]

@@ -7,6 +7,7 @@ use super::table::Id;
 use super::{Counter, EntryHandle, Event, EventQueue, Interface};
 use crate::Result;
 use crate::fabric::Peer;
+use crate::inspect::Topic;
 
 /// After this long, a first operation goes on connecting in the background.
 const LONGEST_WAIT_TO_CONNECT: Duration = Duration::from_secs(2);
@@ -34,7 +35,8 @@ impl Interface {
         timeout: Option<Duration>,
         mut deliver: impl FnMut(usize, &Event) -> T,
     ) -> Result<Option<T>> {
-        let found = self.node.runner().wait(
+        let found = self.node.runner().wait_on(
+            || Topic::event(queues.iter().copied()),
             timeout,
             #[inline(always)]
             |engine| {

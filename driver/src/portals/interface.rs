@@ -11,6 +11,7 @@ use super::{
 #[cfg(doc)]
 use crate::ErrorKind::{Aborted, InUse, InvalidArgument, LimitReached, StaleHandle};
 use crate::fabric::Peer;
+use crate::inspect::Topic;
 use crate::{Error, Node, ProcessId, Rank, Result};
 
 /// With more messages than this waiting for room to one peer, or more operations unanswered, a
@@ -303,7 +304,10 @@ impl Interface {
     fn wait_for_room(&self, peer: Peer) -> Result<()> {
         self.wait_for_connection(peer);
         let has_room = |portals: Portals<'_>| !portals.is_congested(peer, MOST_BACKLOG, MOST_UNANSWERED);
-        self.node.runner().wait(None, |engine| has_room(engine.portals(self.kind)).then_some(())).map(drop)
+        self.node
+            .runner()
+            .wait_on(|| Topic::Room(peer.0), None, |engine| has_room(engine.portals(self.kind)).then_some(()))
+            .map(drop)
     }
 
     /// Does `action` once the successes and failures of `counter` add up to `threshold`, with no

@@ -31,6 +31,7 @@ pub(crate) mod engine;
 mod entry;
 mod event;
 mod event_queue;
+pub(crate) mod explain;
 mod express;
 mod foreign;
 mod handle;

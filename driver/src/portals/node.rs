@@ -9,6 +9,7 @@ use super::state::State;
 use super::{Interface, InterfaceKind, Limits};
 use crate::error::error;
 use crate::fabric::Fabric;
+use crate::inspect::{Inspection, LISTED_UNASKED, Section, Topic};
 use crate::progress::Runner;
 use crate::{FabricKind, ProcessId, Result, Settings};
 
@@ -43,8 +44,11 @@ impl Node {
             let (fabric, sleeper) = process.open_fabric(settings)?;
             return Ok(Self::new(Runner::simulated(Engine::new(fabric), sleeper), settings));
         }
-        let (fabric, alarms) = Fabric::open(settings)?;
-        Ok(Self::new(Runner::start(Engine::new(fabric), alarms, settings.progress)?, settings))
+        let (fabric, mut alarms) = Fabric::open(settings)?;
+        let (mut engine, inspection) = (Engine::new(fabric), Inspection::open(settings));
+        alarms.inspectors = inspection.socket.as_ref().map(|socket| socket.descriptor());
+        engine.inspection = Some(Box::new(inspection));
+        Ok(Self::new(Runner::start(engine, alarms, settings.progress)?, settings))
     }
 
     pub(crate) fn new(runner: Runner<Engine>, settings: &Settings) -> Self {
@@ -69,8 +73,7 @@ impl Node {
 
     /// The adapter in use, as `NAME:PORT`.
     pub fn device(&self) -> Option<String> {
-        let engine = self.runner().lock();
-        engine.fabric.rail().map(|rail| format!("{}:{}", rail.device.description().name, rail.port.number))
+        self.runner().lock().fabric.device_name()
     }
 
     /// The fabric that carries the connection to a peer, while there is one.
@@ -83,6 +86,12 @@ impl Node {
     /// How many bytes of buffers it has pinned, its own and users'.
     pub fn pinned_bytes(&self) -> usize {
         self.runner().lock().fabric.pinned()
+    }
+
+    /// A line for a person on each thread that has long been waiting.
+    #[doc(hidden)]
+    pub fn waits(&self) -> Vec<String> {
+        self.runner().lock().report(LISTED_UNASKED).lines(Section::Waits).collect()
     }
 
     /// Opens the interface of this kind. If it is open already, it is shared, and keeps its limits.
@@ -128,7 +137,11 @@ impl Node {
     /// Makes progress once. Only [`ProgressMode::Manual`](crate::ProgressMode::Manual) needs this,
     /// and only while nothing is being polled or waited for.
     pub fn progress(&self) {
-        let _ = self.runner().wait(Some(Duration::ZERO), |_| None::<()>);
+        let _ = self.runner().wait_on(
+            || Topic::Other("anything to happen"),
+            Some(Duration::ZERO),
+            |_| None::<()>,
+        );
     }
 
     /// Ends every wait on this node, now and later, with [`Aborted`](crate::ErrorKind::Aborted).
@@ -152,17 +165,15 @@ impl Drop for Inner {
         // One step, for between two the helper could send a credit, and the goodbye would be left out.
         let leave =
             |engine: &mut Engine| engine.fabric.unflushed().is_none().then(|| engine.fabric.say_goodbye());
-        let has_left = matches!(self.runner.wait(self.linger(), leave), Ok(Some(())));
-        let fabric = &mut self.runner.lock().fabric;
+        let topic = || Topic::Other("what it has sent to leave, before it closes");
+        let has_left = matches!(self.runner.wait_on(topic, self.linger(), leave), Ok(Some(())));
+        let mut engine = self.runner.lock();
+        let fabric = &mut engine.fabric;
         if !has_left && let Some(peer) = fabric.unflushed() {
             tracing::warn!("closing with messages undelivered to {}", fabric.describe(peer));
         }
         if self.settings.stats {
-            let (id, totals) = (self.id, fabric.totals());
-            let line = format!(
-                "portcullis: {id} sent {} messages of {} bytes, and received {} of {} bytes\n",
-                totals.messages_sent, totals.bytes_sent, totals.messages_received, totals.bytes_received
-            );
+            let line = format!("portcullis: {} {}\n", self.id, engine.report(0).totals);
             let _ = std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes());
         }
     }

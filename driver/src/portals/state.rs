@@ -65,6 +65,8 @@ pub(crate) struct State {
     pub(super) kind: InterfaceKind,
     pub(super) limits: Limits,
     pub(super) status: Status,
+    /// The latest operation that `status` counts, with its failure.
+    pub(super) last_refused: Option<super::Event>,
     /// The handles that keep it open. With none, it refuses what arrives.
     pub(super) users: usize,
     /// Whether an event, a count or a timer has come since its service last ran.
@@ -108,6 +110,7 @@ impl State {
             kind,
             limits: limits.granted(),
             status: Status::default(),
+            last_refused: None,
             users: 1,
             is_dirty: false,
             news: 0,

@@ -125,6 +125,7 @@ impl State {
             Failure::OperationViolation => &mut self.status.operation_violations,
             _ => &mut self.status.dropped,
         } += 1;
+        self.last_refused = Some(Event { failure: Some(failure), ..event });
         let Event { kind, peer, portal, match_bits, .. } = event;
         tracing::debug!(
             "refused a {kind:?} from {peer} on portal {portal} with match bits {match_bits:#x}: {failure}"

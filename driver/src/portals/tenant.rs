@@ -7,6 +7,7 @@ use super::engine::Engine;
 use super::wire::Message;
 use crate::Error;
 use crate::fabric::{Buffer, Fabric, Handling, Peer};
+use crate::inspect::Report;
 
 const SLOT: u8 = u8::MAX;
 
@@ -16,6 +17,9 @@ pub(crate) trait Tenant: Any + Send {
 
     /// Runs after a peer is lost. It may run again for the same peer.
     fn peer_lost(&mut self, peer: Peer, cause: &Error);
+
+    /// Adds what it holds and waits for to a report.
+    fn explain(&self, fabric: &Fabric, report: &mut Report);
 }
 
 /// Sends a short message to a peer's tenant. `false` means that it has not left yet, or never will.

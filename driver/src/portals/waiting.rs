@@ -8,6 +8,7 @@ use super::{Count, Counter, Event, EventKind, EventQueue, Interface, Portal};
 #[cfg(doc)]
 use crate::ErrorKind::{Aborted, InvalidArgument, StaleHandle, TimedOut};
 use crate::error::error;
+use crate::inspect::Topic;
 use crate::{Node, Result};
 
 const BLANK: Event = Event::new(EventKind::Put, Portal(0), 0);
@@ -62,7 +63,8 @@ impl Interface {
         timeout: impl Into<Option<Duration>>,
     ) -> Result<Option<(usize, Event)>> {
         let mut event = BLANK;
-        let found = self.node.runner().wait(
+        let found = self.node.runner().wait_on(
+            || Topic::event(queues.iter().map(|queue| queue.to_bits())),
             timeout.into(),
             #[inline(always)]
             |engine| self.first_event(engine, queues, &mut event),
@@ -104,7 +106,8 @@ impl Interface {
     ///
     /// [`StaleHandle`].
     pub fn count(&self, counter: Counter) -> Result<Count> {
-        self.node.progress();
+        let topic = || Topic::Count { counter: counter.to_bits(), threshold: None, others: 0 };
+        let _ = self.node.runner().wait_on(topic, Some(Duration::ZERO), |_| None::<()>);
         self.with(|portals| portals.count(counter))
     }
 
@@ -120,9 +123,17 @@ impl Interface {
         counters: &[(Counter, u64)],
         timeout: impl Into<Option<Duration>>,
     ) -> Result<Option<(usize, Count)>> {
+        let topic = || {
+            counters.first().map_or(Topic::NOTHING, |&(counter, threshold)| Topic::Count {
+                counter: counter.to_bits(),
+                threshold: Some(threshold),
+                others: counters.len() - 1,
+            })
+        };
         self.node
             .runner()
-            .wait(
+            .wait_on(
+                topic,
                 timeout.into(),
                 #[inline(always)]
                 |engine| self.first_reached(engine, counters),
@@ -176,7 +187,8 @@ impl Interface {
             Ok(1..) => None,
             done => Some(done.map(drop)),
         };
-        self.node.runner().wait(None, quiet)?.unwrap_or(Ok(()))
+        let topic = || Topic::Other("the operations in progress on a portal that it disables");
+        self.node.runner().wait_on(topic, None, quiet)?.unwrap_or(Ok(()))
     }
 
     /// Starts a bundle. Until it is dropped, operations through the adapter are packed together

@@ -13,6 +13,7 @@ mod lease;
 #[cfg(test)]
 mod tests;
 mod wait;
+mod watch;
 
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
@@ -26,6 +27,7 @@ use std::time::Duration;
 use self::lease::Lease;
 pub use self::lease::this_thread;
 use crate::fabric::{Alarms, Bell};
+use crate::inspect::{Sighting, Topic};
 use crate::{Error, ProgressMode, Result, barrier};
 
 /// Without a helper, the side channel is looked at once in this many polls.
@@ -69,6 +71,9 @@ pub(crate) trait Machine: Send + 'static {
 
     /// A thread starts (1) or ends (-1) a long wait with no time-out.
     fn count_blocked(&mut self, change: isize);
+
+    /// Hears of the calling thread's wait, once that is slow, in order to explain it.
+    fn observe(&mut self, _: Topic, _: Sighting) {}
 
     /// The driver of the machine has seen its latest deadline.
     fn note_deadline(&mut self);

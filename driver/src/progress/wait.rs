@@ -12,6 +12,7 @@ use nix::sys::resource::{UsageWho, getrusage};
 use super::helper::NAP;
 use super::{Guard, Machine, Pace, Runner, Scheduling, Shared, Sleeper, Waiter};
 use crate::fabric::{Alarms, Bell};
+use crate::inspect::{Sighting, Topic};
 use crate::{ProgressMode, Result, barrier, clock};
 
 /// Polls between two looks at the clock, for a thread that has its core to itself.
@@ -110,12 +111,17 @@ impl<M: Machine> Drop for Blocked<'_, M> {
 impl<M: Machine> Guard<'_, M> {
     /// A program that waits in a loop of its own polls, as Open MPI does, yields and nudges as a wait would.
     #[cold]
-    fn rest(mut self) {
+    fn rest(mut self, topic: impl FnOnce() -> Topic) {
         let (rounds, crowded) = (self.state().vain_polls / VAIN_POLLS_WHEN_CROWDED + 1, is_crowded());
         if !crowded && rounds.is_multiple_of(VAIN_POLLS_TO_NUDGE / VAIN_POLLS_WHEN_CROWDED) {
             self.nudge();
         }
-        if crowded || rounds.is_multiple_of(POLLS_PER_ROUND / VAIN_POLLS_WHEN_CROWDED) {
+        let ends_round = rounds.is_multiple_of(POLLS_PER_ROUND / VAIN_POLLS_WHEN_CROWDED);
+        if ends_round {
+            let is_first = self.state().vain_polls < POLLS_PER_ROUND;
+            self.observe(topic(), Sighting::Polling { is_first });
+        }
+        if crowded || ends_round {
             drop(self);
             yield_core();
         }
@@ -137,6 +143,17 @@ impl<M: Machine> Runner<M> {
     #[inline(always)]
     pub(crate) fn wait<T>(
         &self,
+        timeout: Option<Duration>,
+        ready: impl FnMut(&mut M) -> Option<T>,
+    ) -> Result<Option<T>> {
+        self.wait_on(|| Topic::UNNAMED, timeout, ready)
+    }
+
+    /// As [`Self::wait`]. If it turns out slow, `topic` says what it is for.
+    #[inline(always)]
+    pub(crate) fn wait_on<T>(
+        &self,
+        topic: impl FnOnce() -> Topic,
         timeout: Option<Duration>,
         mut ready: impl FnMut(&mut M) -> Option<T>,
     ) -> Result<Option<T>> {
@@ -167,16 +184,19 @@ impl<M: Machine> Runner<M> {
             let vain = &mut machine.state().vain_polls;
             *vain = if worked { 0 } else { vain.wrapping_add(1) };
             if *vain % VAIN_POLLS_WHEN_CROWDED == VAIN_POLLS_WHEN_CROWDED - 1 {
-                machine.rest();
+                machine.rest(topic);
             }
             return Ok(None);
         }
         drop(machine);
-        let mut value = None;
+        let (mut value, watch) = (None, self.watch(topic()));
         self.wait_long(timeout, &mut |machine| {
             value = ready(machine);
             value.is_some()
         })?;
+        if value.is_none() {
+            watch.time_out(timeout);
+        }
         Ok(value)
     }
 

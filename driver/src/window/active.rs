@@ -20,6 +20,7 @@ use super::signal::Awaited;
 use super::state::Opened;
 use super::{Assertions, Context, Epoch, Window};
 use crate::error::error;
+use crate::inspect::Topic;
 use crate::{Rank, Result};
 
 /// An epoch in which some origins may access this rank's memory. It comes from [`Window::post`].
@@ -238,8 +239,13 @@ impl Exposure<'_> {
                 context.has_come(Awaited::Completions).then(|| context.close_exposure())
             };
             let runner = window.group.node().runner();
-            self.is_open =
-                runner.wait(Some(Duration::ZERO), |engine| window.within(engine, ready))?.is_none();
+            self.is_open = runner
+                .wait_on(
+                    || Topic::Window(window.place),
+                    Some(Duration::ZERO),
+                    |engine| window.within(engine, ready),
+                )?
+                .is_none();
         }
         let obstacle = self.is_open.then(|| window.with(|context| context.obstacle(Awaited::Completions)));
         obstacle.flatten().map_or(Ok(!self.is_open), Err)

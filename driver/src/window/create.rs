@@ -17,6 +17,7 @@ use super::service::Windows;
 use super::state::State;
 use crate::error::error;
 use crate::fabric::Peer;
+use crate::inspect::Topic;
 use crate::portals::engine::Engine;
 use crate::portals::state::Portals;
 use crate::portals::{EntryOptions, MatchEntry};
@@ -257,7 +258,11 @@ impl Plan {
         }
         let map = |&(member, other): &(Rank, Introduction)| {
             let peer = peer_of(&mut runner.lock(), group, member);
-            let file = runner.wait(None, |engine| engine.fabric.take_parcel(peer, self.id))?;
+            let file = runner.wait_on(
+                || Topic::Other("a neighbour's part of a new window"),
+                None,
+                |engine| engine.fabric.take_parcel(peer, self.id),
+            )?;
             let data = other.shared_data.min(ADDRESS_SPACE) as usize;
             let whole = Buffer::map(file.expect("there is no time-out")?, control + data)?;
             Ok((
@@ -286,9 +291,13 @@ fn connect(group: &Group, members: impl Iterator<Item = Rank>) -> Result<()> {
     }
     drop(engine);
     let outcomes = peers.into_iter().map(|peer| {
-        let outcome = runner.wait(None, |Engine { fabric, .. }| {
-            fabric.is_up(peer).then_some(Ok(())).or_else(|| fabric.failure(peer).map(Err))
-        });
+        let outcome = runner.wait_on(
+            || Topic::Other("its connections to a new window's members"),
+            None,
+            |Engine { fabric, .. }| {
+                fabric.is_up(peer).then_some(Ok(())).or_else(|| fabric.failure(peer).map(Err))
+            },
+        );
         outcome?.expect("there is no time-out")
     });
     outcomes.fold(Ok(()), Result::and)

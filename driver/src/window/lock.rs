@@ -31,6 +31,7 @@ use super::state::Opened;
 use super::transfer::Place;
 use super::{Assertions, Context, Epoch, Window};
 use crate::error::error;
+use crate::inspect::Topic;
 use crate::{Rank, Result};
 
 /// How long a waiter goes without looking whether those ahead of it are alive.
@@ -248,7 +249,8 @@ impl Window {
             let Some(nap) = self.cut_short(PATROL, deadline) else {
                 return Err(self.with(|context| context.give_up("the lock of", Some(target))));
             };
-            let woken = self.group.node().runner().wait(Some(nap), |engine| {
+            let (runner, topic) = (self.group.node().runner(), || Topic::Lock(self.place));
+            let woken = runner.wait_on(topic, Some(nap), |engine| {
                 self.within(engine, |context| {
                     let is_calm = std::mem::replace(&mut losses, context.desk.losses) == losses;
                     (!is_calm || context.state.wakes != wakes).then_some(is_calm)

@@ -66,6 +66,7 @@ mod control;
 mod create;
 mod epoch;
 mod errand;
+mod explain;
 mod fence;
 mod leave;
 mod lock;
@@ -91,6 +92,7 @@ use self::service::{Desk, Windows};
 use self::state::State;
 use crate::error::error;
 use crate::fabric::Peer;
+use crate::inspect::Topic;
 use crate::portals::engine::Engine;
 use crate::portals::state::Portals;
 use crate::{Buffer, Error, Group, Rank, Result};
@@ -181,7 +183,8 @@ impl Window {
         let mut is_over = |context: &mut Context<'_, '_>| {
             ready(context).or_else(|| context.state.check_kept().err().map(Err))
         };
-        let outcome = runner.wait(self.timeout, |engine| self.within(engine, &mut is_over))?;
+        let topic = || Topic::Window(self.place);
+        let outcome = runner.wait_on(topic, self.timeout, |engine| self.within(engine, &mut is_over))?;
         outcome.unwrap_or_else(|| Err(self.give_up_work()))
     }
 }
@@ -231,7 +234,7 @@ impl Context<'_, '_> {
 /// Shows its open epochs, and whom they wait for.
 impl fmt::Debug for Window {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let words = self.with(|context| context.state.explain());
+        let words = self.with(|context| context.state.describe());
         formatter.write_str(&words)
     }
 }

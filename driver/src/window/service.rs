@@ -14,6 +14,7 @@ use super::members::Part;
 use super::state::State;
 use crate::error::error;
 use crate::fabric::Registered;
+use crate::inspect::{Report, Topic};
 use crate::portals::engine::{Engine, Resident, Service};
 use crate::portals::state::Portals;
 use crate::portals::transfer::Request;
@@ -221,6 +222,15 @@ impl Windows {
 }
 
 impl Service for Windows {
+    fn explain(&self, _: &Portals<'_>, report: &mut Report) {
+        self.explain_windows(report);
+    }
+
+    fn describe_wait(&self, topic: Topic) -> Option<String> {
+        let (Topic::Window(place) | Topic::Lock(place)) = topic else { return None };
+        self.states.get(place).map(State::describe)
+    }
+
     fn advance(&mut self, portals: &mut Portals<'_>) {
         while let Ok(Some(event)) = portals.take_event(self.desk.events) {
             match event.kind {

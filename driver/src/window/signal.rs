@@ -24,6 +24,7 @@ use super::service::Note;
 use super::transfer::{Busy, Place};
 use super::{Context, Window};
 use crate::fabric::{Local, Work};
+use crate::inspect::Topic;
 use crate::portals::{Datatype, Operation};
 use crate::{Buffer, Error, Rank, Result};
 
@@ -169,8 +170,9 @@ impl Context<'_, '_> {
     }
 
     fn ask_to_be_woken(&mut self, awaited: Awaited) {
-        let Some(&member) = self.missing(awaited).first() else { return };
-        self.state.waiting = Some((awaited, member));
+        let missing = self.missing(awaited);
+        let Some(&member) = missing.first() else { return };
+        self.state.waiting = Some((awaited, missing));
         let note = match awaited {
             Awaited::Leaving => return,
             // It is as many signals into the fence as we are.
@@ -231,7 +233,8 @@ impl Window {
             let Some(length) = self.cut_short(nap, deadline) else {
                 return self.with(|context| context.lateness(awaited));
             };
-            let has_come = runner.wait(Some(length), |engine| {
+            let topic = || Topic::Window(self.place);
+            let has_come = runner.wait_on(topic, Some(length), |engine| {
                 self.within(engine, |context| {
                     let has_come = context.has_come(awaited);
                     (has_come || before.is_some_and(|before| before != omens(context))).then_some(has_come)

@@ -1,12 +1,11 @@
 //! All that changes in one window on one rank.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt::Write;
 use std::sync::atomic::Ordering::Acquire;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::control::{Layout, RankSet, Slot, ranks_in};
+use super::control::{Layout, RankSet, Slot};
 use super::signal::Awaited;
 use super::transfer::Busy;
 use crate::error::error;
@@ -68,8 +67,8 @@ pub(super) struct State {
     pub sleepers: BTreeSet<Rank>,
     /// How many notes have told us to look again.
     pub wakes: u64,
-    /// What a thread has long been waiting for, and the first member that holds it up.
-    pub waiting: Option<(Awaited, Rank)>,
+    /// What a thread has long been waiting for, and the members that held it up then.
+    pub waiting: Option<(Awaited, Vec<Rank>)>,
     /// Targets for whose lock a thread is queued.
     pub queued_at: BTreeSet<Rank>,
     /// Members that have said that they are leaving.
@@ -150,58 +149,5 @@ impl State {
     #[cold]
     fn refusal(&self, act: &str) -> Error {
         error!(InUse, "cannot {act} while the window has {} open; end that first", self.epochs())
-    }
-
-    fn epochs(&self) -> String {
-        let access = match self.opened {
-            Opened::Nothing => None,
-            Opened::Start => Some("an access epoch".to_owned()),
-            Opened::Fence => Some("a fence epoch".to_owned()),
-            Opened::Locks => {
-                Some(format!("a lock on {}", list(self.locks.iter().copied().collect::<BTreeSet<_>>())))
-            }
-            Opened::AllLocks => Some("a lock on every rank".to_owned()),
-        };
-        let open: Vec<_> =
-            access.into_iter().chain(self.is_exposed.then(|| "an exposure epoch".into())).collect();
-        if open.is_empty() { "no epoch".into() } else { open.join(" and ") }
-    }
-
-    /// One line for a person. Its ranks are the group's.
-    pub fn explain(&self) -> String {
-        let (id, members) = (self.id, self.layout.members);
-        let mut line = format!("window {}.{}, as rank {} of {members}: ", id >> 32, id as u32, self.rank);
-        line += &(self.epochs() + " open");
-        let mut add =
-            |words: std::fmt::Arguments<'_>| write!(line, "; {words}").expect("a string takes anything");
-        let incomplete: Vec<_> = ranks_in(self.unsignalled(Slot::Completion, &self.origins)).collect();
-        if !incomplete.is_empty() {
-            add(format_args!("no completion yet from {}", list(incomplete)));
-        }
-        match self.waiting {
-            Some((Awaited::Posts, member)) => add(format_args!("start waits for the post of rank {member}")),
-            Some((Awaited::Fence(_), member)) => {
-                add(format_args!("fence {} waits for word from rank {member}", self.fences))
-            }
-            Some((Awaited::Leaving, member)) => add(format_args!("free waits for word from rank {member}")),
-            Some((Awaited::Completions, _)) | None => {}
-        }
-        if !self.queued_at.is_empty() {
-            add(format_args!("still queued for the lock of {}", list(self.queued_at.iter().copied())));
-        }
-        if let Some(fault) = &self.fault {
-            add(format_args!("{fault}"));
-        }
-        line
-    }
-}
-
-fn list(ranks: impl IntoIterator<Item = Rank>) -> String {
-    const SHOWN: usize = 8;
-    let ranks: Vec<_> = ranks.into_iter().map(|rank| rank.to_string()).collect();
-    match ranks.len() {
-        1 => format!("rank {}", ranks[0]),
-        ..=SHOWN => format!("ranks {}", ranks.join(", ")),
-        count => format!("ranks {} and {} more", ranks[..SHOWN].join(", "), count - SHOWN),
     }
 }

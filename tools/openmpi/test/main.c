@@ -6,6 +6,7 @@
  *   --brief    fewer repetitions
  *   --threads  the tests of MPI_THREAD_MULTIPLE instead
  *   --die      the last rank kills itself while the rest wait for it
+ *   --hang     every rank sends with one tag, and waits for another
  */
 #include <signal.h>
 
@@ -13,7 +14,7 @@
 
 int rank, ranks, next, previous;
 bool brief;
-static bool threads, die;
+static bool threads, die, hang;
 
 void failed(const char *file, int line, const char *condition)
 {
@@ -70,6 +71,7 @@ int main(int argc, char **argv)
         if (!strcmp(argv[first], "--brief")) brief = true;
         else if (!strcmp(argv[first], "--threads")) threads = true;
         else if (!strcmp(argv[first], "--die")) die = true;
+        else if (!strcmp(argv[first], "--hang")) hang = true;
         else break;
     }
     int wanted = threads ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE;
@@ -85,6 +87,7 @@ int main(int argc, char **argv)
         if (rank == ranks - 1) raise(SIGKILL);
         MPI_Recv(NULL, 0, MPI_BYTE, ranks - 1, 0, WORLD, MPI_STATUS_IGNORE);
     }
+    if (hang) MPI_Sendrecv(&rank, 1, MPI_INT, next, 17, &provided, 1, MPI_INT, previous, 71, WORLD, MPI_STATUS_IGNORE);
     if (first == argc) run(NULL);
     for (int name = first; name < argc; name++) CHECK(run(argv[name]) == 1);
     return MPI_Finalize();

@@ -1,9 +1,12 @@
 //! The subcommands, one module each.
 
+mod check;
 mod info;
+mod inspect;
 mod run;
 mod sim;
 
+use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;
 
 /// Starts and examines Portcullis jobs.
@@ -12,6 +15,8 @@ use std::process::ExitCode;
 pub enum Command {
     Run(run::Run),
     Info(info::Info),
+    Check(check::Check),
+    Inspect(inspect::Inspect),
     Sim(sim::Sim),
 }
 
@@ -20,7 +25,17 @@ impl Command {
         match self {
             Self::Run(run) => run.execute(),
             Self::Info(info) => info.execute(),
+            Self::Check(check) => check.execute(),
+            Self::Inspect(inspect) => inspect.execute(),
             Self::Sim(sim) => sim.execute(),
         }
     }
+}
+
+/// Writes to standard output. A reader that has seen enough, as `head` does, is no error.
+fn print(text: &str) -> io::Result<()> {
+    io::stdout().write_all(text.as_bytes()).or_else(|cause| match cause.kind() {
+        ErrorKind::BrokenPipe => Ok(()),
+        _ => Err(cause),
+    })
 }
