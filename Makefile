@@ -8,7 +8,7 @@ SCRIPTS = $(shell grep -rlE '^.!/.*sh$$' .ci benches driver tools)
 
 .PHONY: test-examples build demo demo-rxe ring test lint test-native test-guest test-hosts test-c test-nccl bench-nccl openmpi compare setup
 .PHONY: test-models fuzz soak soak-sim soak-shm soak-verbs soak-build
-.PHONY: install uninstall dist package deny test-install
+.PHONY: install uninstall dist package deny test-install test-surface surface
 .NOTPARALLEL:
 
 build:
@@ -27,7 +27,7 @@ ring:
 	@tools/setup build
 	cargo build --release -p portcullis-tools -p portcullis --bin portcullis --example ring
 
-test: lint test-native test-models test-guest test-examples test-hosts test-c test-nccl test-install
+test: lint test-native test-models test-guest test-examples test-hosts test-c test-nccl test-install test-surface
 
 lint: setup
 	cargo fmt --all --check
@@ -114,6 +114,11 @@ dist: build
 
 test-install: build setup
 	tools/test-install "$(RELEASE)"
+
+# No public name may disappear. `make surface` adds new ones to the list.
+test-surface surface: build
+	RUSTDOCFLAGS="-D warnings" cargo doc --workspace --no-deps
+	tools/surface $(if $(filter surface,$@),--update) "$(RELEASE)"
 
 # The crates that are published, each built from its own archive.
 package:
