@@ -11,6 +11,8 @@ pub struct Description {
     pub name: String,
     /// The node GUID.
     pub guid: u64,
+    /// Whether it is soft-RoCE, which the kernel runs over any Ethernet interface.
+    pub is_software: bool,
     /// Its limits and optional features.
     pub capabilities: Capabilities,
     /// Its ports, active or not.

@@ -68,6 +68,8 @@ pub struct QueuePair<A: Adapter> {
     retired: u64,
     /// The value of `posted` after the latest signalled request.
     signalled: u64,
+    /// One in so many requests is signalled, even if none asks to be.
+    signal_every: u64,
 }
 
 impl<A: Adapter> QueuePair<A> {
@@ -136,6 +138,7 @@ impl<A: Adapter> QueuePair<A> {
             posted: 0,
             retired: 0,
             signalled: 0,
+            signal_every: shape.send_depth.div_ceil(2).into(),
         })
     }
 
@@ -151,9 +154,25 @@ impl<A: Adapter> QueuePair<A> {
     ///
     /// If the peer's address cannot be resolved, or the device refuses.
     pub fn connect(&mut self, peer: &Endpoint, patience: Duration) -> Result<()> {
+        self.connect_with(peer, patience / u32::from(RETRIES + 1), RETRIES)
+    }
+
+    /// Connects to `peer`, and sends again after at most `pause` of silence. Soft-RoCE then never
+    /// gives up, so the caller must: every request is signalled, for it to see which are stuck.
+    /// Hardware gives up after eight tries.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Self::connect`].
+    pub fn connect_tirelessly(&mut self, peer: &Endpoint, pause: Duration) -> Result<()> {
+        self.signal_every = 1;
+        self.connect_with(peer, pause, RETRIES + 1)
+    }
+
+    fn connect_with(&mut self, peer: &Endpoint, pause: Duration, retries: u8) -> Result<()> {
         let (ours, capabilities) = (&self.endpoint, self.owned.device.description().capabilities);
         let other_subnet = ours.gid.octets()[..8] != peer.gid.octets()[..8];
-        let units_per_try = patience.as_nanos() / 4096 / u128::from(RETRIES + 1);
+        let units_per_try = pause.as_nanos() / 4096;
         let path = Path {
             port: self.port,
             lid: peer.lid,
@@ -165,7 +184,7 @@ impl<A: Adapter> QueuePair<A> {
             reads_issued: capabilities.max_reads_issued.min(peer.reads_served),
             reads_served: ours.reads_served,
             timeout_exponent: units_per_try.max(2).ilog2().min(31) as u8,
-            retries: RETRIES,
+            retries,
         };
         // SAFETY: the queue pair is alive, and `&mut self` keeps other threads out.
         unsafe { self.owned.adapter().connect(self.owned.handle, &path) }
@@ -232,7 +251,7 @@ impl<A: Adapter> QueuePair<A> {
         for request in chain.iter_mut() {
             self.posted += 1;
             request.id = self.posted;
-            request.signalled |= (self.posted - self.signalled) * 2 >= self.depth;
+            request.signalled |= self.posted - self.signalled >= self.signal_every;
             if request.signalled {
                 self.signalled = self.posted;
             }

@@ -36,7 +36,8 @@ pub(super) struct Call {
 impl Fabric {
     /// When [`Self::attend`] must next be called, even if no alarm is raised.
     pub(crate) fn deadline(&self) -> Option<Duration> {
-        self.redials.iter().map(|&(due, _)| due).chain(self.next_dismissal()).min()
+        let next_round = self.links.queues.as_ref().and_then(|queues| queues.next_round());
+        self.redials.iter().map(|&(due, _)| due).chain(self.next_dismissal()).chain(next_round).min()
     }
 
     /// Serves the side channel, the device's events and the timers. It makes system calls.
@@ -61,6 +62,9 @@ impl Fabric {
         let now = self.now();
         self.dismiss_strangers(now);
         self.redial_if_due(now);
+        if let Some(queues) = &mut self.links.queues {
+            queues.keep_vigil(now, self.patience, &mut self.links.happenings);
+        }
     }
 
     /// Takes one step on a line. If it fails, the line ends, and its peer with it.

@@ -13,6 +13,8 @@ impl Fabric {
     /// Gives a peer up at once. Nothing of ours is touched on its behalf afterwards.
     #[cold]
     pub(crate) fn lose(&mut self, peer: Peer, cause: &str) {
+        // An event of the device's may be the reason.
+        self.links.queues.iter_mut().for_each(|queues| queues.attend(&mut self.links.happenings));
         let loss = match &self.peers[peer].stage {
             Stage::Lost(_) => return,
             Stage::Parting(loss) => loss.clone(),

@@ -13,6 +13,8 @@ use crate::{Atomics, Capabilities, Description, Error, Gid, GidKind, LinkLayer, 
 /// `IBV_QPF_GRH_REQUIRED`, a macro that the bindings lack.
 const GLOBAL_ROUTE_REQUIRED: u8 = 1;
 
+const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;
+
 /// An address handle names its GID in eight bits.
 const GID_TABLE_LIMIT: i32 = 256;
 
@@ -103,7 +105,8 @@ impl Context {
             },
         };
         let ports = (1..=device.phys_port_cnt).map(|number| self.port(number)).collect::<Result<_>>()?;
-        Ok(Description { name: name.to_owned(), guid: u64::from_be(device.node_guid), capabilities, ports })
+        let (guid, is_software) = (u64::from_be(device.node_guid), device.vendor_id == SOFT_ROCE_VENDOR);
+        Ok(Description { name: name.to_owned(), guid, is_software, capabilities, ports })
     }
 
     fn port(&self, number: u8) -> Result<Port> {

@@ -103,6 +103,12 @@ impl Pose {
             speed: 100_000,
             gids: (0..).zip(table).map(|(index, &(address, kind))| Gid { index, address, kind }).collect(),
         };
-        Description { name: "sim0".into(), guid, capabilities: self.capabilities, ports: vec![port] }
+        Description {
+            name: "sim0".into(),
+            guid,
+            is_software: false,
+            capabilities: self.capabilities,
+            ports: vec![port],
+        }
     }
 }

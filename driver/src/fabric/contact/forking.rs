@@ -52,9 +52,9 @@ impl Socket {
     /// No fork happens while `make` runs.
     pub fn open<E>(make: impl FnOnce() -> Result<OwnedFd, E>) -> Result<Self, E> {
         static HOOKS: Once = Once::new();
-        // SAFETY: the C library forgets the handlers if this code is unloaded.
         HOOKS.call_once(|| {
-            _ = unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) }
+            // SAFETY: the C library forgets the handlers if this code is unloaded.
+            unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
         });
         let mut open = open_sockets();
         let socket = make()?;

@@ -10,6 +10,7 @@ mod packet;
 mod pool;
 mod receiving;
 mod sending;
+mod software;
 mod working;
 
 use std::collections::VecDeque;
@@ -29,6 +30,7 @@ use self::credits::{Credits, FIRST_WINDOW, WIDEST_WINDOW};
 use self::pool::{Pool, Slot};
 use self::receiving::Reading;
 use self::sending::{Filling, Held};
+use self::software::Vigil;
 use super::Peer;
 use super::links::{Happening, Happenings};
 use super::memory::Registrar;
@@ -65,6 +67,8 @@ struct Link {
     /// Whether it is listed in [`Queues::deferred`].
     is_deferred: bool,
     is_broken: bool,
+    /// Only for soft-RoCE to another host.
+    vigil: Option<Vigil>,
 }
 
 /// All the links through one adapter.
@@ -88,6 +92,8 @@ pub(super) struct Queues {
     written_off: usize,
     /// What the device has last said is wrong with it, or with our port.
     outage: Option<String>,
+    /// When the links with a [`Vigil`] are next looked at.
+    next_round: Option<Duration>,
     /// Links with something to post at the next flush.
     deferred: Vec<usize>,
     flushes: u64,
@@ -117,6 +123,7 @@ impl Queues {
             spare_receives: SPARE_RECEIVES,
             written_off: 0,
             outage: None,
+            next_round: None,
             deferred: Vec::new(),
             flushes: 0,
             registrar: Registrar::new(domain.clone()),
@@ -157,6 +164,7 @@ impl Queues {
             burst_poll: 0,
             is_deferred: false,
             is_broken: false,
+            vigil: None,
         });
         if let Err(cause) = self.post_receives(index, FIRST_WINDOW) {
             self.links.remove(index);
@@ -167,7 +175,11 @@ impl Queues {
     }
 
     pub(super) fn connect(&mut self, index: usize, peer: &Endpoint, patience: Duration) -> Result<()> {
-        Ok(self.links[index].queue_pair.connect(peer, patience)?)
+        let link = &mut self.links[index];
+        if self.rail.device.description().is_software && peer.gid != link.queue_pair.endpoint().gid {
+            return self.connect_across(index, peer);
+        }
+        Ok(link.queue_pair.connect(peer, patience)?)
     }
 
     /// Destroys a link. What it had in flight ends as failed.

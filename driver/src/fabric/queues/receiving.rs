@@ -13,6 +13,9 @@ use crate::fabric::links::{Frame, Happening, Happenings};
 /// Completions taken in one poll.
 pub(super) const BATCH: usize = 16;
 
+pub(super) const UNANSWERED: &str =
+    "its adapter stopped answering; check the link, or raise PORTCULLIS_TIMEOUT";
+
 /// The packet whose frames are being handed out.
 pub(super) struct Reading {
     pub link: usize,
@@ -218,8 +221,10 @@ impl Queues {
 #[cold]
 fn explain(status: Status) -> String {
     match status {
-        Status::RETRIES_EXCEEDED => {
-            "its adapter stopped answering; check the link, or raise PORTCULLIS_TIMEOUT".to_owned()
+        Status::RETRIES_EXCEEDED => UNANSWERED.to_owned(),
+        // The kernel revokes a dying process's keys before it closes its sockets.
+        Status::REMOTE_ACCESS => {
+            format!("its memory is gone ({status}), most likely because its process died")
         }
         _ => format!("our adapter reports: {status}"),
     }

@@ -75,7 +75,7 @@ impl Link {
     /// Posts what waits, as far as the send queue has room.
     pub(super) fn post(&mut self, sends: &mut Pool, happenings: &mut Happenings) {
         self.seal(sends);
-        let count = self.unposted.len().min(self.queue_pair.room());
+        let count = self.before_fence(self.unposted.len().min(self.queue_pair.room()));
         if count == 0 || self.is_broken {
             return;
         }
@@ -167,7 +167,8 @@ impl Queues {
         pinned: Pinned,
         pull: Pull,
     ) {
-        let (link, longest) = (&mut self.links[index], self.rail.port.max_message.clamp(1, 1 << 30) as usize);
+        let link = &mut self.links[index];
+        let longest = link.longest(Operation::Read(source), &self.rail.port);
         let length = pull.target.len();
         for offset in (0..length).step_by(longest) {
             let start = std::ptr::with_exposed_provenance(pull.target.address_of(offset));

@@ -37,10 +37,12 @@ impl Queues {
             || link.is_broken
             || !link.unposted.is_empty()
             || link.queue_pair.room() == 0);
-        let request =
-            |offset, local| SendRequest { fenced, ..SendRequest::new(advanced(operation, offset), local) };
+        let request = |offset, local| SendRequest {
+            fenced: fenced && offset == 0,
+            ..SendRequest::new(advanced(operation, offset), local)
+        };
         match local {
-            Local::Copied(bytes) if at_once && bytes.len() <= link.queue_pair.max_inline() => {
+            Local::Copied(bytes) if at_once && !fenced && bytes.len() <= link.queue_pair.max_inline() => {
                 let address = bytes.as_ptr().expose_provenance() as u64;
                 let local = LocalSlice { address, length: bytes.len() as u32, key: 0 };
                 link.unposted.push(SendRequest { inline: true, ..request(0, local) });
@@ -65,7 +67,7 @@ impl Queues {
                 }
             }
             Local::Registered(memory, start, length) => {
-                let longest = self.rail.port.max_message.clamp(1, 1 << 30) as usize;
+                let longest = link.longest(operation, &self.rail.port);
                 let inline = matches!(operation, Operation::Write(_))
                     && memory.is_readable_here()
                     && length <= link.queue_pair.max_inline();
