@@ -73,6 +73,16 @@ fn each_job_has_a_secret_of_its_own() {
 }
 
 #[test]
+fn the_secret_is_in_no_command_line_of_the_job() {
+    // A rank, the keeper and the command. Only their owner may read their environments.
+    let script = r#"process=$$; for _ in 1 2 3; do
+        [[ $(tr -d '\0' </proc/$process/cmdline) == *$PORTCULLIS_SECRET* ]] || stat -c %a /proc/$process/environ
+        process=$(cut -d ' ' -f 4 /proc/$process/stat)
+    done"#;
+    assert_eq!(finish(&mut job("-n 1", script)).1, ["400"; 3]);
+}
+
+#[test]
 fn ranks_get_cores_of_their_own_until_there_are_too_few() {
     let allowed = portcullis_topology::Cpus::of_this_thread().unwrap();
     let cpus = allowed.iter().len();

@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use portcullis::message::Messenger;
-use portcullis::{Error, ErrorKind, FabricKind, Job, Rank, Result};
+use portcullis::{Error, ErrorKind, FabricKind, Job, Node, Rank, Result};
 
 use crate::crew::{Crew, Lines, assert_says, conduct, now, settings, until};
 use crate::protocols::{self, until_failure};
@@ -28,12 +28,13 @@ fn on(crew: &Crew, guests: &[u32], command: &str) {
     crew.meet();
 }
 
+/// It changes the queue in place. While one is being swapped, sends fail, and soft-RoCE takes that as fatal.
 fn impair(crew: &Crew, how: &str) {
-    on(crew, &[1, 2], &format!("/usr/sbin/tc qdisc replace dev eth0 root netem {how}"));
+    on(crew, &[1, 2], &format!("/usr/sbin/tc qdisc change dev eth0 root netem {how}"));
 }
 
 fn mend(crew: &Crew) {
-    on(crew, &[1, 2], "/usr/sbin/tc qdisc delete dev eth0 root");
+    impair(crew, "loss 0% delay 0ms");
 }
 
 fn join(crew: &Crew) -> Result<Job> {
@@ -113,19 +114,44 @@ fn a_link_that_stays_down_fails_what_crosses_it(crew: &Crew) -> Result<()> {
     Ok(())
 }
 
-fn a_removed_device_fails_what_used_it(crew: &Crew) -> Result<()> {
+/// As when a firewall lets TCP through, and not RoCE.
+fn a_silent_adapter_is_noticed_though_the_side_channel_lives(crew: &Crew) -> Result<()> {
+    let mut settings = settings(None);
+    (settings.timeout, settings.address) = (TIMEOUT, Some([198, 51, 100, 1 + crew.rank as u8 / 2].into()));
+    let job = crew.join(&settings)?;
+    let station = Station::on(job.interface()?, 8)?;
+    crew.meet();
+    station.visit(opposite(crew), 8)?;
+    impair(crew, "loss 100%");
+    let since = now();
+    let error = station.visit(opposite(crew), 8).unwrap_err();
+    survive(crew, &job, &error, since)?;
+    assert_says(&error, ErrorKind::PeerFailed, &["its adapter stopped answering"]);
+    mend(crew);
+    Ok(())
+}
+
+/// Soft-RoCE serves those who have it open until they close, and its removal waits for that.
+fn a_removed_device_is_refused_to_newcomers_and_let_go(crew: &Crew) -> Result<()> {
     let job = join(crew)?;
     let station = Station::on(job.interface()?, 300_000)?;
+    crew.meet();
+    station.tour(opposite(crew))?;
+    let remove = || Command::new("rdma").args(["link", "delete", "rxe0"]).spawn().unwrap();
+    let removal = (crew.rank == 2).then(remove);
+    if crew.rank >= 2 {
+        until(|| {
+            Node::open(&settings(FabricKind::Verbs)).is_err_and(|error| error.kind() == ErrorKind::Device)
+        });
+    }
+    crew.meet();
     station.tour(opposite(crew))?;
     crew.meet();
-    let removal =
-        (crew.rank == 2).then(|| Command::new("rdma").args(["link", "delete", "rxe0"]).spawn().unwrap());
-    let since = now();
-    let error = until_failure(|_| {
-        assert!(now() - since < 3 * TIMEOUT, "it goes on");
-        station.tour(opposite(crew))
-    });
-    survive(crew, &job, &error, since)?;
+    if crew.rank < 2 {
+        until(|| station.interface.peer_failure(opposite(crew)).is_some());
+        let error = station.tour(opposite(crew)).unwrap_err();
+        assert_says(&error, ErrorKind::PeerFailed, &[&format!("rank {} (pid", opposite(crew)), "guest2"]);
+    }
     drop((station, job));
     assert!(removal.is_none_or(|mut removal| removal.wait().unwrap().success()));
     Ok(())
@@ -155,9 +181,12 @@ fn a_guest_suffers_each_fault() {
     let stories: [(&str, Story); _] = [
         ("loss and reordering", loss_and_reordering_lose_nothing),
         ("a brief outage", a_brief_outage_loses_nothing),
+        ("a silent adapter", a_silent_adapter_is_noticed_though_the_side_channel_lives),
         ("a link that stays down", a_link_that_stays_down_fails_what_crosses_it),
-        ("a removed device", a_removed_device_fails_what_used_it),
+        ("a removed device", a_removed_device_is_refused_to_newcomers_and_let_go),
     ];
+    let queue = Command::new("/usr/sbin/tc").args(["qdisc", "add", "dev", "eth0", "root", "netem"]).status();
+    assert!(queue.unwrap().success());
     let chosen = std::env::var("TEST_FAULT").unwrap_or_default();
     for (name, story) in stories.into_iter().filter(|(name, _)| name.contains(&chosen)) {
         let (lines, start) = (lines_across(listener.as_ref()), now());

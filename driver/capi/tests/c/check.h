@@ -21,7 +21,7 @@ struct test {
 #define TEST(function) {#function, function}
 
 /* Each ends with an empty test. */
-extern const struct test input_tests[], memory_tests[], process_tests[], translation_tests[];
+extern const struct test fault_tests[], input_tests[], memory_tests[], process_tests[], translation_tests[];
 
 extern int side;
 

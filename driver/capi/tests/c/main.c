@@ -118,7 +118,7 @@ static bool passes(const struct test *test)
 
 int main(int argc, char **argv)
 {
-    const struct test *groups[] = {input_tests, translation_tests, memory_tests, process_tests};
+    const struct test *groups[] = {input_tests, translation_tests, memory_tests, process_tests, fault_tests};
     int ran = 0, failed = 0;
     for (int group = 0; group < COUNT_OF(groups); group++) {
         for (const struct test *test = groups[group]; test->name; test++) {
