@@ -25,7 +25,7 @@ pub fn parse<C: clap::Parser>() -> C {
 fn write(mut command: clap::Command, share: &Path) -> io::Result<()> {
     let (name, pages) = (command.get_name().to_owned(), share.join("man/man1"));
     fs::create_dir_all(&pages)?;
-    clap_mangen::generate_to(command.clone().propagate_version(true), pages)?;
+    clap_mangen::generate_to(command.clone(), pages)?;
     for (shell, folder, file) in [
         (Shell::Bash, "bash-completion/completions", name.clone()),
         (Shell::Zsh, "zsh/site-functions", format!("_{name}")),
