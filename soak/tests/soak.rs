@@ -26,13 +26,14 @@ fn a_rank_that_is_overrun_in_every_recovery_still_gets_its_own_sends_out() {
 
 #[test]
 fn shm() {
-    passes("shm --seeds 0..4");
+    passes("shm --seeds 2..7");
 }
 
 #[test]
 #[ignore = "needs a verbs device"]
 fn verbs() {
-    passes("verbs --seeds 0..2");
+    let Output { status, stderr, .. } = soak("verbs --seeds 0..2");
+    assert!(status.success(), "{}", String::from_utf8_lossy(&stderr));
 }
 
 #[test]
