@@ -65,7 +65,7 @@ impl Collectives {
     }
 
     /// Takes a running operation as far as what has come allows.
-    #[inline]
+    #[inline(always)]
     pub(super) fn drive(&mut self, portals: &mut Portals<'_>, key: usize) {
         match self.run_stages(portals, key) {
             Ok(false) => {}
@@ -76,10 +76,12 @@ impl Collectives {
     }
 
     /// Says whether the exchange is over.
-    #[inline]
+    #[inline(always)]
     fn run_stages(&mut self, portals: &mut Portals<'_>, key: usize) -> Result<bool> {
         let operation = &mut self.operations[key];
-        operation.check_arrivals(self.rank)?;
+        if operation.checked < operation.arrivals.len() {
+            operation.check_arrivals(self.rank)?;
+        }
         let stages = self.teams[operation.team].plan.stages_of(operation.call.kind);
         while let Some(stage) = stages.get(operation.stage) {
             while let Some(&source) = stage.sources.get(operation.heard) {
@@ -95,7 +97,9 @@ impl Collectives {
                 let targets = next.into_iter().flat_map(|next| &next.targets);
                 operation.send_joined(portals, targets.copied(), &self.roll);
             } else {
-                operation.combine(stage);
+                if operation.call.short_length() > 0 {
+                    operation.combine(stage);
+                }
                 if next.is_some() {
                     portals.increment(operation.counter, Count::successes(1))?;
                 }
@@ -106,7 +110,6 @@ impl Collectives {
 }
 
 impl Operation {
-    #[inline(always)]
     pub(super) fn check_arrivals(&mut self, rank: Rank) -> Result<()> {
         for arrival in &self.arrivals[self.checked..] {
             let fits = self.call.kind == kind::ALLGATHER || arrival.data.len() == self.call.short_length();
@@ -132,10 +135,10 @@ impl Operation {
     }
 
     /// Combines a stage's values from left to right, as every rank that has them does.
-    #[inline]
+    #[inline(never)]
     fn combine(&mut self, stage: &Stage) {
         let length = self.call.short_length();
-        let Some((operation, datatype)) = self.call.arithmetic().filter(|_| length > 0) else { return };
+        let Some((operation, datatype)) = self.call.arithmetic() else { return };
         let data_of = |&source: &Rank| data_from(&self.arrivals, &self.bytes, source);
         self.value.modify(0, length, |value| {
             let Some(own_place) = stage.own_place else {

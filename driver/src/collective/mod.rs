@@ -29,14 +29,14 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use self::call::{Call, Name, kind};
+use self::call::{Call, Name, SHORT, kind};
 use self::failure::Roll;
 pub use self::group::Group;
 use self::open::Open;
 use self::operation::{Operation, Phase};
 use self::plan::Plan;
 use crate::inspect::{Report, Topic};
-use crate::portals::engine::{Engine, Resident, Service};
+use crate::portals::engine::{Arrival, Engine, Resident, Service};
 use crate::portals::mailbox::{Mail, Note};
 use crate::portals::state::Portals;
 use crate::portals::{EventQueue, Limits, PortalOptions};
@@ -196,6 +196,25 @@ impl Service for Collectives {
         if !self.roll.doomed.is_empty() {
             self.end_the_doomed(portals);
         }
+    }
+
+    /// A note for a collective that is running needs no stay in the mailbox.
+    fn take_at_once(&mut self, portals: &mut Portals<'_>, arrival: &Arrival) -> bool {
+        let Some((source, words, data)) = portals.lone_note(arrival) else { return false };
+        let (name, call) = Call::from_words(words);
+        let Some(key) = self.open.get(name) else { return false };
+        let operation = &mut self.operations[key];
+        let is_expected = operation.phase == Phase::Running
+            && operation.call == call
+            && call.length == data.len()
+            && call.length <= SHORT;
+        if is_expected {
+            operation.keep(source, call, data);
+            // A running operation has checked all its earlier notes.
+            operation.checked += 1;
+            self.drive(portals, key);
+        }
+        is_expected
     }
 
     fn peer_lost(&mut self, portals: &mut Portals<'_>, id: ProcessId, cause: &Error) {

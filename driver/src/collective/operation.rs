@@ -95,7 +95,9 @@ impl Operation {
     #[inline(always)]
     pub fn keep(&mut self, source: Rank, call: Call, data: &[u8]) {
         let start = self.bytes.len();
-        self.bytes.extend_from_slice(data);
+        if !data.is_empty() {
+            self.bytes.extend_from_slice(data);
+        }
         self.arrivals.push(Arrival { source, call, data: start..self.bytes.len() });
     }
 
@@ -201,7 +203,7 @@ impl Collectives {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn vacate(&mut self, key: usize) {
         let operation = &mut self.operations[key];
         (operation.phase, operation.failure, operation.is_abandoned) = (Phase::Uncalled, None, false);

@@ -6,7 +6,7 @@ use zerocopy::FromBytes;
 use super::frame::{Answer, First, HEADER, Offer, kind};
 use super::links::{Happening, Pull, Route};
 use super::memory::order_stores;
-use super::{Buffer, Fabric, Header, Notice, Peer, Token};
+use super::{Buffer, Fabric, Notice, Peer, Token};
 
 /// Where the payload of the latest arrival is.
 #[derive(Clone, Copy)]
@@ -34,10 +34,10 @@ impl Fabric {
         !self.has_chores && self.links.is_quiet()
     }
 
-    /// Whether the latest frame came through shared memory.
-    #[inline]
-    pub(crate) fn came_through_memory(&self) -> bool {
-        self.links.shared.is_reading()
+    /// Whether it would take another poll to find a notice after the latest.
+    #[inline(always)]
+    pub(crate) fn is_at_last_known(&self) -> bool {
+        self.links.is_at_last_known()
     }
 
     /// Does the work that no frame prompts, and says whether there was any.
@@ -86,10 +86,9 @@ impl Fabric {
             };
             self.links.holding = true;
             if kind == kind::WHOLE
-                && let Ok((header, payload)) = Header::read_from_prefix(self.links.frame())
+                && let Some(length) = self.links.frame().len().checked_sub(HEADER)
             {
-                let length = payload.len();
-                return Some(self.arrive(peer, header, length, Incoming::Whole));
+                return Some(self.arrive(peer, length, Incoming::Whole));
             }
             match self.handle_other_frame(peer, kind) {
                 Some(None) => {}
@@ -100,12 +99,12 @@ impl Fabric {
     }
 
     #[inline(always)]
-    fn arrive(&mut self, peer: Peer, header: Header, length: usize, incoming: Incoming) -> Notice {
+    fn arrive(&mut self, peer: Peer, length: usize, incoming: Incoming) -> Notice {
         order_stores();
         self.incoming = incoming;
         self.totals.messages_received += 1;
         self.totals.bytes_received = self.totals.bytes_received.wrapping_add(length as u64);
-        Notice::Arrived { peer, header, length }
+        Notice::Arrived { peer, length }
     }
 
     /// The outer `None` means that the frame makes no sense.
@@ -117,14 +116,14 @@ impl Fabric {
         }
         match kind {
             kind::FIRST => {
-                let (First { header, length }, _) = First::read_from_prefix(frame).ok()?;
+                let (First { length, .. }, _) = First::read_from_prefix(frame).ok()?;
                 let length = length as usize;
-                return Some(Some(self.arrive(peer, header, length, Incoming::Streamed(peer, length))));
+                return Some(Some(self.arrive(peer, length, Incoming::Streamed(peer, length))));
             }
             kind::OFFER => {
-                let Offer { header, length, address, key, ticket } = Offer::read_from_bytes(frame).ok()?;
+                let Offer { length, address, key, ticket, .. } = Offer::read_from_bytes(frame).ok()?;
                 let offered = Incoming::Offered(peer, RemoteAddress { address, key }, ticket);
-                return Some(Some(self.arrive(peer, header, length as usize, offered)));
+                return Some(Some(self.arrive(peer, length as usize, offered)));
             }
             kind::MORE => self.absorb(peer, 0),
             kind::RESENT => {
@@ -137,6 +136,14 @@ impl Fabric {
             _ => None,
         }?;
         Some(None)
+    }
+
+    /// The header of the latest arrival. Each kind of frame that has one starts with it.
+    #[inline(always)]
+    pub(crate) fn header<H: FromBytes>(&self) -> H {
+        const { assert!(size_of::<H>() == HEADER) };
+        H::read_from_bytes(&self.links.frame()[..HEADER])
+            .unwrap_or_else(|_| unreachable!("the sizes are equal"))
     }
 
     /// The payload of the latest arrival, if it came whole.

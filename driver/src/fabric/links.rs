@@ -88,7 +88,6 @@ impl Links {
     /// Whether [`Self::advance`] would find nothing, and [`Self::flush`] do nothing.
     #[inline(always)]
     pub(super) fn is_quiet(&mut self) -> bool {
-        self.frame = NO_FRAME;
         !self.shared.has_frame()
             && self.queues.as_mut().is_none_or(|queues| queues.is_quiet())
             && self.happenings.is_empty()
@@ -124,12 +123,21 @@ impl Links {
         self.shared.release();
     }
 
-    /// Lets other links go first, after a pass that did not get to them all.
-    #[inline]
+    /// Whether it would take another poll to find a frame after the current one.
+    #[inline(always)]
+    pub(super) fn is_at_last_known(&self) -> bool {
+        self.shared.is_reading() || self.queues.as_ref().is_some_and(|queues| queues.is_at_last_known())
+    }
+
+    /// Ends a pass that did not get to every link, and lets others go first in the next.
+    #[inline(always)]
     pub(super) fn rotate(&mut self) {
         self.release();
         self.shared.pass_turn();
-        self.queues_go_first = !self.queues_go_first && self.queues.is_some();
+        if let Some(queues) = &mut self.queues {
+            self.queues_go_first = !self.queues_go_first;
+            queues.release(&mut self.happenings);
+        }
     }
 
     #[inline]

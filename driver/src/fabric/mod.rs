@@ -64,9 +64,9 @@ pub(crate) type Token = u64;
 
 /// What the fabric has to tell the layer above.
 pub(crate) enum Notice {
-    /// A message has arrived. If [`Fabric::payload`] does not have its `length` bytes, then
+    /// A message has arrived, with its [`Fabric::header`]. If [`Fabric::payload`] does not have its `length` bytes, then
     /// [`Fabric::land`] must be told where they go.
-    Arrived { peer: Peer, header: Header, length: usize },
+    Arrived { peer: Peer, length: usize },
     /// The fabric is done with a payload that it was sending or landing, and says whether all went well.
     Done(Token, bool),
     /// Some [`Ticket`] may have got its outcome, a connection is up, or a parcel has come.

@@ -80,6 +80,20 @@ impl Outgoing {
     }
 }
 
+/// Writes a frame of the kind [`kind::WHOLE`]. The header goes word by word, straight from registers: a
+/// wider copy would have to wait for its parts to be stored.
+#[inline(always)]
+fn whole([a, b, c, d, e]: Header, fill: impl FnOnce(&mut [u8])) -> impl FnOnce(&mut [u8]) {
+    #[inline(always)]
+    move |frame| {
+        let (header, payload) = frame.split_at_mut(HEADER);
+        let words = header.as_chunks_mut().0;
+        (words[0], words[1], words[2]) = (a.to_ne_bytes(), b.to_ne_bytes(), c.to_ne_bytes());
+        (words[3], words[4]) = (d.to_ne_bytes(), e.to_ne_bytes());
+        fill(payload);
+    }
+}
+
 impl Fabric {
     /// Sends a message whose `length` bytes `fill` writes in place, if it fits one frame and there
     /// is room now. Otherwise nothing happens, and the caller turns to [`Self::send`].
@@ -87,24 +101,25 @@ impl Fabric {
     pub(crate) fn try_send(
         &mut self,
         peer: Peer,
-        header: &Header,
+        header: Header,
         length: usize,
         fill: impl FnOnce(&mut [u8]),
     ) -> bool {
-        let Some(route) = self.peers[peer].clear_route.filter(|_| length <= WHOLE_PAYLOAD) else {
-            return false;
+        let (links, size) = (&mut self.links, HEADER + length);
+        let written = match (self.peers[peer].clear_route, &mut links.queues) {
+            _ if length > WHOLE_PAYLOAD => false,
+            (Some(Route::Shared(index)), _) => {
+                links.shared[index].write(kind::WHOLE, size, whole(header, fill))
+            }
+            (Some(Route::Queued(index)), Some(queues)) => queues.write(
+                index,
+                (kind::WHOLE, size),
+                links.holding,
+                &mut links.happenings,
+                whole(header, fill),
+            ),
+            _ => false,
         };
-        let written = self.links.write(
-            route,
-            kind::WHOLE,
-            HEADER + length,
-            #[inline(always)]
-            |frame| {
-                let (front, back) = frame.split_at_mut(HEADER);
-                front.copy_from_slice(header.as_bytes());
-                fill(back);
-            },
-        );
         if written {
             self.totals.messages_sent += 1;
             self.totals.bytes_sent += length as u64;

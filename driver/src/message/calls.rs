@@ -1,5 +1,6 @@
 //! The calls that send and receive.
 
+use std::mem::ManuallyDrop;
 use std::time::Duration;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -12,6 +13,7 @@ use super::{Messenger, Request, Status, Tag};
 #[cfg(doc)]
 use crate::ErrorKind;
 use crate::inspect::Topic;
+use crate::portals::direct::Wish;
 use crate::portals::state::Portals;
 use crate::{Buffer, Rank, Result};
 
@@ -61,7 +63,7 @@ impl Messenger {
             let status = Status { source: self.rank(), tag, length: memory.byte_length() };
             return Ok(Request::ended(self, memory, status));
         }
-        let started = self.queue(target, bits, &memory.view(Seal(())));
+        let started = self.queue(target, bits, memory.view(Seal(())));
         Ok(Request::new(self, memory, started.map(Started::Pending)))
     }
 
@@ -77,7 +79,7 @@ impl Messenger {
         tag: Tag,
     ) -> Result<Request<'_, M>> {
         let (target, bits) = self.address(target, tag)?;
-        let started = self.queue(target, bits | SYNC, &memory.view(Seal(())));
+        let started = self.queue(target, bits | SYNC, memory.view(Seal(())));
         Ok(Request::new(self, memory, started.map(Started::Pending)))
     }
 
@@ -126,17 +128,31 @@ impl Messenger {
         tag: impl Into<Option<Tag>>,
     ) -> Result<Request<'_, M>> {
         let wish = self.wish(source.into(), tag.into())?;
-        let view = memory.view(Seal(()));
-        let started = self.serve(
+        let posted = memory.short_view(Seal(())).map(ManuallyDrop::new).and_then(
             #[inline(always)]
-            |messages, portals| messages.receive(portals, wish, &view),
+            |view| {
+                self.serve(
+                    #[inline(always)]
+                    move |messages, portals| messages.try_post(portals, wish, view),
+                )
+            },
         );
+        let started = match posted {
+            Some(key) => Ok(Started::Pending(key)),
+            None => self.post(wish.source, wish.bits, wish.ignored, memory.view(Seal(()))),
+        };
         Ok(Request::new(self, memory, started))
+    }
+
+    /// It takes the wish in parts, so that its caller need not store them.
+    #[inline(never)]
+    fn post(&self, source: Option<u32>, bits: u64, ignored: u64, buffer: Buffer) -> Result<Started> {
+        self.serve(|messages, portals| messages.receive(portals, Wish { bits, ignored, source }, buffer))
     }
 
     #[inline(always)]
     fn try_send(&self, target: u32, bits: u64, memory: &mut impl Memory) -> bool {
-        let view = memory.view(Seal(()));
+        let Some(view) = memory.short_view(Seal(())).map(ManuallyDrop::new) else { return false };
         self.serve(
             #[inline(always)]
             |messages, portals| messages.try_send(portals, target, bits, &view),
@@ -144,18 +160,18 @@ impl Messenger {
     }
 
     #[inline(never)]
-    fn queue(&self, target: u32, bits: u64, buffer: &Buffer) -> Result<Key> {
+    fn queue(&self, target: u32, bits: u64, buffer: Buffer) -> Result<Key> {
         let mut engine = self.node().runner().lock();
         // A program that only sends would never see the credit and the room that have come back.
         if engine.serve(|messages: &mut Messages, _| buffer.len() <= messages.longest_eager) {
             engine.poll();
         }
-        engine.serve(|messages: &mut Messages, portals| messages.send(portals, target, bits, buffer.clone()))
+        engine.serve(|messages: &mut Messages, portals| messages.send(portals, target, bits, buffer))
     }
 
     #[inline(never)]
     fn send_slowly(&self, mut memory: Borrowed<'_>, target: u32, bits: u64) -> Result<()> {
-        let started = self.queue(target, bits, &memory.view(Seal(())));
+        let started = self.queue(target, bits, memory.view(Seal(())));
         Request::new(self, memory, started.map(Started::Pending)).wait_or_cancel(None)?;
         let has_room = |messages: &mut Messages, portals: &mut Portals<'_>| {
             (portals.fabric.backlog(messages.lanes[target as usize].peer) <= BACKLOG).then_some(())

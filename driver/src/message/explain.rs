@@ -61,7 +61,7 @@ impl Messages {
 
     pub(super) fn describe_topic(&self, topic: Topic) -> Option<String> {
         match topic {
-            Topic::Message(key) => self.operations.contains(key).then(|| self.describe(key)),
+            Topic::Message(key) => self.operations.get(key).map(|_| self.describe(key)),
             Topic::Probe { bits, ignored, source } => {
                 Some(format!("a probe waits for {}", describe_wish(Wish { bits, ignored, source })))
             }

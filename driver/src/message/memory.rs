@@ -8,7 +8,6 @@
 
 #![allow(unsafe_code)]
 
-use std::borrow::Cow;
 use std::marker::PhantomData;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -24,14 +23,20 @@ use crate::portals::direct::LONGEST;
 pub trait Memory: Lend {}
 
 pub(super) mod sealed {
-    use super::{Buffer, Cow};
+    use super::Buffer;
 
     /// Only this layer can make one, and so call [`Lend`]'s methods.
     pub struct Seal(pub(in crate::message) ());
 
     pub trait Lend {
         /// The bytes, which stay where they are while `self` is moved and not used.
-        fn view(&mut self, seal: Seal) -> Cow<'_, Buffer>;
+        fn view(&mut self, seal: Seal) -> Buffer;
+
+        /// The same, unless that would take a share in them.
+        #[inline(always)]
+        fn short_view(&mut self, seal: Seal) -> Option<Buffer> {
+            Some(self.view(seal))
+        }
 
         fn byte_length(&self) -> usize;
 
@@ -44,13 +49,16 @@ impl Memory for Buffer {}
 
 impl Lend for Buffer {
     #[inline(always)]
-    fn view(&mut self, _: Seal) -> Cow<'_, Buffer> {
-        match self.contiguous().filter(|_| self.len() <= LONGEST) {
-            // A clone would cost a locked instruction, and only a long buffer's registration is worth it.
-            // SAFETY: the request keeps the buffer, and so its memory, until the operation has ended.
-            Some(start) => Cow::Owned(unsafe { Buffer::from_raw_parts(start, self.len()) }),
-            None => Cow::Borrowed(self),
-        }
+    fn view(&mut self, _: Seal) -> Buffer {
+        self.short_view(Seal(())).unwrap_or_else(|| self.clone())
+    }
+
+    /// A clone would cost a locked instruction, and only a long buffer's registration is worth it.
+    #[inline(always)]
+    fn short_view(&mut self, _: Seal) -> Option<Buffer> {
+        let start = self.contiguous().filter(|_| self.len() <= LONGEST)?;
+        // SAFETY: the request keeps the buffer, and so its memory, until the operation has ended.
+        Some(unsafe { Buffer::from_raw_parts(start, self.len()) })
     }
 
     #[inline(always)]
@@ -67,11 +75,11 @@ impl<T: FromBytes + IntoBytes + Copy + Send + 'static> Memory for Vec<T> {}
 
 impl<T: FromBytes + IntoBytes + Copy + Send + 'static> Lend for Vec<T> {
     #[inline(always)]
-    fn view(&mut self, _: Seal) -> Cow<'_, Buffer> {
+    fn view(&mut self, _: Seal) -> Buffer {
         let length = self.byte_length();
         // SAFETY: the request that owns the vector leaves it alone until the operation has ended,
         // and any bytes are a valid `T`.
-        Cow::Owned(unsafe { Buffer::from_raw_parts(self.as_mut_ptr().cast(), length) })
+        unsafe { Buffer::from_raw_parts(self.as_mut_ptr().cast(), length) }
     }
 
     #[inline(always)]
@@ -85,24 +93,23 @@ impl<T: FromBytes + IntoBytes + Copy + Send + 'static> Lend for Vec<T> {
 }
 
 /// The slice of a blocking call.
-pub(super) struct Borrowed<'a>(Buffer, PhantomData<&'a mut [u8]>);
+pub(super) struct Borrowed<'a> {
+    start: *mut u8,
+    length: usize,
+    borrow: PhantomData<&'a mut [u8]>,
+}
 
 impl<'a> Borrowed<'a> {
     /// For a send, which only reads it.
     #[inline]
     pub(super) fn source<T: IntoBytes + Immutable>(values: &'a [T]) -> Self {
-        // SAFETY: the borrow outlasts the request, and the operation leaves the memory before that is gone.
-        Self(
-            unsafe { Buffer::from_raw_parts(values.as_ptr().cast_mut().cast(), size_of_val(values)) },
-            PhantomData,
-        )
+        Self { start: values.as_ptr().cast_mut().cast(), length: size_of_val(values), borrow: PhantomData }
     }
 
+    /// For a receive. Any bytes are a valid `T`.
     #[inline]
     pub(super) fn target<T: FromBytes + IntoBytes>(values: &'a mut [T]) -> Self {
-        let length = size_of_val(values);
-        // SAFETY: as for a source, and any bytes are a valid `T`.
-        Self(unsafe { Buffer::from_raw_parts(values.as_mut_ptr().cast(), length) }, PhantomData)
+        Self { length: size_of_val(values), start: values.as_mut_ptr().cast(), borrow: PhantomData }
     }
 }
 
@@ -110,13 +117,14 @@ impl Memory for Borrowed<'_> {}
 
 impl Lend for Borrowed<'_> {
     #[inline(always)]
-    fn view(&mut self, _: Seal) -> Cow<'_, Buffer> {
-        Cow::Borrowed(&self.0)
+    fn view(&mut self, _: Seal) -> Buffer {
+        // SAFETY: the borrow outlasts the request, and the operation leaves the memory before that is gone.
+        unsafe { Buffer::from_raw_parts(self.start, self.length) }
     }
 
     #[inline(always)]
     fn byte_length(&self) -> usize {
-        self.0.len()
+        self.length
     }
 
     fn keep(self, _: Seal) -> Option<Box<dyn Send>> {

@@ -59,6 +59,7 @@ mod cancelling;
 mod context;
 mod explain;
 mod memory;
+mod operations;
 mod options;
 mod peers;
 mod probing;

@@ -1,6 +1,7 @@
 //! Operations in progress.
 
 use std::fmt;
+use std::mem::ManuallyDrop;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -61,7 +62,9 @@ impl<'a, M: Memory> Request<'a, M> {
     #[inline(always)]
     fn end(&mut self, outcome: Result<Summary>) {
         let memory = self.memory.as_ref().expect("a pending request has its memory");
-        self.state = State::Ended(outcome.and_then(|summary| judge(self.messenger, memory, summary)));
+        let ended = State::Ended(outcome.and_then(|summary| judge(self.messenger, memory, summary)));
+        // It was pending, so there is nothing to drop.
+        std::mem::forget(std::mem::replace(&mut self.state, ended));
     }
 
     #[inline]
@@ -95,7 +98,8 @@ impl<'a, M: Memory> Request<'a, M> {
     /// Takes the outcome if the operation has ended, and says whether it has.
     #[inline(always)]
     fn collect(&mut self, messages: &mut Messages) -> bool {
-        self.key().is_none_or(|key| messages.collect(key).map(|outcome| self.end(outcome)).is_some())
+        self.key()
+            .is_none_or(|key| messages.operations.collect(key).map(|outcome| self.end(outcome)).is_some())
     }
 
     /// Makes progress once, and returns the status if the operation has ended.
@@ -118,7 +122,8 @@ impl<'a, M: Memory> Request<'a, M> {
     #[inline]
     pub fn wait(mut self) -> Result<(Status, M)> {
         let status = self.wait_for(None)?;
-        Ok((status, self.memory.take().expect("a request gives its memory back once")))
+        // A request that has ended well holds nothing else.
+        Ok((status, ManuallyDrop::new(self).memory.take().expect("a request gives its memory back once")))
     }
 
     /// Waits for the end, for at most `timeout` if there is one. It may be called again.
@@ -167,6 +172,9 @@ impl<'a, M: Memory> Request<'a, M> {
         if self.key().is_none()
             && let Some(memory) = self.memory.take()
         {
+            if let State::Ended(Ok(_)) = self.state {
+                std::mem::forget(self);
+            }
             Ok(memory)
         } else {
             Err(self)
@@ -273,8 +281,9 @@ impl<M: Memory> Future for Request<'_, M> {
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         if let Some(key) = self.key() {
             let runner = self.messenger.node().runner();
-            let polled = runner
-                .poll(context, |engine| engine.serve(|messages: &mut Messages, _| messages.collect(key)));
+            let polled = runner.poll(context, |engine| {
+                engine.serve(|messages: &mut Messages, _| messages.operations.collect(key))
+            });
             self.end(std::task::ready!(polled)?);
         }
         let status = self.wait_for(None)?;

@@ -104,17 +104,19 @@ impl Messages {
         self.reach(portals, target)?;
         self.slots.next_sequence += 1;
         self.slots.unfinished += 1;
-        let key = self.operations.insert(Operation::Sending(Outgoing {
-            target,
-            buffer,
-            bits,
-            stage: Stage::Queued,
-            is_pulled: false,
-            is_beyond_share: false,
-            is_cancelling: false,
-            sequence: self.slots.next_sequence,
-            exposed: None,
-        }));
+        let key = self.operations.insert(|| {
+            Operation::Sending(Outgoing {
+                target,
+                buffer,
+                bits,
+                stage: Stage::Queued,
+                is_pulled: false,
+                is_beyond_share: false,
+                is_cancelling: false,
+                sequence: self.slots.next_sequence,
+                exposed: None,
+            })
+        });
         self.pair(target).queue.push_back(key);
         self.pump(portals, target);
         Ok(key)

@@ -1,21 +1,23 @@
 //! The state of the message layer, and the dispatch of what happens to it.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
-use slab::Slab;
 
+use super::operations::Operations;
+pub(super) use super::operations::{Key, Operation, Summary};
 use super::peers::{Context, Lane, Pair};
-use super::pulling::{Fragments, Pull};
-use super::receiving::Posted;
+use super::pulling::Fragments;
+
 use super::recovery::Recovery;
-use super::sending::{Outgoing, Slots};
+use super::sending::Slots;
 use super::stall::Watch;
 use super::wire::{self, EXPOSED, MESSAGES, NOTES, Note, RECOVERY};
 use super::{Options, Statistics};
 use crate::inspect::{Report, Topic};
-use crate::portals::engine::{Resident, Service};
+use crate::portals::engine::{Arrival, Resident, Service};
 use crate::portals::state::Portals;
 use crate::portals::transfer::Request;
 use crate::portals::{
@@ -23,25 +25,6 @@ use crate::portals::{
     MatchEntry, MemoryDescriptor, PortalOptions, Transfer, direct,
 };
 use crate::{Buffer, Error, ProcessId, Rank, Result};
-
-/// An operation's place. It is taken until its request lets go of it.
-pub(super) type Key = usize;
-
-/// A message's source, as a rank of the job, its tag and its whole length.
-#[derive(Clone, Copy)]
-pub(super) struct Summary {
-    pub source: u32,
-    pub tag: u32,
-    pub length: usize,
-}
-
-pub(super) enum Operation {
-    Posted(Posted),
-    Pulling(Pull),
-    Sending(Outgoing),
-    Done(Summary),
-    Failed(Error),
-}
 
 /// How far an operation got within its call.
 pub(super) enum Started {
@@ -58,7 +41,9 @@ pub(super) struct Messages {
     pub credit_batch: usize,
     /// How long gets may be refused, and how long a pair stands still before it is looked into.
     pub patience: Duration,
-    pub operations: Slab<Operation>,
+    pub operations: Operations,
+    /// The receives that are on no match list yet, oldest first.
+    pub fresh: VecDeque<Key>,
     /// The memory of operations whose requests were dropped.
     pub orphans: FxHashMap<Key, Box<dyn Send>>,
     pub lanes: Vec<Lane>,
@@ -117,7 +102,8 @@ impl Messages {
             longest_eager: options.longest_eager(),
             credit_batch: (share / 4).max(1),
             patience,
-            operations: Slab::new(),
+            operations: Operations::default(),
+            fresh: VecDeque::new(),
             orphans: FxHashMap::default(),
             lanes: vec![Lane::new(share); processes.len()],
             pairs: FxHashMap::default(),
@@ -152,18 +138,6 @@ impl Messages {
         } else {
             self.operations[key] = outcome.map_or_else(Operation::Failed, Operation::Done);
         }
-    }
-
-    /// The outcome of an operation that has ended, whose place is then free.
-    #[inline(always)]
-    pub(super) fn collect(&mut self, key: Key) -> Option<Result<Summary>> {
-        let outcome = match &self.operations[key] {
-            Operation::Done(summary) => Ok(*summary),
-            Operation::Failed(error) => Err(error.clone()),
-            _ => return None,
-        };
-        self.operations.remove(key);
-        Some(outcome)
     }
 
     pub(super) fn has_ended(&self, key: Key) -> bool {
@@ -260,6 +234,10 @@ impl Service for Messages {
         while let Ok(Some(event)) = portals.take_event(self.events) {
             self.handle(portals, &event);
         }
+    }
+
+    fn take_at_once(&mut self, portals: &mut Portals<'_>, arrival: &Arrival) -> bool {
+        self.meet_fresh(portals, arrival)
     }
 
     fn peer_lost(&mut self, portals: &mut Portals<'_>, id: ProcessId, cause: &Error) {

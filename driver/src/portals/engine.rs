@@ -4,7 +4,6 @@
 //! a state machine with an interface of its own, which the engine runs after every change there.
 
 use std::any::Any;
-
 use std::time::Duration;
 
 use super::state::{Agenda, Portals, State};
@@ -28,6 +27,11 @@ pub(crate) trait Service: Any + Send {
     /// Runs after its interface has had an event or a count, or its alarm has come.
     fn advance(&mut self, portals: &mut Portals<'_>);
 
+    /// Gets the first look at each message for its interface, and says whether it has served it.
+    fn take_at_once(&mut self, _: &mut Portals<'_>, _: &Arrival) -> bool {
+        false
+    }
+
     /// Runs after a peer is lost, and what was in flight to it has failed. It may run again for the same peer.
     fn peer_lost(&mut self, portals: &mut Portals<'_>, id: ProcessId, cause: &Error);
 
@@ -38,7 +42,15 @@ pub(crate) trait Service: Any + Send {
     fn describe_wait(&self, topic: Topic) -> Option<String>;
 }
 
-/// Where a service lives. It is the same on every node, and below [`SERVICES`].
+/// The message that has just come. Its payload is still in the fabric.
+pub(crate) struct Arrival {
+    pub(super) peer: Peer,
+    pub(super) message: Message,
+    /// That of its payload.
+    pub(super) length: usize,
+}
+
+/// Where a service lives. It is the same on every node, below [`SERVICES`], and no other service's.
 pub(crate) trait Resident: Service {
     const PLACE: usize;
 }
@@ -47,6 +59,7 @@ pub(crate) struct Engine {
     pub(crate) fabric: Fabric,
     pub(super) states: [Option<Box<State>>; PUBLIC + SERVICES],
     services: [Option<Box<dyn Service>>; SERVICES],
+
     pub(super) tenant: Option<Box<dyn Tenant>>,
     pub(super) agenda: Agenda,
     /// Passes that did something, and the news of interfaces now closed.
@@ -60,6 +73,7 @@ impl Engine {
             fabric,
             states: Default::default(),
             services: Default::default(),
+
             tenant: None,
             agenda: Agenda::default(),
             news: 0,
@@ -94,6 +108,7 @@ impl Engine {
             make(&mut Portals { state: &mut state, fabric: &mut self.fabric, agenda: &mut self.agenda })?;
         self.states[PUBLIC + S::PLACE] = Some(state);
         self.services[S::PLACE] = Some(Box::new(service));
+
         self.serve(|_: &mut S, _| ());
         Ok(())
     }
@@ -105,10 +120,15 @@ impl Engine {
     /// Lets `call` use an installed service and its interface, and then runs the service if that changed anything.
     #[inline(always)]
     pub(crate) fn serve<S: Resident, T>(&mut self, call: impl FnOnce(&mut S, &mut Portals<'_>) -> T) -> T {
-        let (service, mut portals) = self.resident(S::PLACE).expect("the service is installed");
-        let service = (service as &mut dyn Any).downcast_mut().expect("each service has a place of its own");
-        let value = call(service, &mut portals);
-        run(service, &mut portals);
+        let service = self.services[S::PLACE].as_mut().expect("the service is installed");
+        let state = &mut **self.states[PUBLIC + S::PLACE].as_mut().expect("a service has an interface");
+        debug_assert!((&**service as &dyn Any).is::<S>());
+        // SAFETY: only `install` fills a place, and each service has its own. Asking its type would cost a call.
+        let service = unsafe { &mut *std::ptr::from_mut(&mut **service).cast::<S>() };
+        let value = call(service, &mut Portals { state, fabric: &mut self.fabric, agenda: &mut self.agenda });
+        if state.is_dirty {
+            self.run_service(S::PLACE);
+        }
         value
     }
 
@@ -124,9 +144,19 @@ impl Engine {
     #[inline]
     fn run_services(&mut self) {
         for place in 0..SERVICES {
-            if let Some((service, mut portals)) = self.resident(place) {
-                run(service, &mut portals);
+            if self.states[PUBLIC + place].as_ref().is_some_and(|state| state.is_dirty) {
+                self.run_service(place);
             }
+        }
+    }
+
+    #[inline(never)]
+    fn run_service(&mut self, place: usize) {
+        let Some((service, mut portals)) = self.resident(place) else { return };
+        while portals.state.is_dirty {
+            portals.state.is_dirty = false;
+            portals.state.news += 1;
+            service.advance(&mut portals);
         }
     }
 
@@ -137,7 +167,7 @@ impl Engine {
         while let Some(notice) = self.fabric.next() {
             self.dispatch(notice);
             handled += 1;
-            if handled == PASS || (pace == Pace::Eager && self.fabric.came_through_memory()) {
+            if handled == PASS || (pace == Pace::Eager && self.fabric.is_at_last_known()) {
                 self.fabric.rotate();
                 break;
             }
@@ -157,12 +187,8 @@ impl Engine {
     #[inline(always)]
     fn dispatch(&mut self, notice: Notice) {
         match notice {
-            Notice::Arrived { peer, header, length } => {
-                let message = Message::from(header);
-                match self.try_portals(message.slot.into()).filter(|portals| portals.state.users > 0) {
-                    Some(mut portals) => portals.receive(peer, &message, length),
-                    None => self.turn_away(peer, &message.copy()),
-                }
+            Notice::Arrived { peer, length } => {
+                self.deliver(&Arrival { peer, message: self.fabric.header(), length })
             }
             Notice::Done(token, succeeded) => {
                 if let Some((slot, id)) = wire::split_token(token)
@@ -173,6 +199,20 @@ impl Engine {
             }
             Notice::Worked => {}
             Notice::Lost(peer) => self.mourn(peer),
+        }
+    }
+
+    #[inline(always)]
+    fn deliver(&mut self, arrival: &Arrival) {
+        let slot = usize::from(arrival.message.slot);
+        let Some(state) = self.states.get_mut(slot).and_then(Option::as_mut).filter(|state| state.users > 0)
+        else {
+            return self.turn_away(arrival.peer, &arrival.message);
+        };
+        let mut portals = Portals { state, fabric: &mut self.fabric, agenda: &mut self.agenda };
+        let service = self.services.get_mut(slot.wrapping_sub(PUBLIC)).and_then(Option::as_mut);
+        if !service.is_some_and(|service| service.take_at_once(&mut portals, arrival)) {
+            portals.receive(arrival);
         }
     }
 
@@ -211,15 +251,6 @@ impl Engine {
         if self.tenant.is_none() && self.services.iter().all(Option::is_none) {
             self.fabric.let_go(peer);
         }
-    }
-}
-
-#[inline]
-fn run<S: Service + ?Sized>(service: &mut S, portals: &mut Portals<'_>) {
-    while portals.state.is_dirty {
-        portals.state.is_dirty = false;
-        portals.state.news += 1;
-        service.advance(portals);
     }
 }
 

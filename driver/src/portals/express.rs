@@ -19,21 +19,18 @@ impl Portals<'_> {
     pub(super) fn put_at_once(&mut self, transfer: &Transfer) -> bool {
         let (state, &Transfer { local_offset, length, .. }) = (&mut *self.state, transfer);
         let (Address::Rank(rank), Ack::None) = (transfer.target, transfer.ack) else { return false };
-        let (Some(peer), Some(bound)) =
-            (state.map.known_peer(rank), state.descriptors.get(transfer.descriptor.0))
-        else {
-            return false;
-        };
+        let Some(peer) = state.map.known_peer(rank) else { return false };
+        let Some(bound) = state.descriptors.get(transfer.descriptor.0) else { return false };
         if length > bound.longest_plain_put || !bound.holds(local_offset, length) {
             return false;
         }
         let header = state.request(transfer).header();
         let sent = self.fabric.try_send(
             peer,
-            &header,
+            header,
             length,
             #[inline(always)]
-            |payload| bound.buffer.copy_out(local_offset, payload),
+            move |payload| bound.buffer.copy_out(local_offset, payload),
         );
         if sent && !bound.is_silent_on_sending {
             state.report(bound.reporting, send_event(transfer));

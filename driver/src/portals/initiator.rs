@@ -157,10 +157,10 @@ impl Portals<'_> {
         let bound = &self.state.descriptors[transfer.descriptor.0];
         let sent = self.fabric.try_send(
             peer,
-            &message.header(),
+            message.header(),
             operand.len() + transfer.length,
             #[inline(always)]
-            |payload| {
+            move |payload| {
                 let (front, back) = payload.split_at_mut(operand.len());
                 front.copy_from_slice(operand);
                 bound.buffer.copy_out(transfer.local_offset, back);
@@ -169,7 +169,7 @@ impl Portals<'_> {
         if sent {
             self.state.report(bound.reporting, send_event(transfer));
         } else {
-            self.send_later(peer, message.copy(), transfer, operand);
+            self.send_later(peer, message.header().into(), transfer, operand);
         }
         Ok(peer)
     }

@@ -8,6 +8,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use super::engine::Arrival;
 use super::responses::send_bytes;
 use super::state::Portals;
 use super::wire::{Message, kind};
@@ -89,6 +90,16 @@ impl Portals<'_> {
     pub(crate) fn take_mail(&mut self, mail: &mut Mail) -> bool {
         let mailbox = self.state.mailbox.as_mut().filter(|mailbox| !mailbox.mail.notes.is_empty());
         mailbox.map(|mailbox| std::mem::swap(&mut mailbox.mail, mail)).is_some()
+    }
+
+    /// The source, the words and the data of a note that has come in one piece, with nothing unread before it.
+    #[inline(always)]
+    pub(crate) fn lone_note(&self, Arrival { message, .. }: &Arrival) -> Option<(Rank, Words, &[u8])> {
+        let is_lone = (message.kind, message.portal, message.operation) == (kind::PUT, MAILBOX.0, 0)
+            && !self.state.is_dirty
+            && self.state.mailbox.as_ref()?.unfinished.is_empty();
+        let words = [message.match_bits, message.data, message.offset];
+        Some((Rank(message.rank), words, self.fabric.payload().filter(|_| is_lone)?))
     }
 
     #[inline]

@@ -15,13 +15,14 @@ pub(super) fn send_bytes(fabric: &mut Fabric, peer: Peer, message: &Message, byt
     fn send_copy(fabric: &mut Fabric, peer: Peer, header: Header, bytes: &[u8]) {
         fabric.send(peer, &header, Buffer::empty().snapshot(bytes), Handling::InOrder, None);
     }
-    if !fabric.try_send(peer, &message.header(), bytes.len(), |payload| payload.copy_from_slice(bytes)) {
+    if !fabric.try_send(peer, message.header(), bytes.len(), move |payload| payload.copy_from_slice(bytes)) {
         send_copy(fabric, peer, message.header(), bytes);
     }
 }
 
 impl Portals<'_> {
     /// A response has arrived, with `length` bytes of payload.
+    #[inline(never)]
     pub(super) fn take_response(&mut self, peer: Peer, response: &Message, length: usize) {
         let awaited = &mut self.state.awaited;
         let ticket =

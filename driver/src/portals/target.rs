@@ -10,6 +10,7 @@
 //! Admission happens in the order of arrival, and decides everything before any memory is touched.
 
 use super::arithmetic;
+use super::engine::Arrival;
 use super::entry::{Listed, Stage};
 use super::initiator::{Transit, check_arithmetic};
 use super::mailbox::MAILBOX;
@@ -134,19 +135,18 @@ impl State {
 }
 
 impl Portals<'_> {
-    /// A message has arrived, with `length` bytes of payload.
-    #[inline(always)]
-    pub(super) fn receive(&mut self, peer: Peer, message: &Message, length: usize) {
+    #[inline(never)]
+    pub(super) fn receive(&mut self, &Arrival { peer, ref message, length }: &Arrival) {
         match message.kind {
             kind::PUT if self.serve_at_once(peer, message) => {}
             kind::PUT if message.portal == MAILBOX.0 && self.state.mailbox.is_some() => {
-                self.take_note(peer, &message.copy())
+                self.take_note(peer, message)
             }
-            kind::PUT => self.take_put(peer, &message.copy(), length),
+            kind::PUT => self.take_put(peer, message, length),
             kind::DIRECT => self.take_direct(peer, message),
-            kind::RESPONSE => self.take_response(peer, &message.copy(), length),
-            kind::GET => self.take_get(peer, &message.copy()),
-            _ => self.take_atomic(peer, &message.copy(), length),
+            kind::RESPONSE => self.take_response(peer, message, length),
+            kind::GET => self.take_get(peer, message),
+            _ => self.take_atomic(peer, message, length),
         }
         self.fire();
     }
@@ -210,7 +210,7 @@ impl Portals<'_> {
             let token = self.park_visit(visit, None);
             return self.fabric.send(peer, &header, memory, Handling::MayOffer, Some(token));
         }
-        if !self.fabric.try_send(peer, &header, memory.len(), |payload| memory.copy_out(0, payload)) {
+        if !self.fabric.try_send(peer, header, memory.len(), |payload| memory.copy_out(0, payload)) {
             // A later put must not show in the reply, however long that waits for room.
             self.fabric.send(peer, &header, memory.snapshot(&[]), Handling::InOrder, None);
         }

@@ -25,7 +25,7 @@ pub(crate) trait Tenant: Any + Send {
 /// Sends a short message to a peer's tenant. `false` means that it has not left yet, or never will.
 pub(crate) fn tell(fabric: &mut Fabric, peer: Peer, bytes: &[u8]) -> bool {
     let header = Message { slot: SLOT, ..Message::default() }.header();
-    let has_left = fabric.try_send(peer, &header, bytes.len(), |frame| frame.copy_from_slice(bytes));
+    let has_left = fabric.try_send(peer, header, bytes.len(), |frame| frame.copy_from_slice(bytes));
     if !has_left {
         fabric.send(peer, &header, Buffer::empty().snapshot(bytes), Handling::InOrder, None);
     }

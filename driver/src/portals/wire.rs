@@ -55,12 +55,6 @@ impl Message {
         transmute!(*self)
     }
 
-    /// A copy to lend to a slow path, so that the original can stay in registers.
-    #[inline(always)]
-    pub fn copy(&self) -> Self {
-        Self::from(self.header())
-    }
-
     #[inline]
     pub fn list(&self) -> List {
         if self.outcome & outcome::OVERFLOW == 0 { List::Priority } else { List::Overflow }

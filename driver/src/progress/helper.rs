@@ -9,7 +9,8 @@
 //! ```
 //!
 //! In standby no alarm is armed, so an application that polls in a loop is never interrupted by
-//! its traffic, and keeps its lease.
+//! its traffic, and keeps its lease. One that has polled but is not inside at the end of a period
+//! gets a glance soon after, so a program that mostly computes keeps the helper's periods short.
 
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
@@ -28,9 +29,13 @@ use crate::{Error, ProgressMode, Result, barrier, clock};
 const SHORTEST_PERIOD: Duration = Duration::from_micros(250);
 const LONGEST_PERIOD: Duration = Duration::from_millis(4);
 
-/// The period after a peer has rung. The application may have just left, or the helper may have
-/// pushed it off their core; ending its lease to find out would cost more than looking again.
+/// The period after a peer has rung unasked. The application may have just left, or the helper may have
+/// pushed it off their core; ending its lease to find out would cost more than looking again. An alarm
+/// that the helper armed earns no such haste: it would arm the next, and so follow every message.
 const SECOND_LOOK: Duration = Duration::from_micros(30);
+
+/// The period after the application, which had polled, was found to be outside the library.
+const GLANCE: Duration = Duration::from_micros(100);
 
 /// How long the helper looks for more work before it sleeps.
 const SPIN: Duration = Duration::from_micros(20);
@@ -41,6 +46,8 @@ pub(super) const NAP: Duration = Duration::from_millis(1);
 #[derive(Clone, Copy)]
 enum Posture {
     Standby(Duration),
+    /// A standby of one [`GLANCE`], and the period to go on with.
+    Glancing(Duration),
     Napping,
     Idle,
 }
@@ -78,6 +85,7 @@ impl<M: Machine> Helper<M> {
         while !self.shared.stopping.load(Relaxed) {
             let timer = match posture {
                 Posture::Standby(period) => Some(period),
+                Posture::Glancing(_) => Some(GLANCE),
                 _ if self.shared.mode == ProgressMode::Dedicated => Some(Duration::ZERO),
                 Posture::Napping => Some(NAP),
                 Posture::Idle => None,
@@ -101,7 +109,11 @@ impl<M: Machine> Helper<M> {
     /// Whether the application has made progress since this was last asked.
     fn application_is_active(&mut self) -> bool {
         let polls = self.shared.polls.load(Relaxed);
-        std::mem::replace(&mut self.polls, polls) != polls || self.shared.spinners.load(Relaxed) > 0
+        std::mem::replace(&mut self.polls, polls) != polls || self.application_is_inside()
+    }
+
+    fn application_is_inside(&self) -> bool {
+        self.shared.spinners.load(Relaxed) > 0 || self.shared.state.is_in_use()
     }
 
     fn respond(&mut self, posture: Posture, woken: Woken) -> Posture {
@@ -110,7 +122,7 @@ impl<M: Machine> Helper<M> {
         let unattended = woken.traffic && self.shared.has_waiters.load(Relaxed);
         let mut woke_a_waiter = false;
         let has_new_deadline = self.shared.has_new_deadline.swap(false, Relaxed);
-        if due || unattended || has_new_deadline || !matches!(posture, Posture::Standby(_)) {
+        if due || unattended || has_new_deadline || matches!(posture, Posture::Napping | Posture::Idle) {
             let mut machine = self.visit();
             if due {
                 machine.attend();
@@ -126,10 +138,17 @@ impl<M: Machine> Helper<M> {
         }
         match posture {
             Posture::Standby(period) if active && !woken.traffic => {
-                Posture::Standby((period * 2).clamp(SHORTEST_PERIOD, LONGEST_PERIOD))
+                let next = (period * 2).clamp(SHORTEST_PERIOD, LONGEST_PERIOD);
+                if next == SHORTEST_PERIOD || self.application_is_inside() {
+                    Posture::Standby(next)
+                } else {
+                    Posture::Glancing(next)
+                }
             }
+            Posture::Glancing(next) if active && !woken.traffic => Posture::Standby(next),
             _ if woke_a_waiter => Posture::Standby(SHORTEST_PERIOD),
-            _ if active => Posture::Standby(if woken.traffic { SECOND_LOOK } else { SHORTEST_PERIOD }),
+            Posture::Standby(_) | Posture::Glancing(_) if active => Posture::Standby(SECOND_LOOK),
+            _ if active => Posture::Standby(SHORTEST_PERIOD),
             Posture::Napping if !woken.traffic && !due && self.shared.mode == ProgressMode::Auto => {
                 self.go_idle()
             }

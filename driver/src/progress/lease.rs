@@ -84,6 +84,11 @@ impl<T> Lease<T> {
         Guard { lease: self, is_leased: true }
     }
 
+    /// Whether the holder of the lease was using the value a moment ago.
+    pub(super) fn is_in_use(&self) -> bool {
+        self.inside.load(Relaxed)
+    }
+
     /// Enters without ever earning the lease, as the helper thread does.
     pub(super) fn visit(&self) -> Guard<'_, T> {
         self.guard_with(self.take_turn(this_thread()).0)

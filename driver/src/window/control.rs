@@ -4,6 +4,7 @@
 //!   0   the lock's word
 //!  64   a counter for each round of a fence
 //! 192   for each 64 members, a word of post slots and a word of completion slots
+//!       (a group of up to 8 that signals by the processor has a byte of those words for each)
 //!       the rank that holds each ticket of the lock, in two bytes
 //!       for each member, a byte that is set while it holds or wants the lock
 //! ```
@@ -15,6 +16,15 @@ use crate::Rank;
 pub(super) const LOCK: usize = 0;
 const FENCE: usize = 64;
 const SLOTS: usize = 192;
+
+/// The most members whose slots can be the bytes of one word.
+pub(super) const BYTE_SLOTS: u32 = 8;
+
+/// The low bit of each byte of a word, with the first byte's lowest.
+#[inline(always)]
+pub(super) fn low_bits(word: u64) -> u64 {
+    (u64::from_le(word) & 0x0101_0101_0101_0101).wrapping_mul(0x0102_0408_1020_4080) >> 56
+}
 
 /// The two signals that have a slot, of one bit, for each sender.
 #[derive(Clone, Copy, PartialEq)]
@@ -74,11 +84,18 @@ impl Layout {
 }
 
 /// A bit for each member. Only one thread at a time changes it.
-pub(super) struct RankSet(Box<[AtomicU64]>);
+pub(super) struct RankSet {
+    /// The first word is apart, so that a group of up to 64 runs no loop.
+    first: AtomicU64,
+    rest: Box<[AtomicU64]>,
+}
 
 impl RankSet {
     pub fn new(members: u32) -> Self {
-        Self((0..members.div_ceil(64)).map(|_| AtomicU64::new(0)).collect())
+        Self {
+            first: AtomicU64::new(0),
+            rest: (1..members.div_ceil(64)).map(|_| AtomicU64::new(0)).collect(),
+        }
     }
 
     /// A member's word, and its bit there.
@@ -87,42 +104,54 @@ impl RankSet {
         (member.0 as usize / 64, 1 << (member.0 % 64))
     }
 
-    #[inline]
-    pub fn words(&self) -> impl Iterator<Item = u64> {
-        self.0.iter().map(|word| word.load(Relaxed))
+    #[inline(always)]
+    fn cell(&self, index: usize) -> &AtomicU64 {
+        index.checked_sub(1).map_or(&self.first, |index| &self.rest[index])
+    }
+
+    #[inline(always)]
+    pub fn word(&self, index: usize) -> u64 {
+        self.cell(index).load(Relaxed)
+    }
+
+    /// How many words it has.
+    #[inline(always)]
+    pub fn width(&self) -> usize {
+        1 + self.rest.len()
     }
 
     #[inline]
     pub fn contains(&self, member: Rank) -> bool {
         let (index, bit) = Self::locate(member);
-        self.0[index].load(Relaxed) & bit != 0
+        self.word(index) & bit != 0
     }
 
     /// Flips a member's bit, and says whether it is now set.
     #[inline]
     pub fn flip(&self, member: Rank) -> bool {
         let (index, bit) = Self::locate(member);
-        let word = self.0[index].load(Relaxed) ^ bit;
-        self.0[index].store(word, Relaxed);
+        let word = self.word(index) ^ bit;
+        self.cell(index).store(word, Relaxed);
         word & bit != 0
     }
 
     #[inline]
     pub fn flip_all(&self, others: &Self) {
-        self.0
-            .iter()
-            .zip(others.words())
-            .for_each(|(word, bits)| word.store(word.load(Relaxed) ^ bits, Relaxed));
+        let flip =
+            |word: &AtomicU64, bits: &AtomicU64| word.store(word.load(Relaxed) ^ bits.load(Relaxed), Relaxed);
+        flip(&self.first, &others.first);
+        self.rest.iter().zip(&others.rest).for_each(|(word, bits)| flip(word, bits));
     }
 
     #[inline]
     pub fn clear(&self) {
-        self.0.iter().for_each(|word| word.store(0, Relaxed));
+        self.first.store(0, Relaxed);
+        self.rest.iter().for_each(|word| word.store(0, Relaxed));
     }
 
     #[inline]
     pub fn iter(&self) -> impl Iterator<Item = Rank> {
-        ranks_in(self.words())
+        ranks_in((0..self.width()).map(|index| self.word(index)))
     }
 }
 
@@ -146,11 +175,19 @@ mod tests {
     use super::*;
 
     #[test]
+    fn each_byte_slot_stands_for_its_member() {
+        for members in 0..=u8::MAX {
+            let bytes = std::array::from_fn(|member| members >> member & 1);
+            assert_eq!(low_bits(u64::from_ne_bytes(bytes)), members.into());
+        }
+    }
+
+    #[test]
     fn a_window_keeps_at_most_32_bytes_for_each_member() {
         /// Posts and completions, each as sent and as seen; the origins; the targets.
         const SETS: usize = 6;
         for members in [1, 2, 65, 1024, 1025, 32_769, 65_535] {
-            let sets = SETS * size_of_val(&*RankSet::new(members).0);
+            let sets = SETS * 8 * RankSet::new(members).width();
             let total = Layout { members }.len() + sets + size_of::<Entry>() * members as usize;
             assert!(total <= 32 * members as usize + 384, "{total} bytes for {members} members");
         }

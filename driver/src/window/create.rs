@@ -125,7 +125,7 @@ impl Window {
                 plan.id,
                 group.rank(),
                 group.members(),
-                memory.control.clone(),
+                (memory.control.clone(), plan.methods[Part::Control as usize]),
             ));
             windows.by_id.insert(plan.id, place);
             place

@@ -50,7 +50,6 @@ pub(super) enum Awaited {
 impl Context<'_, '_> {
     /// Adds to a word of a member's control memory. Through the adapter it follows all that was
     /// started on that queue pair; anything else must be [drained](Window::is_unordered) first.
-    #[inline]
     fn signal(&mut self, target: Rank, offset: usize, addend: u64) -> Result<()> {
         let (window, place) = (self.window, Place::control(target, offset));
         match window.method(Part::Control) {
@@ -88,7 +87,14 @@ impl Context<'_, '_> {
     pub(super) fn flip(&mut self, slot: Slot, target: Rank) -> Result<()> {
         let (index, bit) = RankSet::locate(self.state.rank);
         let rises = self.state.slots[slot as usize].sent.flip(target);
-        self.signal(target, slot.word(index), if rises { bit } else { bit.wrapping_neg() })
+        if !self.state.has_byte_slots {
+            return self.signal(target, slot.word(index), if rises { bit } else { bit.wrapping_neg() });
+        }
+        self.check_alive(target)?;
+        let place = Place::control(target, slot.word(0) + self.state.rank.0 as usize);
+        self.window.mapped(place).byte(place.offset).store(rises.into(), Release);
+        self.wake_if_asleep(target);
+        Ok(())
     }
 
     /// Tells our partner in a round of the latest fence that we have got this far.
@@ -122,12 +128,13 @@ impl Context<'_, '_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn has_come(&self, awaited: Awaited) -> bool {
         match awaited {
             Awaited::Posts | Awaited::Completions => {
                 let (slot, senders) = self.senders(awaited);
-                self.state.unsignalled(slot, senders).all(|bits| bits == 0)
+                let has_come = |index| self.state.unsignalled_in(slot, senders, index) == 0;
+                has_come(0) && (1..senders.width()).all(has_come)
             }
             Awaited::Fence(round) => {
                 self.state.control.word(fence_counter(round)).load(Acquire) >= self.state.fences
@@ -194,7 +201,7 @@ impl Window {
     }
 
     /// Waits for signals, and then lets `then` go on with the engine still in hand.
-    #[inline]
+    #[inline(always)]
     pub(super) fn await_signals(&self, awaited: Awaited, then: impl Fn(&mut Context<'_, '_>)) -> Result<()> {
         let ready = |context: &mut Context<'_, '_>| context.has_come(awaited).then(|| then(context));
         match self.group.node().runner().wait(Some(FIRST_NAP), |engine| self.within(engine, ready))? {

@@ -5,7 +5,8 @@ use std::sync::atomic::Ordering::Acquire;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::control::{Layout, RankSet, Slot};
+use super::control::{BYTE_SLOTS, Layout, RankSet, Slot, low_bits};
+use super::members::Method;
 use super::signal::Awaited;
 use super::transfer::Busy;
 use crate::error::error;
@@ -50,6 +51,8 @@ pub(super) struct State {
     pub opened: Opened,
     pub is_exposed: bool,
     pub slots: [Slots; 2],
+    /// Whether each slot is a byte. It then has one writer, whose store does not stall it as an addition would.
+    pub has_byte_slots: bool,
     /// Those whom the open exposure has posted to.
     pub origins: RankSet,
     /// Origins of exposures that ended without their completions.
@@ -85,7 +88,7 @@ pub(super) struct State {
 }
 
 impl State {
-    pub fn new(id: u64, rank: Rank, members: &[Rank], control: Buffer) -> Self {
+    pub fn new(id: u64, rank: Rank, members: &[Rank], (control, signals): (Buffer, Method)) -> Self {
         let layout = Layout { members: members.len() as u32 };
         let set = || RankSet::new(layout.members);
         Self {
@@ -100,6 +103,7 @@ impl State {
             opened: Opened::Nothing,
             is_exposed: false,
             slots: [(); 2].map(|()| Slots { sent: set(), seen: set() }),
+            has_byte_slots: signals == Method::Processor && layout.members <= BYTE_SLOTS,
             origins: set(),
             overdue: BTreeSet::new(),
             fences: 0,
@@ -127,10 +131,15 @@ impl State {
     /// Of `senders`, the bits of those whose slots hold no signal.
     #[inline]
     pub fn unsignalled(&self, slot: Slot, senders: &RankSet) -> impl Iterator<Item = u64> {
-        let words = senders.words().zip(self.slots[slot as usize].seen.words()).enumerate();
-        words.map(move |(index, (wanted, seen))| {
-            wanted & !(self.control.word(slot.word(index)).load(Acquire) ^ seen)
-        })
+        (0..senders.width()).map(move |index| self.unsignalled_in(slot, senders, index))
+    }
+
+    /// One word of [`Self::unsignalled`].
+    #[inline(always)]
+    pub fn unsignalled_in(&self, slot: Slot, senders: &RankSet, index: usize) -> u64 {
+        let word = self.control.word(slot.word(index)).load(Acquire);
+        let bits = if self.has_byte_slots { low_bits(word) } else { word };
+        senders.word(index) & !(bits ^ self.slots[slot as usize].seen.word(index))
     }
 
     /// Refuses to `act` unless that is `allowed`.

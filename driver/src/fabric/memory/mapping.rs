@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU8, AtomicU64};
 
 use memmap2::MmapOptions;
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
@@ -50,6 +50,14 @@ impl Buffer {
         assert!(self.covers(offset, 8) && word.is_aligned());
         // SAFETY: the word is aligned and inside the buffer, whose memory has no references into it.
         unsafe { AtomicU64::from_ptr(word) }
+    }
+
+    /// One byte, for atomic access. Panics if it is out of bounds.
+    #[inline]
+    pub(crate) fn byte(&self, offset: usize) -> &AtomicU8 {
+        assert!(offset < self.len());
+        // SAFETY: the byte is inside the buffer, whose memory has no references into it.
+        unsafe { AtomicU8::from_ptr(self.contiguous().expect("it is contiguous").wrapping_add(offset)) }
     }
 
     /// Stores all of `source`, which may overlap it, from `offset` on. Panics if that is out of bounds.

@@ -53,6 +53,13 @@ enum Backing {
 /// Contiguous buffers, each with the offset at which it ends.
 struct Parts(Vec<(usize, Buffer)>);
 
+impl Parts {
+    fn address_of(&self, offset: usize) -> usize {
+        let holder = self.0.get(self.0.partition_point(|(end, _)| *end <= offset)).or(self.0.last());
+        holder.map_or(0, |(end, part)| part.start.wrapping_add(offset - (end - part.length)))
+    }
+}
+
 impl Buffer {
     /// A buffer of no bytes.
     pub const fn empty() -> Self {
@@ -230,6 +237,12 @@ impl Buffer {
         Self { start: allocation.address(), length, backing: Backing::Allocated(Arc::new(allocation)) }
     }
 
+    /// Whether someone else keeps its memory, so that dropping it does nothing.
+    #[inline(always)]
+    pub(crate) fn is_foreign(&self) -> bool {
+        matches!(self.backing, Backing::Foreign)
+    }
+
     /// Where its bytes start, unless it is gathered.
     #[inline]
     pub(crate) fn contiguous(&self) -> Option<*mut u8> {
@@ -242,12 +255,10 @@ impl Buffer {
     }
 
     /// The address of the byte at `offset`, which may be past the end.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn address_of(&self, offset: usize) -> usize {
         let offset = self.start.wrapping_add(offset);
-        let Backing::Gathered(parts) = &self.backing else { return offset };
-        let holder = parts.0.get(parts.0.partition_point(|(end, _)| *end <= offset)).or(parts.0.last());
-        holder.map_or(0, |(end, part)| part.start.wrapping_add(offset - (end - part.length)))
+        if let Backing::Gathered(parts) = &self.backing { parts.address_of(offset) } else { offset }
     }
 
     /// Visits the contiguous pieces of a range, giving each one's buffer, the offset there, the

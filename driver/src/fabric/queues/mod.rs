@@ -20,7 +20,7 @@ use std::time::Duration;
 use portcullis_topology::Locality;
 use portcullis_verbs::{
     AnyAdapter, AsyncEvent, Channel, Completion, CompletionQueue, Domain, Endpoint, QueuePair,
-    QueuePairOptions, SendRequest, SharedReceiveQueue,
+    QueuePairOptions, ReceiveRequest, SendRequest, SharedReceiveQueue,
 };
 use rustc_hash::FxHashMap;
 use slab::Slab;
@@ -83,6 +83,8 @@ pub(super) struct Queues {
     unhandled: std::ops::Range<usize>,
     reading: Option<Reading>,
     receives: Pool,
+    /// Room for the requests of one post of receives.
+    receive_chain: Vec<ReceiveRequest>,
     sends: Pool,
     /// The send buffer that takes the results of atomics which nobody reads.
     sink: Slot,
@@ -116,6 +118,7 @@ impl Queues {
             completions: vec![Completion::default(); receiving::BATCH],
             unhandled: 0..0,
             reading: None,
+            receive_chain: Vec::with_capacity(WIDEST_WINDOW.into()),
             receives: Pool::new(domain.clone(), locality)?,
             sink: sends.take().expect("a new pool has buffers"),
             sends,

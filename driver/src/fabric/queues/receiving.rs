@@ -4,7 +4,7 @@ use portcullis_verbs::{Completion, ReceiveRequest, Status};
 use zerocopy::FromBytes;
 
 use super::Queues;
-use super::credits::WIDEST_WINDOW;
+
 use super::packet::{CREDITS_ONLY, GRANT, PACKET, PREFIX, Prefix};
 use super::pool::Slot;
 use crate::Result;
@@ -59,6 +59,20 @@ impl Queues {
                     }
                 }
             }
+        }
+    }
+
+    /// Whether the latest frame is the last of all that have been polled.
+    #[inline]
+    pub(in crate::fabric) fn is_at_last_known(&self) -> bool {
+        self.unhandled.is_empty() && self.reading.as_ref().is_some_and(|reading| reading.unread.is_empty())
+    }
+
+    /// Is done with the current packet, if all its frames have been read.
+    #[inline]
+    pub(in crate::fabric) fn release(&mut self, happenings: &mut Happenings) {
+        if self.reading.as_ref().is_some_and(|reading| reading.unread.is_empty()) {
+            self.finish_packet(happenings);
         }
     }
 
@@ -136,7 +150,8 @@ impl Queues {
             return;
         }
         let (due, wanted) = (link.credits.due(), link.credits.growth());
-        let affordable = usize::from(wanted) <= self.spare_receives && self.stock_receives(wanted).is_ok();
+        let affordable =
+            (1..=self.spare_receives).contains(&usize::from(wanted)) && self.stock_receives(wanted).is_ok();
         let growth = if affordable { wanted } else { 0 };
         match self.post_receives(index, due + growth) {
             Ok(()) => {
@@ -168,11 +183,11 @@ impl Queues {
         while self.receives.available() < count {
             self.receives.grow()?;
         }
-        let mut chain = [ReceiveRequest::default(); WIDEST_WINDOW as usize];
-        let chain = &mut chain[..count];
-        for request in chain.iter_mut() {
+        let chain = &mut self.receive_chain;
+        chain.clear();
+        for _ in 0..count {
             let id = self.receives.take().expect("the pool has just been filled");
-            *request = ReceiveRequest { local: self.receives.slice(id), id };
+            chain.push(ReceiveRequest { local: self.receives.slice(id), id });
         }
         // SAFETY: the buffers are out of the pool until they complete, and the pool outlives the queues.
         unsafe {

@@ -15,6 +15,9 @@ use crate::fabric::memory::{Pinned, Registered};
 
 const BURST: u32 = 12;
 
+/// The longest packet that is built on the stack.
+const LONE_PACKET: usize = 128;
+
 /// The most send buffers. Beyond them, frames wait for completions.
 pub(super) const SEND_BUFFERS: usize = 128;
 
@@ -94,18 +97,22 @@ impl Link {
         }
     }
 
-    /// Posts a packet of one frame, with nothing waiting ahead of it.
-    #[inline]
-    fn post_alone(&mut self, Filling { slot, used }: Filling, sends: &mut Pool, happenings: &mut Happenings) {
-        let local = LocalSlice { length: used as u32, ..sends.slice(slot) };
-        let inline = used <= self.queue_pair.max_inline();
-        if inline {
-            sends.give_back(slot);
-        } else {
-            self.held.push_back((self.queue_pair.posted(), Held::Packet(slot)));
-        }
-        let request = SendRequest { inline, signalled: !inline, ..SendRequest::new(Operation::Send, local) };
-        // SAFETY: the post copies the buffer before anyone can take it again, or else `held` keeps it.
+    /// Whether a new request would be the next to be posted, and could be at once.
+    #[inline(always)]
+    pub(super) fn is_clear(&self) -> bool {
+        !(self.is_deferred || self.is_broken) && self.unposted.is_empty() && self.queue_pair.room() > 0
+    }
+
+    /// Posts a short packet with nothing waiting ahead of it. The post copies it, so it needs no buffer.
+    #[inline(always)]
+    fn post_inline(&mut self, packet: &[u8], happenings: &mut Happenings) {
+        let local = LocalSlice {
+            address: packet.as_ptr().expose_provenance() as u64,
+            length: packet.len() as u32,
+            key: 0,
+        };
+        let request = SendRequest { inline: true, ..SendRequest::new(Operation::Send, local) };
+        // SAFETY: inline data is not used after the post.
         if let Err(cause) = unsafe { self.queue_pair.post(&mut [request]) } {
             self.break_off(cause.to_string(), happenings);
         }
@@ -114,8 +121,36 @@ impl Link {
 
 impl Queues {
     /// Lets `fill` write a frame in place. `false` means that there is no credit or no buffer.
-    #[inline]
+    #[inline(never)]
     pub(in crate::fabric) fn write(
+        &mut self,
+        index: usize,
+        (kind, length): (u8, usize),
+        hold: bool,
+        happenings: &mut Happenings,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> bool {
+        let link = &mut self.links[index];
+        if hold
+            || PREFIX + length > link.queue_pair.max_inline().min(LONE_PACKET)
+            || !(link.is_clear() && link.credits.can_spend())
+            || link.burst_poll == self.flushes && link.burst >= BURST
+        {
+            return self.pack(index, (kind, length), hold, happenings, fill);
+        }
+        link.is_bursting(self.flushes);
+        let mut packet = [0; LONE_PACKET];
+        let (prefix, frame) = packet[..PREFIX + length].split_at_mut(PREFIX);
+        prefix
+            .copy_from_slice(Prefix { length: length as u16, kind, grant: link.credits.spend() }.as_bytes());
+        fill(frame);
+        link.post_inline(&packet[..PREFIX + length], happenings);
+        true
+    }
+
+    /// Adds a frame to the packet that is being filled, or starts one in a buffer.
+    #[inline(always)]
+    fn pack(
         &mut self,
         index: usize,
         (kind, length): (u8, usize),
@@ -145,16 +180,11 @@ impl Queues {
         fill(frame);
         filling.used += PREFIX + length;
 
-        if link.is_bursting(self.flushes)
-            || hold
-            || link.is_deferred
-            || !link.unposted.is_empty()
-            || link.queue_pair.room() == 0
-        {
-            link.filling = Some(filling);
+        link.filling = Some(filling);
+        if link.is_bursting(self.flushes) || hold || !link.is_clear() {
             self.defer(index);
         } else {
-            link.post_alone(filling, &mut self.sends, happenings);
+            link.post(&mut self.sends, happenings);
         }
         true
     }
@@ -208,7 +238,7 @@ impl Queues {
             let link = &mut self.links[index];
             if link.credits.should_grant() {
                 link.seal(&self.sends);
-                self.write(index, (CREDITS_ONLY, 0), true, happenings, |_| ());
+                self.pack(index, (CREDITS_ONLY, 0), true, happenings, |_| ());
             }
             self.links[index].post(&mut self.sends, happenings);
         }

@@ -31,12 +31,7 @@ impl Queues {
     ) -> u64 {
         let link = &mut self.links[index];
         link.seal(&self.sends);
-        let at_once = !(link.is_bursting(self.flushes)
-            || hold
-            || link.is_deferred
-            || link.is_broken
-            || !link.unposted.is_empty()
-            || link.queue_pair.room() == 0);
+        let at_once = !link.is_bursting(self.flushes) && !hold && link.is_clear();
         let request = |offset, local| SendRequest {
             fenced: fenced && offset == 0,
             ..SendRequest::new(advanced(operation, offset), local)

@@ -36,8 +36,7 @@ pub(in crate::fabric) struct Link {
     segment: Segment,
     reader: Reader,
     writer: Writer,
-    we_are_second: bool,
-    they_are_second: bool,
+
     needs_fence: bool,
     /// Whether the latest write found the ring full.
     blocked: bool,
@@ -48,11 +47,10 @@ pub(in crate::fabric) struct Link {
 impl Link {
     pub fn new(file: OwnedFd, end: End, neighbour: Neighbour) -> io::Result<Self> {
         Ok(Self {
-            segment: Segment::map(file)?,
+            segment: Segment::map(file, [end == End::Guest, end == End::Creator])?,
             reader: Reader::default(),
             writer: Writer::default(),
-            we_are_second: end == End::Guest,
-            they_are_second: end == End::Creator,
+
             needs_fence: !(neighbour.has_barrier && barrier::available()),
             blocked: false,
             nudged_at: 0,
@@ -62,17 +60,17 @@ impl Link {
 
     #[inline]
     fn ours(&self) -> &Side {
-        self.segment.side(self.we_are_second)
+        self.segment.ours()
     }
 
     #[inline]
     fn theirs(&self) -> &Side {
-        self.segment.side(self.they_are_second)
+        self.segment.theirs()
     }
 
     #[inline(always)]
     pub fn write(&mut self, kind: u8, length: usize, fill: impl FnOnce(&mut [u8])) -> bool {
-        let written = self.writer.write(&self.segment.side(self.they_are_second).inbox, kind, length, fill);
+        let written = self.writer.write(&self.segment.theirs().inbox, kind, length, fill);
         self.blocked = !written;
         if written {
             self.wake(WAKE_FOR_FRAMES);
@@ -87,7 +85,7 @@ impl Link {
 
     #[inline(always)]
     pub(super) fn read(&mut self) -> Result<Option<(u8, &[u8])>, Corrupt> {
-        self.reader.read(&self.segment.side(self.we_are_second).inbox)
+        self.reader.read(&self.segment.ours().inbox)
     }
 
     #[inline(always)]
@@ -120,6 +118,7 @@ impl Link {
     pub(super) fn nudge(&mut self) {
         if let Some(position) =
             self.writer.unread_until(&self.theirs().inbox).filter(|&at| at != self.nudged_at)
+            && self.theirs().is_pulling.load(Relaxed) == 0
         {
             self.nudged_at = position;
             self.neighbour.bell.ring();
@@ -132,6 +131,13 @@ impl Link {
 
     /// Fills `target` from the peer's memory, and says whether that worked.
     pub fn pull(&self, address: u64, target: &Buffer) -> bool {
+        self.ours().is_pulling.store(1, Relaxed);
+        let worked = self.read_memory(address, target);
+        self.ours().is_pulling.store(0, Relaxed);
+        worked
+    }
+
+    fn read_memory(&self, address: u64, target: &Buffer) -> bool {
         let Some(start) = target.contiguous() else { return false };
         let mut done = 0;
         while done < target.len() {

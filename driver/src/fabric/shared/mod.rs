@@ -46,10 +46,10 @@ impl SharedLinks {
         self.links.iter().all(Option::is_none)
     }
 
-    /// Whether any link has a frame. If so, it is that link's turn.
+    /// Whether any link has a frame. If so, it is that link's turn. No frame may be held.
     #[inline(always)]
     pub(super) fn has_frame(&mut self) -> bool {
-        self.release();
+        debug_assert!(!self.reading);
         for _ in 0..self.links.len() {
             if self.links.get(self.turn).and_then(Option::as_ref).is_some_and(Link::has_frame) {
                 return true;
@@ -62,6 +62,18 @@ impl SharedLinks {
     /// The next frame of any link. It stays valid until the next call that takes `&mut self`, writes aside.
     #[inline(always)]
     pub(super) fn read(&mut self, happenings: &mut Happenings) -> Option<Frame> {
+        if let Some(link) = self.links.get_mut(self.turn)? {
+            let peer = link.neighbour.peer;
+            if let Ok(Some((kind, bytes))) = link.read() {
+                self.reading = true;
+                return Some(Frame { peer, kind, bytes });
+            }
+        }
+        self.read_in_turns(happenings)
+    }
+
+    #[inline(never)]
+    fn read_in_turns(&mut self, happenings: &mut Happenings) -> Option<Frame> {
         for _ in 0..self.links.len() {
             if let Some(Some(link)) = self.links.get_mut(self.turn) {
                 let peer = link.neighbour.peer;
@@ -89,7 +101,8 @@ impl SharedLinks {
     /// Gives the latest frame back to its writer.
     #[inline(always)]
     pub(super) fn release(&mut self) {
-        if std::mem::take(&mut self.reading) {
+        if self.reading {
+            self.reading = false;
             self[self.turn].release();
         }
     }
@@ -113,14 +126,14 @@ impl SharedLinks {
 impl Index<usize> for SharedLinks {
     type Output = Link;
 
-    #[inline]
+    #[inline(always)]
     fn index(&self, index: usize) -> &Link {
         self.links[index].as_ref().expect("a route leads to a link")
     }
 }
 
 impl IndexMut<usize> for SharedLinks {
-    #[inline]
+    #[inline(always)]
     fn index_mut(&mut self, index: usize) -> &mut Link {
         self.links[index].as_mut().expect("a route leads to a link")
     }

@@ -19,7 +19,8 @@ const LINE: usize = 64;
 const WORD: usize = size_of::<u64>();
 
 /// How far ahead the writer asks for lines: beyond the one that the reader spins on.
-const LOOK_AHEAD: usize = 4 * LINE;
+const RECORDS_AHEAD: usize = 4;
+const FURTHEST_AHEAD: usize = 2 << 10;
 
 /// The kind of the record that fills the end of a lap.
 const PADDING: u8 = 0;
@@ -72,6 +73,18 @@ fn prefetch_for_writing(word: &AtomicU64) {
     }
 }
 
+/// Asks for a line now, so that a later read does not wait for it.
+#[inline(always)]
+fn prefetch_for_reading(word: &AtomicU64) {
+    // SAFETY: a prefetch changes nothing that a program can see.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("prefetcht0 [{}]", in(reg) word, options(nostack, preserves_flags, readonly));
+        #[cfg(not(target_arch = "x86_64"))]
+        std::arch::asm!("/* {} */", in(reg) word, options(nostack, preserves_flags, readonly));
+    }
+}
+
 /// The writer's private state.
 #[derive(Default)]
 pub(super) struct Writer {
@@ -103,15 +116,23 @@ impl Writer {
         if end < self.dirty_until {
             ring.word(end).store(0, Relaxed);
         }
-        if size > LINE {
-            self.dirty_until = end + CAPACITY;
-        }
         ring.word(start).store(record_word(start, kind, length), Release);
         self.position = end;
-        if end + LOOK_AHEAD < self.limit {
-            prefetch_for_writing(ring.word(end + LOOK_AHEAD));
+        if size > LINE {
+            self.dirty_until = end + CAPACITY;
+            self.look_ahead(ring, size);
+        } else if end + RECORDS_AHEAD * LINE < self.limit {
+            prefetch_for_writing(ring.word(end + RECORDS_AHEAD * LINE));
         }
         true
+    }
+
+    /// Asks for the lines of a later record, taking it to be as long as the latest.
+    #[inline(never)]
+    fn look_ahead(&self, ring: &Ring, size: usize) {
+        let first = self.position + (RECORDS_AHEAD * size).min(FURTHEST_AHEAD);
+        let end = (first + size.min(FURTHEST_AHEAD)).min(self.limit);
+        (first..end).step_by(LINE).for_each(|position| prefetch_for_writing(ring.word(position)));
     }
 
     #[cold]
@@ -173,6 +194,8 @@ impl Reader {
                 return Err(Corrupt);
             }
             self.position += record_size(length);
+            // The next poll looks there, and its line can travel while this frame is handled.
+            prefetch_for_reading(ring.word(self.position));
             // SAFETY: the record ends within the ring, and the writer leaves it alone until it is released.
             return Ok(Some((kind, unsafe { slice::from_raw_parts(ring.body(start), length) })));
         }

@@ -23,6 +23,8 @@ pub(super) struct Side {
     pub closed: AtomicU32,
     /// Not zero once it has found that it may not read the other's memory.
     pub cannot_pull: AtomicU32,
+    /// Not zero while it reads the other's memory, and so needs no prodding to go on to its frames.
+    pub is_pulling: AtomicU32,
 }
 
 const SIZE: usize = size_of::<[Side; 2]>();
@@ -51,7 +53,9 @@ pub(in crate::fabric) fn create_file(length: usize) -> io::Result<File> {
 }
 
 pub(super) struct Segment {
-    mapping: MmapRaw,
+    _mapping: MmapRaw,
+    /// The addresses of our side and of theirs.
+    sides: [usize; 2],
 }
 
 impl Segment {
@@ -59,8 +63,8 @@ impl Segment {
         create_file(SIZE)
     }
 
-    /// Maps a file, if it is large enough and can never shrink.
-    pub(super) fn map(file: OwnedFd) -> io::Result<Self> {
+    /// Maps a file, if it is large enough and can never shrink. For us and for them, `are_second` says which side it is.
+    pub(super) fn map(file: OwnedFd, are_second: [bool; 2]) -> io::Result<Self> {
         let file = File::from(file);
         let seals = SealFlag::from_bits_truncate(fcntl(&file, FcntlArg::F_GET_SEALS)?);
         if !seals.contains(SealFlag::F_SEAL_SHRINK) || file.metadata()?.len() != SIZE as u64 {
@@ -69,12 +73,27 @@ impl Segment {
                 "the peer's shared memory has the wrong shape",
             ));
         }
-        Ok(Self { mapping: MmapOptions::new().len(SIZE).populate().map_raw(&file)? })
+        let mapping = MmapOptions::new().len(SIZE).populate().map_raw(&file)?;
+        let first = mapping.as_mut_ptr().cast::<Side>();
+        Ok(Self {
+            sides: are_second.map(|it| first.wrapping_add(it.into()).expose_provenance()),
+            _mapping: mapping,
+        })
     }
 
-    #[inline]
-    pub(super) fn side(&self, second: bool) -> &Side {
+    #[inline(always)]
+    fn side(&self, index: usize) -> &Side {
         // SAFETY: the mapping is page-aligned and holds two sides, which are made of atomics alone.
-        unsafe { &*self.mapping.as_ptr().cast::<Side>().add(second.into()) }
+        unsafe { &*std::ptr::with_exposed_provenance(self.sides[index]) }
+    }
+
+    #[inline(always)]
+    pub(super) fn ours(&self) -> &Side {
+        self.side(0)
+    }
+
+    #[inline(always)]
+    pub(super) fn theirs(&self) -> &Side {
+        self.side(1)
     }
 }

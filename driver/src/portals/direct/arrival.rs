@@ -2,29 +2,48 @@
 
 use super::{Admission, Delivery, Envelope};
 use crate::fabric::Peer;
-use crate::portals::entry::Stage;
-use crate::portals::matching::Key;
+use crate::portals::engine::Arrival;
+use crate::portals::entry::{Listed, Stage};
+use crate::portals::matching::{Key, MatchList};
 use crate::portals::responses::send_bytes;
 use crate::portals::state::{Portals, State};
-use crate::portals::table::Id;
+use crate::portals::table::{Id, Table};
 use crate::portals::wire::{Message, kind};
 use crate::portals::{EntryOptions, Event, EventKind, Failure, MatchEntry, Portal};
 use crate::{Buffer, Rank};
 
-impl Portals<'_> {
+impl Arrival {
     #[inline(always)]
+    pub(crate) fn is_direct(&self) -> bool {
+        self.message.kind == kind::DIRECT
+    }
+}
+
+impl Portals<'_> {
+    /// The envelope and the payload of a direct put, if it is assured and no entry of `portal` matches it.
+    #[inline(always)]
+    pub(crate) fn unclaimed(&mut self, portal: Portal, arrival: &Arrival) -> Option<(Envelope, &[u8])> {
+        let (state, message) = (&mut *self.state, &arrival.message);
+        let list = &mut state.portals.get_mut(usize::from(portal.0))?.as_mut()?.priority;
+        let is_unclaimed = (message.portal, message.operation) == (portal.0, Admission::Assured as u8)
+            && (message.rank as usize) < state.map.ids.len()
+            && (list.len() == 0 || !has_match(list, &mut state.entries, key_of(message)));
+        Some((envelope_of(message), self.fabric.payload().filter(|_| is_unclaimed)?))
+    }
+
+    #[inline(never)]
     pub(in crate::portals) fn take_direct(&mut self, peer: Peer, message: &Message) {
         let is_known = (message.rank as usize) < self.state.map.ids.len()
             && self.state.direct.portal == Some(Portal(message.portal));
         match self.fabric.payload() {
             Some(payload) if is_known && message.operation == Admission::Assured as u8 => {
                 if !self.state.deliver(message, payload) {
-                    self.state.keep(&message.copy(), payload, true);
+                    self.state.keep(message, payload, true);
                 }
             }
             Some(payload) if is_known => {
-                let failure = self.state.try_admit(&message.copy(), payload).err();
-                self.acknowledge(peer, &message.copy(), failure);
+                let failure = self.state.try_admit(message, payload).err();
+                self.acknowledge(peer, message, failure);
             }
             _ => {
                 self.discard_payload();
@@ -39,6 +58,16 @@ impl Portals<'_> {
         let ack = Message { kind: kind::RESPONSE, slot, ticket, failure, ..Message::default() };
         send_bytes(self.fabric, peer, &ack, &[]);
     }
+}
+
+#[inline(never)]
+fn has_match(list: &mut MatchList, entries: &mut Table<Listed>, key: Key) -> bool {
+    list.find(entries, key, |_| true).is_some()
+}
+
+#[inline(always)]
+fn envelope_of(&Message { match_bits: bits, data, offset: label, rank, .. }: &Message) -> Envelope {
+    Envelope { bits, data, label, rank }
 }
 
 #[inline(always)]
@@ -57,9 +86,9 @@ impl State {
         portal.priority.remove(&mut self.entries, id);
         let entry = &self.entries[id];
         entry.buffer.copy_in(0, &payload[..payload.len().min(entry.buffer.len())]);
-        let &Message { match_bits: bits, data, offset: label, rank, .. } = message;
-        let envelope = Envelope { bits, data, label, rank };
-        self.direct.deliveries.push_back(Delivery { envelope, context: entry.context as usize });
+        self.direct
+            .deliveries
+            .push_back(Delivery { envelope: envelope_of(message), context: entry.context as usize });
         self.entries.discard(id);
         self.is_dirty = true;
         true

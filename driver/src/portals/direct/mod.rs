@@ -4,6 +4,8 @@
 //! that [`Portals::post`] has appended, which yields a [`Delivery`] in place of an event, or else
 //! lands in an overflow entry and leaves an unexpected header, as any put does.
 //!
+//! A service may keep its newest entries off the list, and [look](Portals::unclaimed) at each put first.
+//!
 //! Flow control differs in three ways, which [`arrival`] enforces:
 //!
 //! - An [assured](Admission::Assured) put is never refused. Its initiator answers for the room.
@@ -18,7 +20,7 @@ use std::collections::VecDeque;
 
 use rustc_hash::FxHashSet;
 
-pub(crate) use self::posting::{Posting, Wish};
+pub(crate) use self::posting::Wish;
 use super::initiator::{Awaited, Wanted};
 use super::state::Portals;
 use super::wire::{Message, kind};
@@ -102,10 +104,10 @@ impl Portals<'_> {
         let header = self.direct_message(to.portal, envelope, Admission::Assured).header();
         self.fabric.try_send(
             to.peer,
-            &header,
+            header,
             payload.len(),
             #[inline(always)]
-            |frame| payload.copy_out(0, frame),
+            move |frame| payload.copy_out(0, frame),
         )
     }
 
@@ -124,7 +126,7 @@ impl Portals<'_> {
             let awaited = Awaited { peer, target, portal, context, requested: payload.len(), wanted };
             message.ticket = self.state.awaited.insert(awaited).get();
         }
-        if !self.fabric.try_send(peer, &message.header(), payload.len(), |frame| payload.copy_out(0, frame)) {
+        if !self.fabric.try_send(peer, message.header(), payload.len(), |frame| payload.copy_out(0, frame)) {
             self.fabric.send(peer, &message.header(), payload.snapshot(&[]), Handling::InOrder, None);
         }
     }

@@ -3,9 +3,9 @@
 use super::Envelope;
 use crate::portals::entry::Listed;
 use crate::portals::limits::check_room;
-use crate::portals::matching::{Key, Pattern, Unexpected, UnexpectedList};
+use crate::portals::matching::{Key, Pattern, Unexpected};
 use crate::portals::state::{Portals, State};
-use crate::portals::table::{Id, Table};
+use crate::portals::table::Id;
 use crate::portals::{EntryHandle, Portal};
 use crate::{Buffer, Result};
 
@@ -23,13 +23,12 @@ impl Wish {
         let (source, mask) = self.source.map_or((0, 0), |rank| (rank.into(), u64::MAX));
         Pattern::new(Key { bits: self.bits, source }, Key { bits: !self.ignored, source: mask })
     }
-}
 
-/// What became of [`Portals::post`].
-pub(crate) enum Posting {
-    Linked(EntryHandle),
-    /// It matched an unexpected header, whose payload is now in the buffer.
-    Matched(Envelope),
+    #[inline(always)]
+    pub(crate) fn matches(&self, envelope: &Envelope) -> bool {
+        (envelope.bits ^ self.bits) & !self.ignored == 0
+            && self.source.is_none_or(|rank| rank == envelope.rank)
+    }
 }
 
 #[inline]
@@ -42,16 +41,10 @@ fn envelope_of(Unexpected { key, event, .. }: &Unexpected) -> Envelope {
     }
 }
 
-#[inline(never)]
-fn search(list: &mut UnexpectedList, headers: &mut Table<Unexpected>, pattern: Pattern) -> Option<Id> {
-    list.find(headers, pattern, |_| true)
-}
-
 impl State {
-    #[inline(always)]
-    fn find_header(&mut self, portal: Portal, wish: Wish) -> Option<Id> {
+    fn find_header(&mut self, portal: Portal, pattern: Pattern) -> Option<Id> {
         let list = &mut self.portals.get_mut(usize::from(portal.0))?.as_mut()?.unexpected;
-        if list.is_empty() { None } else { search(list, &mut self.unexpected, wish.pattern()) }
+        list.find(&mut self.unexpected, pattern, |_| true)
     }
 
     /// Removes a header, and copies as much of its payload as fits into `buffer`.
@@ -72,41 +65,41 @@ impl State {
 }
 
 impl Portals<'_> {
-    /// Appends a use-once entry for a direct put to the priority list.
+    /// Removes the oldest unexpected header that `wish` matches, and copies as much of its payload as fits into `buffer`.
+    pub(crate) fn claim(&mut self, portal: Portal, wish: Wish, buffer: &Buffer) -> Option<Envelope> {
+        self.state.find_header(portal, wish.pattern()).map(|id| self.state.unpack(id, buffer))
+    }
+
+    /// Whether there is no header to [claim](Self::claim), and [room](Self::check_room_to_post) for an entry.
     #[inline(always)]
-    pub(crate) fn post(
-        &mut self,
-        portal: Portal,
-        wish: Wish,
-        buffer: &Buffer,
-        context: usize,
-    ) -> Result<Posting> {
+    pub(crate) fn is_free_to_post(&self, promised: usize) -> bool {
+        self.state.unexpected.len() == 0 && self.state.entries.len() + promised < self.state.limits.entries
+    }
+
+    /// Fails unless there is room for one more entry, beside `promised` that have yet to be posted.
+    pub(crate) fn check_room_to_post(&self, promised: usize) -> Result<()> {
+        check_room(self.state.entries.len() + promised, self.state.limits.entries, "entries")
+    }
+
+    /// Appends a use-once entry for a direct put to the priority list. No header may match it.
+    pub(crate) fn post(&mut self, portal: Portal, wish: Wish, buffer: Buffer, context: usize) -> EntryHandle {
         let state = &mut *self.state;
-        if let Some(header) = state.find_header(portal, wish) {
-            return Ok(Posting::Matched(state.unpack(header, buffer)));
-        }
-        check_room(state.entries.len(), state.limits.entries, "entries")?;
         let Some(Some(open)) = state.portals.get_mut(usize::from(portal.0)) else {
             unreachable!("a service keeps its portals open")
         };
-        let id = state.entries.vacancy().fill(Listed::posted(
-            buffer.clone(),
-            portal,
-            wish.pattern(),
-            context as u64,
-        ));
+        let id = state.entries.vacancy().fill(Listed::posted(buffer, portal, wish.pattern(), context as u64));
         open.priority.push(&mut state.entries, id);
-        Ok(Posting::Linked(EntryHandle(id)))
+        EntryHandle(id)
     }
 
-    /// The oldest unexpected header that `wish` matches.
+    /// The envelope of the oldest unexpected header that `wish` matches.
     pub(crate) fn peek_header(&mut self, portal: Portal, wish: Wish) -> Option<Envelope> {
-        self.state.find_header(portal, wish).map(|id| envelope_of(&self.state.unexpected[id]))
+        self.state.find_header(portal, wish.pattern()).map(|id| envelope_of(&self.state.unexpected[id]))
     }
 
     /// Removes the oldest unexpected header that `wish` matches, and returns it with a copy of its payload.
     pub(crate) fn take_header(&mut self, portal: Portal, wish: Wish) -> Option<(Envelope, Buffer)> {
-        let id = self.state.find_header(portal, wish)?;
+        let id = self.state.find_header(portal, wish.pattern())?;
         let payload = Buffer::scratch(self.state.unexpected[id].event.length);
         Some((self.state.unpack(id, &payload), payload))
     }

@@ -54,6 +54,34 @@ on_every_fabric! {
         }
     }
 
+    fn a_message_takes_the_oldest_receive_however_far_back_that_lies(fabric) {
+        for idle in [0, 3, 7, 8, 9, 40] {
+            run(fabric, 2, |_| (), |job, messenger| {
+                let start = |tag: Option<Tag>| messenger.start_receive(vec![0_u32], FIRST, tag);
+                // The first message passes over all these, and its successors meet old and new receives alike.
+                let waves = [&[Some(Tag(1)), Some(Tag(2)), Some(Tag(2))][..], &[Some(Tag(2)), None, Some(Tag(3))]];
+                let tags = [&[1, 2][..], &[2, 2, 3, 3]];
+                let _idle = (100..100 + idle).map(|tag| start(Some(Tag(tag)))).collect::<Result<Vec<_>, _>>()?;
+                let (mut requests, mut number) = (Vec::new(), 0_u32);
+                for (wave, tags) in waves.into_iter().zip(tags) {
+                    for &tag in wave.iter().filter(|_| messenger.rank() == SECOND) {
+                        requests.push(start(tag)?);
+                    }
+                    job.barrier()?;
+                    for &tag in tags.iter().filter(|_| messenger.rank() == FIRST) {
+                        messenger.send(&[number], SECOND, Tag(tag))?;
+                        number += 1;
+                    }
+                    job.barrier()?;
+                }
+                for (request, number) in requests.into_iter().zip(0..) {
+                    assert_eq!(request.wait()?.1, [number], "behind {idle} idle receives");
+                }
+                Ok(())
+            });
+        }
+    }
+
     fn receives_pick_by_tag_and_otherwise_take_the_oldest(fabric) {
         run(fabric, 2, |_| (), |_, messenger| {
             if messenger.rank() == FIRST {
