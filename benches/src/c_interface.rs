@@ -5,8 +5,6 @@ use std::ptr::null_mut;
 
 use anyhow::{Context, Result, ensure};
 use libloading::Library;
-use portcullis::Buffer;
-use portcullis::portals::{MatchEntry, MemoryDescriptor, PortalOptions, Transfer};
 
 use crate::run::{Run, Samples, pattern, verify};
 
@@ -65,15 +63,8 @@ fn load() -> Result<Library> {
 
 /// Both ranks' words, in the order of their ranks.
 fn trade(run: &Run<'_>, ours: u64) -> Result<Vec<u64>> {
-    let (interface, words) = (run.job.interface()?, Buffer::from_slice(&[ours; 2])?);
-    let (portal, arrived) =
-        (interface.open_portal(None, None, PortalOptions::empty())?, interface.create_counter()?);
-    interface.append(portal, MatchEntry::new(&words).counting(arrived))?;
-    let (source, offset) = (interface.bind(MemoryDescriptor::new(&words))?, 8 * run.job.rank().0 as usize);
-    run.job.barrier()?;
-    interface.put(&Transfer::new(source, 8, run.peer(), portal).offsets(offset, offset))?;
-    interface.wait_counter(arrived, 1, None)?;
-    Ok(words.to_vec())
+    let words = run.job.world().allgather(&ours.to_ne_bytes())?.into_iter();
+    words.map(|bytes| Ok(u64::from_ne_bytes(bytes[..].try_into()?))).collect()
 }
 
 pub fn put_lat(run: &Run<'_>) -> Result<Samples> {

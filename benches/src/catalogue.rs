@@ -4,7 +4,7 @@ use anyhow::Result;
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 
 use crate::run::{Run, Samples};
-use crate::{c_interface, collectives, flush, matching, messages, transfers, windows};
+use crate::{c_interface, collectives, flush, matching, messages, overlap, transfers, windows};
 
 /// What a test reports.
 #[derive(Clone, Copy, PartialEq)]
@@ -12,11 +12,17 @@ pub enum Metric {
     Latency,
     Rate,
     Bandwidth,
+    /// The part of an operation that is hidden. Its samples are the parts that are not.
+    Hidden,
 }
 
 impl Metric {
     pub fn default_size(self) -> usize {
-        if self == Self::Bandwidth { 1 << 20 } else { 8 }
+        match self {
+            Self::Latency | Self::Rate => 8,
+            Self::Bandwidth => 1 << 20,
+            Self::Hidden => 16 << 20,
+        }
     }
 
     pub fn unit(self) -> &'static str {
@@ -24,6 +30,7 @@ impl Metric {
             Self::Latency => "us",
             Self::Rate => "Mmsg/s",
             Self::Bandwidth => "MB/s",
+            Self::Hidden => "%",
         }
     }
 
@@ -33,6 +40,7 @@ impl Metric {
             Self::Latency => micros,
             Self::Rate => 1.0 / micros,
             Self::Bandwidth => size as f64 / micros,
+            Self::Hidden => 100.0 * (1.0 - micros).max(0.0),
         }
     }
 }
@@ -63,7 +71,7 @@ const fn any_ranks(
     Test { takes_any_ranks: true, ..pair(name, metric, run, about) }
 }
 
-use Metric::{Bandwidth, Latency, Rate};
+use Metric::{Bandwidth, Hidden, Latency, Rate};
 
 #[rustfmt::skip]
 static TESTS: &[Test] = &[
@@ -87,7 +95,12 @@ static TESTS: &[Test] = &[
     pair("tag_rate", Rate, messages::tag_stream, "Windows of tagged messages"),
     pair("tag_bw", Bandwidth, messages::tag_stream, "Windows of tagged messages"),
     pair("tag_depth", Latency, messages::tag_depth, "tag_lat behind --depth receives that never match"),
-    Test { takes_any_ranks: true, ..pair("flood", Rate, messages::flood, "-n messages from all other ranks to one that is slow") },
+    pair("thread_rate", Rate, messages::thread_rate, "tag_rate from two threads of each rank, in total"),
+    any_ranks("alltoall_lat", Latency, messages::alltoall_lat, "A tagged message from every rank to every other"),
+    any_ranks("flood", Rate, messages::flood, "-n messages from all other ranks to one that is slow"),
+
+    pair("overlap", Hidden, overlap::message, "The part of a message's transfer that needs no call"),
+    any_ranks("allreduce_overlap", Hidden, overlap::allreduce, "The part of an allreduce that needs no call"),
 
     pair("write_lat", Latency, windows::write_lat, "Half a round trip of puts into windows, as ib_write_lat"),
     pair("read_lat", Latency, windows::read_lat, "One get from a window, as ib_read_lat"),

@@ -7,6 +7,7 @@ mod flush;
 mod matching;
 mod messages;
 mod options;
+mod overlap;
 mod pairing;
 mod report;
 mod run;

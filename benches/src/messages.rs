@@ -8,14 +8,14 @@ use portcullis::{Buffer, Rank};
 
 use crate::run::{Run, Samples, pattern, verify};
 
-/// A window of a stream has this many messages, or as many as fill `WINDOW_BYTES`.
-const WINDOW: usize = 64;
-const WINDOW_BYTES: usize = 4 << 20;
-
 const PING: Tag = Tag(0);
 const STREAM: Tag = Tag(1);
 const WINDOW_DONE: Tag = Tag(2);
 const FIRST_IDLE_TAG: u32 = 100;
+
+/// A thread streams this many bytes, or this many windows if that is less, so that starting it hardly counts.
+const THREAD_BYTES: usize = 64 << 20;
+const THREAD_WINDOWS: usize = 1000;
 
 /// The messages of a flood unless `-n` says otherwise, and the receiver's work on each.
 const FLOOD: u64 = 1_000_000;
@@ -49,31 +49,90 @@ pub fn tag_depth(run: &Run<'_>) -> Result<Samples> {
     ping_pong(run, &messenger)
 }
 
-/// Each rank starts a window of sends or receives and waits for them all. Then the receiver answers.
-pub fn tag_stream(run: &Run<'_>) -> Result<Samples> {
-    let (messenger, peer, leads) = (Messenger::new(run.job)?, run.peer(), run.leads());
-    let window = (WINDOW_BYTES / run.size.max(1)).clamp(2, WINDOW);
-    let whole = Buffer::from_slice(&pattern(run.job.rank(), window * run.size))?;
-    let slot = |index| whole.slice(index * run.size, run.size);
-    let mut slots = (0..window).map(slot).collect::<Result<Vec<_>, _>>()?;
-    let mut requests: Vec<Request<'_, Buffer>> = Vec::with_capacity(window);
-    let samples = run.time(window, || {
+/// One rank's end of a stream.
+struct Stream<'a> {
+    messenger: &'a Messenger,
+    whole: Buffer,
+    slots: Vec<Buffer>,
+    requests: Vec<Request<'a, Buffer>>,
+}
+
+impl<'a> Stream<'a> {
+    fn new(run: &Run<'_>, messenger: &'a Messenger) -> Result<Self> {
+        let whole = Buffer::from_slice(&pattern(run.job.rank(), run.window() * run.size))?;
+        let slot = |index| whole.slice(index * run.size, run.size);
+        let slots = (0..run.window()).map(slot).collect::<Result<_, _>>()?;
+        Ok(Self { messenger, whole, slots, requests: Vec::with_capacity(run.window()) })
+    }
+
+    /// Each rank starts a window of sends or receives and waits for them all. Then the receiver answers.
+    fn step(&mut self) -> Result<()> {
+        let Self { messenger, slots, requests, .. } = self;
+        let leads = messenger.rank() == Rank(0);
+        let peer = Rank(leads.into());
         for slot in slots.drain(..) {
             requests.push(match leads {
                 true => messenger.start_send(slot, peer, STREAM)?,
                 false => messenger.start_receive(slot, peer, STREAM)?,
             });
         }
-        wait_all(&mut requests, None)?;
-        slots.extend(requests.drain(..).filter_map(|request| request.into_memory().ok()));
+        wait_all(requests, None)?;
         if leads {
+            slots.extend(requests.drain(..).filter_map(|request| request.into_memory().ok()));
             messenger.receive::<u8>(&mut [], peer, WINDOW_DONE)?;
         } else {
             messenger.send::<u8>(&[], peer, WINDOW_DONE)?;
+            slots.extend(requests.drain(..).filter_map(|request| request.into_memory().ok()));
         }
         Ok(())
+    }
+
+    fn verify(&self) -> Result<()> {
+        verify(&self.whole.to_vec(), Rank(0))
+    }
+}
+
+pub fn tag_stream(run: &Run<'_>) -> Result<Samples> {
+    let messenger = Messenger::new(run.job)?;
+    let mut stream = Stream::new(run, &messenger)?;
+    let samples = run.time(run.window(), || stream.step())?;
+    stream.verify().map(|()| samples)
+}
+
+/// Each of two threads has a stream, in a context of its own.
+pub fn thread_rate(run: &Run<'_>) -> Result<Samples> {
+    let messengers = [Messenger::new(run.job)?, Messenger::new(run.job)?];
+    let (mut first, mut second) = (Stream::new(run, &messengers[0])?, Stream::new(run, &messengers[1])?);
+    let windows = (THREAD_BYTES / (run.window() * run.size.max(1))).clamp(1, THREAD_WINDOWS);
+    let flow = |stream: &mut Stream<'_>| (0..windows).try_for_each(|_| stream.step());
+    let samples = run.time(2 * windows * run.window(), || {
+        std::thread::scope(|scope| {
+            let other = scope.spawn(|| flow(&mut second));
+            flow(&mut first).and(other.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        })
     })?;
-    verify(&whole.to_vec(), Rank(0)).map(|()| samples)
+    first.verify().and(second.verify()).map(|()| samples)
+}
+
+pub fn alltoall_lat(run: &Run<'_>) -> Result<Samples> {
+    let (messenger, rank, size) = (Messenger::new(run.job)?, run.job.rank(), run.job.size());
+    let others = || (1..size).map(|step| Rank((rank.0 + step) % size));
+    // The inboxes, and then as many outboxes.
+    let mut slots = vec![pattern(rank, run.size); 2 * others().len()];
+    let mut requests = Vec::with_capacity(slots.len());
+    let samples = run.time(1, || {
+        let mut unused = slots.drain(..);
+        for (peer, slot) in others().zip(&mut unused) {
+            requests.push(messenger.start_receive(slot, peer, STREAM)?);
+        }
+        for (peer, slot) in others().zip(unused) {
+            requests.push(messenger.start_send(slot, peer, STREAM)?);
+        }
+        wait_all(&mut requests, None)?;
+        slots.extend(requests.drain(..).filter_map(|request| request.into_memory().ok()));
+        Ok(())
+    })?;
+    others().zip(&slots).try_for_each(|(peer, inbox)| verify(inbox, peer)).map(|()| samples)
 }
 
 /// Every other rank sends to rank 0 as fast as it can. That one starts late, and works on each message.

@@ -15,7 +15,7 @@ pub struct Options {
     /// What to measure
     #[arg(value_parser = catalogue::parser())]
     pub test: &'static Test,
-    /// Bytes in a message, such as 8 or 64k [default: 8, or 1M for bandwidth]
+    /// Bytes in a message, such as 8 or 64k [default: 8; 1M for bandwidth; 16M for overlap]
     #[arg(short, long, value_name = "BYTES", value_parser = size)]
     pub size: Option<usize>,
     /// Sweep the sizes from 1 byte to 16 MiB

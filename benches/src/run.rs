@@ -15,6 +15,10 @@ const DURATION: Duration = Duration::from_millis(500);
 /// Reading the clock takes tens of nanoseconds, so steps are timed in batches at least this long.
 const SHORTEST_BATCH: Duration = Duration::from_micros(10);
 
+/// A window of a stream has this many operations, or as many as fill `WINDOW_BYTES`.
+const WINDOW: usize = 64;
+const WINDOW_BYTES: usize = 4 << 20;
+
 /// One test at one size.
 pub struct Run<'a> {
     pub job: &'a Job,
@@ -49,6 +53,11 @@ impl<'a> Run<'a> {
     /// The other rank of two.
     pub fn peer(&self) -> Rank {
         Rank(u32::from(self.leads()))
+    }
+
+    /// How many operations of a stream are in flight together.
+    pub fn window(&self) -> usize {
+        (WINDOW_BYTES / self.size.max(1)).clamp(2, WINDOW)
     }
 
     /// Warms up, and then times `step`, which stands for `operations` operations. Every rank takes

@@ -8,10 +8,6 @@ use portcullis::portals::{
 
 use crate::run::{Run, Samples, pattern, verify};
 
-/// A window of a stream has this many puts, or as many as fill `WINDOW_BYTES`.
-const WINDOW: usize = 64;
-const WINDOW_BYTES: usize = 4 << 20;
-
 /// A counter, and how far it has been waited for.
 pub struct Tally {
     pub counter: Counter,
@@ -113,7 +109,7 @@ pub fn trigger_lat(run: &Run<'_>) -> Result<Samples> {
 /// Rank 0 sends a window of puts, and then waits until the window before it has been acknowledged.
 pub fn put_stream(run: &Run<'_>) -> Result<Samples> {
     let (mut end, leads) = (End::open(run)?, run.leads());
-    let window = (WINDOW_BYTES / run.size.max(1)).clamp(2, WINDOW);
+    let window = run.window();
     // Puts that land in order are all covered by an ack for the last.
     let acked = if run.size <= end.interface.limits().ordered_write_size { 1 } else { window };
     let (with_ack, mut owed) = (end.put.ack(Ack::Counting), 0);

@@ -9,10 +9,6 @@ use crate::run::{Run, Samples, pattern, verify};
 
 const NONE: Assertions = Assertions::empty();
 
-/// A stream has this many writes between flushes, or as many as fill `STREAM_BYTES`.
-const STREAM: usize = 64;
-const STREAM_BYTES: usize = 4 << 20;
-
 /// Looks at a flag between two checks that its writer is alive.
 const LOOKS: u32 = 1 << 16;
 
@@ -96,7 +92,7 @@ pub fn fadd_lat(run: &Run<'_>) -> Result<Samples> {
 }
 
 pub fn write_bw(run: &Run<'_>) -> Result<Samples> {
-    let ((window, bytes), count) = (open(run)?, (STREAM_BYTES / run.size.max(1)).clamp(2, STREAM));
+    let ((window, bytes), count) = (open(run)?, run.window());
     let (epoch, source) = (window.lock_all(Assertions::NO_CHECK)?, Buffer::from_slice(&bytes)?);
     let samples = time_alone(run, count, || {
         (0..count).try_for_each(|_| epoch.put_from(Rank(1), 0, &source))?;

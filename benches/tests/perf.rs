@@ -20,7 +20,9 @@ fn reports(test: &str, fabric: &str) {
     let arguments = format!("{test} -n 3 -s 8 --depth 20 --fabric {fabric} --json");
     let [row] = &rows(perf(&arguments).output().unwrap())[..] else { panic!("{test} should print one row") };
     assert_eq!((&row["test"], &row["fabric"], &row["size"]), (&test.into(), &fabric.into(), &8.into()));
-    assert!(row["value"].as_f64() > Some(0.0) && row["unit"].is_string(), "{row}");
+    // Nothing of so short an operation need be hidden.
+    let is_share = row["unit"] == "%" && row["value"] == 0.0;
+    assert!(is_share || row["value"].as_f64() > Some(0.0) && row["unit"].is_string(), "{row}");
 }
 
 #[test]

@@ -14,7 +14,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::{Parser, ValueEnum};
 
-use crate::program::{Program, Source};
+use crate::program::{Printed, Program, Source};
 use crate::report::{Figure, Results, Row};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -77,8 +77,9 @@ fn main() -> Result<()> {
     let mut results = Results::default();
     for round in 1..=options.rounds {
         eprintln!("round {round} of {}", options.rounds);
+        let mut printed = Printed::new();
         for program in &programs {
-            results.record(&program.figure, || program.run());
+            results.record(&program.figure, || program.run(&mut printed));
         }
     }
 

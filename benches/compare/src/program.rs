@@ -1,5 +1,6 @@
 //! A program that yields one figure, and how it is run.
 
+use std::collections::HashMap;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -41,16 +42,32 @@ pub struct Program {
     pub source: Source,
 }
 
+/// What each client has printed in this round, since one run may yield several figures.
+pub type Printed = HashMap<Words, String>;
+
 impl Program {
-    pub fn run(&self) -> Result<f64> {
-        match &self.source {
-            Source::Function(measure) => Ok(measure()),
-            Source::Command(line, reading) => read(line, *reading),
+    pub fn run(&self, printed: &mut Printed) -> Result<f64> {
+        let start = Instant::now();
+        let (text, reading) = match &self.source {
+            Source::Function(measure) => return Ok(measure()),
+            Source::Command(line, reading) => (&output_of(line)?, reading),
             Source::Pair(server, client, reading) => {
-                let server = Server(limited(server).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?);
-                server.serve(|| read(client, *reading))
+                if !printed.contains_key(client) {
+                    let server = Server(limited(server).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?);
+                    printed.insert(client.clone(), server.serve(|| output_of(client))?);
+                }
+                (&printed[client], reading)
             }
-        }
+        };
+        let figure = match *reading {
+            Reading::Elapsed => Some(start.elapsed().as_secs_f64() * 1e3),
+            Reading::Field(name) => serde_json::from_str::<serde_json::Value>(text.trim())?[name].as_f64(),
+            Reading::Column(index, factor) => {
+                let number = |line: &str| line.split_whitespace().nth(index)?.parse::<f64>().ok();
+                text.lines().rev().find_map(number).map(|value| value * factor)
+            }
+        };
+        figure.context("it printed no figure")
     }
 }
 
@@ -60,34 +77,24 @@ fn limited(line: &[String]) -> Command {
     command
 }
 
-fn read(line: &[String], reading: Reading) -> Result<f64> {
-    let start = Instant::now();
+fn output_of(line: &[String]) -> Result<String> {
     let output = limited(line).output()?;
-    let (text, complaint) =
-        (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
+    let complaint = String::from_utf8_lossy(&output.stderr);
     let cause = complaint.lines().find(|line| line.contains(char::is_alphabetic)).unwrap_or_default();
     ensure!(output.status.success(), "{}: {}", output.status, cause.trim());
-    let figure = match reading {
-        Reading::Elapsed => Some(start.elapsed().as_secs_f64() * 1e3),
-        Reading::Field(name) => serde_json::from_str::<serde_json::Value>(text.trim())?[name].as_f64(),
-        Reading::Column(index, factor) => {
-            let number = |line: &str| line.split_whitespace().nth(index)?.parse::<f64>().ok();
-            text.lines().rev().find_map(number).map(|value| value * factor)
-        }
-    };
-    figure.context("it printed no figure")
+    Ok(String::from_utf8_lossy(&output.stdout).into())
 }
 
 struct Server(Child);
 
 impl Server {
     /// None of the servers says in the same way that it listens, so the client tries until it does.
-    fn serve(mut self, client: impl Fn() -> Result<f64>) -> Result<f64> {
+    fn serve(mut self, client: impl Fn() -> Result<String>) -> Result<String> {
         let mut pause = Duration::from_millis(400);
         loop {
             std::thread::sleep(pause);
             match client() {
-                Ok(figure) => return Ok(figure),
+                Ok(text) => return Ok(text),
                 Err(cause) if self.0.try_wait()?.is_some() || pause > Duration::from_secs(5) => bail!(cause),
                 Err(_) => pause *= 2,
             }

@@ -20,13 +20,14 @@ impl Figure {
     }
 
     fn is_rate(&self) -> bool {
-        self.test.contains("_bw") || self.test.contains("_rate")
+        ["MB/s", "Mmsg/s", "%"].contains(&self.unit())
     }
 
     pub fn unit(&self) -> &'static str {
         match &self.test {
             test if test.contains("_bw") => "MB/s",
             test if test.contains("_rate") => "Mmsg/s",
+            test if test.contains("overlap") => "%",
             test if test == "start" => "ms",
             _ => "us",
         }
@@ -106,7 +107,12 @@ impl Results {
             } else {
                 f64::min
             });
-            let ratio = entries[0].series.median.zip(best).map(|(ours, best)| ours / best);
+            let ratio = entries[0]
+                .series
+                .median
+                .zip(best)
+                .filter(|&(_, best)| best > 0.0)
+                .map(|(ours, best)| ours / best);
             let met = ratio
                 .zip(row.target)
                 .map(|(ratio, target)| if is_rate { ratio >= target } else { ratio <= target });

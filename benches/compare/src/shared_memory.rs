@@ -98,7 +98,7 @@ impl Planner<'_> {
         self.plan.rows.push(Row { name, ours, peers, target });
     }
 
-    /// Eight ranks on two cores: a barrier, and the whole life of a job that does one.
+    /// Eight ranks on two cores: a collective, or the whole life of a job that does one.
     fn crowd(&mut self, test: &str, ours: Words, iterations: &str, reading: (Reading, Reading)) {
         let confined = |line: Words| [words("taskset -c 0,1"), line].concat();
         let ours = self.plan.add(Figure::new(OURS, test, 8), Source::Command(confined(ours), reading.0));
@@ -139,6 +139,10 @@ pub fn plan(options: &Options) -> Plan {
         planner.against_all(test.into(), test, size, Some(target));
     }
 
+    for test in ["overlap", "allreduce_overlap"] {
+        planner.against_all(test.into(), test, 16 * MEBIBYTE, None);
+    }
+
     let (ours, peers) = (planner.ours("put_lat", 8), planner.mpis(|name| name == OPEN_MPI, "tag_lat", 8));
     planner.plan.rows.push(Row { name: "put_lat".into(), ours, peers, target: Some(1.25) });
     for (test, plain, target) in [
@@ -146,6 +150,7 @@ pub fn plan(options: &Options) -> Plan {
         ("match_lat", "match_lat --depth 0", 1.2),
         ("unexpected_lat", "unexpected_lat --depth 0", 1.2),
         ("tag_depth", "tag_lat", 1.2),
+        ("thread_rate", "tag_rate", 1.0),
     ] {
         let (ours, peers) = (planner.ours(test, 8), vec![planner.ours(plain, 8)]);
         planner.plan.rows.push(Row { name: format!("own {test}"), ours, peers, target: Some(target) });
@@ -158,22 +163,19 @@ pub fn plan(options: &Options) -> Plan {
         planner.plan.rows.push(Row { name: format!("hosted {test}"), ours, peers, target: Some(target) });
     }
 
-    let perf = |tail| {
-        [
-            vec![planner.path("release/portcullis-perf")],
-            words("barrier_lat --ranks 8 --fabric shm --json"),
-            words(tail),
-        ]
-        .concat()
-    };
-    let (timed, once) = (perf("-n 5000"), perf("-n 1"));
-    planner.crowd(
-        "crowded_lat",
-        timed,
-        "1000 barrier_lat",
-        (Reading::Field("mean"), Reading::Column(1, 1.0)),
-    );
-    planner.crowd("start", once, "1 barrier_lat", (Reading::Elapsed, Reading::Elapsed));
+    let program = planner.path("release/portcullis-perf");
+    let perf =
+        |tail: &str| [vec![program.clone()], words(tail), words("--ranks 8 --fabric shm --json")].concat();
+    for test in ["barrier_lat", "alltoall_lat"] {
+        let (ours, theirs) = (perf(&format!("{test} -n 5000")), format!("1000 {test}"));
+        planner.crowd(
+            &format!("crowded {test}"),
+            ours,
+            &theirs,
+            (Reading::Field("mean"), Reading::Column(1, 1.0)),
+        );
+    }
+    planner.crowd("start", perf("barrier_lat -n 1"), "1 barrier_lat", (Reading::Elapsed, Reading::Elapsed));
 
     for size in (6..=24).step_by(2).map(|power| 1 << power).filter(|_| options.sweep) {
         planner.against_all(format!("sweep tag_bw {size}"), "tag_bw", size, Some(1.0));

@@ -32,6 +32,19 @@ const ROWS: [(&str, &str, usize, Option<f64>); 13] = [
     ("tag_rate", "ib_send_bw", 8, Some(2.0)),
 ];
 
+/// Which of a latency test's figures is read. Rates are always means.
+#[derive(Clone, Copy, PartialEq)]
+enum Statistic {
+    Median,
+    Mean,
+}
+
+impl Statistic {
+    fn name(self, test: &str) -> String {
+        if self == Self::Mean { format!("{test}, mean") } else { test.into() }
+    }
+}
+
 struct Planner<'a> {
     plan: Plan,
     options: &'a Options,
@@ -72,26 +85,36 @@ impl Planner<'_> {
             }
     }
 
-    /// Latencies are medians, and rates are means, as perftest's are.
-    fn ours(&mut self, test: &str, size: usize) -> Figure {
+    fn ours(&mut self, test: &str, size: usize, statistic: Statistic) -> Figure {
         let is_latency = test.contains("_lat");
         let steps = self.steps(test, size) / if is_latency { 1 } else { (4 * MEBIBYTE / size).clamp(2, 64) };
         let line = [
             self.path("release/portcullis-perf"),
             words(&format!("{test} -s {size} -n {steps} --fabric verbs --json")),
         ];
-        let reading = Reading::Field(if is_latency { "value" } else { "mean" });
-        self.pair(Figure::new("Portcullis", test, size), line.concat(), ["--server", "--client"], reading)
+        let reading =
+            Reading::Field(if is_latency && statistic == Statistic::Median { "value" } else { "mean" });
+        self.pair(
+            Figure::new("Portcullis", &statistic.name(test), size),
+            line.concat(),
+            ["--server", "--client"],
+            reading,
+        )
     }
 
-    fn peer(&mut self, peer: &str, size: usize) -> Figure {
+    fn peer(&mut self, peer: &str, size: usize, statistic: Statistic) -> Figure {
         let ([device, port, gid], lat_steps) = (self.rail.clone(), self.steps("_lat", size));
         let (figure, line, reading) = match peer {
             "UCX" => {
                 let settings = format!("env UCX_TLS=rc,ud UCX_NET_DEVICES={device}:{port}");
                 let flags = format!("-t tag_lat -s {size} -n {lat_steps} -w {} -f", lat_steps / 10);
                 let line = [words(&settings), self.path("peers/bin/ucx_perftest"), words(&flags)];
-                (Figure::new(peer, "tag_lat", size), line.concat(), Reading::Column(1, 1.0))
+                let column = if statistic == Statistic::Mean { 3 } else { 1 };
+                (
+                    Figure::new(peer, &statistic.name("tag_lat"), size),
+                    line.concat(),
+                    Reading::Column(column, 1.0),
+                )
             }
             "libfabric" => {
                 let line = format!("fi_pingpong -p verbs -e msg -d {device} -S {size} -I {lat_steps}");
@@ -105,12 +128,13 @@ impl Planner<'_> {
                 ));
                 let reading = match peer {
                     "ib_write_bw" => Reading::Column(3, MEBI),
+                    _ if statistic == Statistic::Mean => Reading::Column(5, 1.0),
                     // The rate of the one, and the typical latency of the others.
                     _ => Reading::Column(4, 1.0),
                 };
-                (Figure::new("perftest", peer, size), line, reading)
+                (Figure::new("perftest", &statistic.name(peer), size), line, reading)
             }
-            _ => return self.ours(peer, size),
+            _ => return self.ours(peer, size, statistic),
         };
         self.pair(figure, line, ["", ""], reading)
     }
@@ -135,16 +159,22 @@ pub fn plan(options: &Options) -> Result<Plan> {
     let rail = chosen_rail(options)?;
     let scale = if rail[0].starts_with("rxe") { 1 } else { 100 };
     let mut planner = Planner { plan: Plan::default(), options, rail, scale };
-    let mut add = |name: String, test, peer, size, target| {
-        let (ours, peers) = (planner.ours(test, size), vec![planner.peer(peer, size)]);
-        planner.plan.rows.push(Row { name, ours, peers, target });
+    let mut add = |name: String, (test, peer, size, target), statistic: Statistic| {
+        let (ours, peers) = (planner.ours(test, size, statistic), vec![planner.peer(peer, size, statistic)]);
+        planner.plan.rows.push(Row { name: statistic.name(&name), ours, peers, target });
     };
-    for (test, peer, size, target) in ROWS {
-        add(format!("{test} beside {peer}"), test, peer, size, target);
+    for row @ (test, peer, ..) in ROWS {
+        // libfabric gives only a mean.
+        let statistics = match peer {
+            "libfabric" => &[Statistic::Mean][..],
+            _ if test.contains("_lat") => &[Statistic::Median, Statistic::Mean],
+            _ => &[Statistic::Median],
+        };
+        statistics.iter().for_each(|&statistic| add(format!("{test} beside {peer}"), row, statistic));
     }
     for size in (6..=22).step_by(4).map(|power| 1 << power).filter(|_| options.sweep) {
-        add(format!("sweep tag_lat {size}"), "tag_lat", "ib_send_lat", size, None);
-        add(format!("sweep tag_bw {size}"), "tag_bw", "ib_write_bw", size, None);
+        add(format!("sweep tag_lat {size}"), ("tag_lat", "ib_send_lat", size, None), Statistic::Median);
+        add(format!("sweep tag_bw {size}"), ("tag_bw", "ib_write_bw", size, None), Statistic::Median);
     }
     Ok(planner.plan)
 }

@@ -1,0 +1,226 @@
+//! The operations, each cut into steps that never wait.
+
+use std::hint::black_box;
+use std::sync::Barrier;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use portcullis::message::{Messenger, Tag, wait_all};
+use portcullis::portals::{
+    Ack, EntryOptions, MatchEntry, MemoryDescriptor, Operation, PortalOptions, Transfer,
+};
+use portcullis::window::{Assertions, Window};
+use portcullis::{Buffer, FabricKind, Job, ProgressMode, Rank, Result, Settings};
+
+/// Rounds that are counted, after as many that are not.
+const ROUNDS: usize = 128;
+const WINDOW: usize = 64;
+
+/// How long the adapter is given to deliver.
+const FLIGHT: Duration = Duration::from_millis(2);
+
+/// The steps that have been counted since the last file.
+static STEPS: AtomicUsize = AtomicUsize::new(0);
+
+/// Callgrind counts what runs inside this.
+#[inline(never)]
+fn counted(step: &mut dyn FnMut()) {
+    step();
+    black_box(());
+}
+
+/// Callgrind writes a file after this.
+#[inline(never)]
+fn dump(operations: usize, name: &str) {
+    println!("{} {operations} {name}", STEPS.swap(0, Relaxed));
+}
+
+struct Stage<'a> {
+    job: &'a Job,
+    turns: &'a Barrier,
+    /// The step that is being counted.
+    chosen: Option<&'static str>,
+}
+
+impl Stage<'_> {
+    fn peer(&self) -> Rank {
+        Rank(1 - self.job.rank().0)
+    }
+
+    #[inline(always)]
+    fn step<T>(&self, name: &str, step: impl FnOnce() -> T) -> T {
+        let (mut step, mut value) = (Some(step), None);
+        let run = &mut || value = step.take().map(|step| step());
+        if self.chosen == Some(name) {
+            STEPS.fetch_add(1, Relaxed);
+            counted(run);
+        } else {
+            black_box::<&mut dyn FnMut()>(run)();
+        }
+        value.expect("the step has run")
+    }
+
+    /// Returns once what both ranks have sent has arrived.
+    fn meet(&self) {
+        self.turns.wait();
+        if self.job.node().settings().fabric == Some(FabricKind::Verbs) {
+            std::thread::sleep(FLIGHT);
+        }
+    }
+
+    /// Counts each named step of `round` in turn. A step stands for `operations` operations, on both ranks together.
+    fn count(
+        &mut self,
+        operations: usize,
+        names: &[&'static str],
+        mut round: impl FnMut(&Self) -> Result<()>,
+    ) -> Result<()> {
+        self.job.barrier()?;
+        for chosen in [None].into_iter().chain(names.iter().copied().map(Some)) {
+            self.chosen = chosen;
+            for _ in 0..ROUNDS {
+                round(self)?;
+                self.turns.wait();
+            }
+            if let (Some(name), Rank(0)) = (chosen, self.job.rank()) {
+                dump(operations * ROUNDS, name);
+            }
+            self.turns.wait();
+        }
+        self.job.barrier()
+    }
+
+    fn puts(&mut self) -> Result<()> {
+        let (interface, buffer) = (self.job.interface()?, Buffer::zeroed(8)?);
+        let portal = interface.open_portal(None, None, PortalOptions::empty())?;
+        let arrivals = interface.create_counter()?;
+        interface.append(portal, MatchEntry::new(&buffer).matching(1, 0).counting(arrivals))?;
+        let put = Transfer::new(interface.bind(MemoryDescriptor::new(&buffer))?, 8, self.peer(), portal);
+        let (put, mut seen) = (put.matching(1), 0);
+        self.count(2, &["put: issue", "put: receive, match and count"], |stage| {
+            stage.step("put: issue", || interface.put(black_box(&put)))?;
+            stage.meet();
+            seen += 1;
+            stage.step("put: receive, match and count", || {
+                interface.wait_counter(arrivals, seen, None).map(drop)
+            })
+        })
+    }
+
+    /// What Open MPI does for each message.
+    fn acknowledged_puts(&mut self) -> Result<()> {
+        let (interface, buffer) = (self.job.interface()?, Buffer::zeroed(8)?);
+        let events = interface.create_event_queue(64)?;
+        let portal = interface.open_portal(None, Some(events), PortalOptions::FLOW_CONTROL)?;
+        let source = interface.bind(MemoryDescriptor::new(&buffer).reporting_to(events))?;
+        let put = Transfer::new(source, 8, self.peer(), portal).matching(1).ack(Ack::Full);
+        let quiet = EntryOptions::USE_ONCE | EntryOptions::NO_LINK_EVENTS | EntryOptions::NO_UNLINK_EVENTS;
+        let names =
+            ["acked put: append", "acked put: issue", "acked put: match and ack", "acked put: take the ack"];
+        self.count(2, &names, |stage| {
+            let entry = MatchEntry::new(&buffer).matching(1, 0).with(quiet);
+            stage.step(names[0], || interface.append(portal, entry))?;
+            stage.step(names[1], || interface.put(black_box(&put)))?;
+            interface.wait_event(events, None)?;
+            stage.meet();
+            for name in &names[2..] {
+                stage.step(name, || interface.wait_event(events, None).map(|event| _ = black_box(&event)))?;
+                stage.meet();
+            }
+            Ok(())
+        })
+    }
+
+    fn messages(&mut self) -> Result<()> {
+        let (messenger, peer) = (Messenger::new(self.job)?, self.peer());
+        let names = ["message: post", "message: send", "message: receive, match and complete"];
+        let mut inbox = Some(Buffer::zeroed(8)?);
+        self.count(2, &names, |stage| {
+            let memory = inbox.take().unwrap_or_default();
+            let request =
+                stage.step(names[0], || messenger.start_receive(memory, peer, black_box(Tag(1))))?;
+            stage.step(names[1], || messenger.send(black_box(&[7_u8; 8][..]), peer, black_box(Tag(1))))?;
+            stage.meet();
+            inbox = Some(stage.step(names[2], || request.wait())?.1);
+            Ok(())
+        })?;
+
+        let names = ["stream: start a send", "stream: post", "stream: receive, match and complete"];
+        let mut slots = (0..WINDOW).map(|_| Buffer::zeroed(8)).collect::<Result<Vec<_>>>()?;
+        let (mut requests, sends) = (Vec::with_capacity(WINDOW), peer == Rank(1));
+        self.count(WINDOW, &names, |stage| {
+            stage.step(names[usize::from(!sends)], || {
+                slots.drain(..).try_for_each(|slot| {
+                    match sends {
+                        true => messenger.start_send(slot, peer, Tag(2)),
+                        false => messenger.start_receive(slot, peer, Tag(2)),
+                    }
+                    .map(|request| requests.push(request))
+                })
+            })?;
+            if sends {
+                stage.job.node().progress();
+            }
+            stage.meet();
+            stage.step(if sends { "" } else { names[2] }, || wait_all(&mut requests, None))?;
+            slots.extend(requests.drain(..).filter_map(|request| request.into_memory().ok()));
+            stage.job.barrier()
+        })
+    }
+
+    fn collectives(&mut self) -> Result<()> {
+        let (world, is_late) = (self.job.world(), self.peer() == Rank(1));
+        self.count(1, &["barrier of two"], |stage| {
+            let early = (!is_late).then(|| world.start_barrier()).transpose()?;
+            stage.meet();
+            early.map_or_else(|| stage.step("barrier of two", || world.barrier()), |mut it| it.wait(None))
+        })?;
+        self.count(1, &["allreduce of two"], |stage| {
+            let (sum, datatype) = (Operation::Sum, portcullis::portals::Datatype::F64);
+            let early =
+                (!is_late).then(|| world.start_allreduce(sum, datatype, Buffer::zeroed(8)?)).transpose()?;
+            stage.meet();
+            match early {
+                Some(mut early) => early.wait(None).map(drop),
+                None => stage.step("allreduce of two", || world.allreduce(sum, black_box(&mut [1.0][..]))),
+            }
+        })
+    }
+
+    fn epochs(&mut self) -> Result<()> {
+        let (window, peer, none) =
+            (Window::allocate(&self.job.world(), 8)?, self.peer(), Assertions::empty());
+        let names = ["window: post", "window: start and put", "window: complete and wait"];
+        self.count(2, &names, |stage| {
+            let exposure = stage.step(names[0], || window.post(&[peer], none))?;
+            stage.meet();
+            let access = stage.step(names[1], || {
+                window.start(&[peer], none).and_then(|access| access.put(peer, 0, &[1_u64]).map(|()| access))
+            })?;
+            stage.step(names[2], || access.complete())?;
+            stage.meet();
+            stage.step(names[2], || exposure.wait())
+        })?;
+        window.free()
+    }
+}
+
+pub fn run() -> Result<()> {
+    let (mut settings, turns) = (Settings::from_env()?, Barrier::new(2));
+    // A helper thread would do the counted work while a rank waits for its turn.
+    settings.progress = ProgressMode::Manual;
+    Job::in_threads(2, &settings, |job| {
+        let mut stage = Stage { job, turns: &turns, chosen: None };
+        stage.count(2, &["nothing"], |stage| stage.step("nothing", || Ok(())))?;
+        stage.puts()?;
+        stage.messages()?;
+        // On verbs these wait for the adapter within a step.
+        if settings.fabric != Some(FabricKind::Verbs) {
+            stage.acknowledged_puts()?;
+            stage.collectives()?;
+            stage.epochs()?;
+        }
+        Ok(())
+    })
+    .map(drop)
+}
