@@ -78,6 +78,12 @@ impl Portals<'_> {
         self.state.event_queues.remove(queue.0).map(drop).ok_or_else(|| queue.stale())
     }
 
+    /// Whether [`Self::take_event`] would give anything: an event, or an error.
+    #[inline(always)]
+    pub(super) fn has_answer(&self, queue: EventQueue) -> bool {
+        self.state.event_queues.get(queue.0).is_none_or(|queue| !queue.events.is_empty())
+    }
+
     /// Takes the oldest event, if there is one.
     #[inline(always)]
     pub(crate) fn take_event(&mut self, queue: EventQueue) -> Result<Option<Event>> {

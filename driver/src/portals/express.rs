@@ -53,11 +53,11 @@ impl Portals<'_> {
         let key = Key { bits: match_bits, source: source.to_bits() };
         let fits = move |entry: &Listed| entry.has_room_for(offset, requested);
         let Some(id) = portal.priority.find(&mut state.entries, key, fits) else { return false };
-        let entry = &mut state.entries[id];
+        let (entry, user) = (&mut state.entries[id], self.fabric.user_of(peer));
         let telling = EntryOptions::PUT | EntryOptions::MANAGE_LOCAL | EntryOptions::NO_ACKS;
         if !portal.is_enabled
             || entry.options & telling != EntryOptions::PUT
-            || entry.user.is_some()
+            || entry.user.is_some_and(|admitted| admitted != user)
             || !entry.buffer.covers(offset, requested)
             || portal.lacks_event_space(&state.event_queues)
         {
@@ -67,7 +67,7 @@ impl Portals<'_> {
         entry.buffer.copy_in(offset, payload);
         let event = Event {
             peer: source,
-            user: self.fabric.user_of(peer),
+            user,
             match_bits,
             header_data: message.data,
             requested,

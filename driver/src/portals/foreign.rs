@@ -41,14 +41,13 @@ impl Interface {
             #[inline(always)]
             |engine| {
                 let mut portals = engine.portals(self.kind);
-                for (index, &queue) in queues.iter().enumerate() {
-                    match portals.take_event(EventQueue::from_bits(queue)) {
-                        Ok(None) => {}
-                        Ok(Some(event)) => return Some(Ok(deliver(index, &event))),
-                        Err(stale) => return Some(Err(stale)),
-                    }
-                }
-                None
+                let index =
+                    queues.iter().position(|&queue| portals.has_answer(EventQueue::from_bits(queue)))?;
+                let event = portals.take_event(EventQueue::from_bits(queues[index])).transpose()?;
+                Some(event.map(
+                    #[inline(always)]
+                    |event| deliver(index, &event),
+                ))
             },
         );
         found?.transpose()

@@ -117,7 +117,7 @@ impl Interface {
     /// # Errors
     ///
     /// [`StaleHandle`]; [`Aborted`].
-    #[inline]
+    #[inline(always)]
     pub fn poll_counters(
         &self,
         counters: &[(Counter, u64)],
@@ -146,7 +146,7 @@ impl Interface {
     /// # Errors
     ///
     /// [`TimedOut`]; [`StaleHandle`]; [`Aborted`].
-    #[inline]
+    #[inline(always)]
     pub fn wait_counter(
         &self,
         counter: Counter,
@@ -156,11 +156,14 @@ impl Interface {
         let timeout = timeout.into();
         match self.poll_counters(&[(counter, threshold)], timeout)? {
             Some((_, count)) => Ok(count),
-            None => {
-                let (count, waited) = (self.count(counter)?.success, timeout.unwrap_or_default());
-                Err(error!(TimedOut, "the counter is at {count} of {threshold} after {waited:?}"))
-            }
+            None => self.give_up_counting(counter, threshold, timeout.unwrap_or_default()),
         }
+    }
+
+    #[cold]
+    fn give_up_counting(&self, counter: Counter, threshold: u64, waited: Duration) -> Result<Count> {
+        let count = self.count(counter)?.success;
+        Err(error!(TimedOut, "the counter is at {count} of {threshold} after {waited:?}"))
     }
 
     /// [`Self::wait_counter`] as a future, for any executor.

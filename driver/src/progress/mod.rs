@@ -122,6 +122,8 @@ struct State<M> {
     helper_is_idle: bool,
     /// Polls with no time-out that have found nothing, in a row.
     vain_polls: u32,
+    /// Whether the latest thread to spin found its core wanted. In a shared library, asking the thread would cost a call.
+    is_crowded: bool,
     /// The machine's deadline when it was last handed over.
     deadline: Option<Duration>,
 }
@@ -193,6 +195,7 @@ impl<M: Machine> Runner<M> {
                 waiters: Vec::new(),
                 helper_is_idle: false,
                 vain_polls: 0,
+                is_crowded: false,
                 deadline: None,
             }),
             polls: AtomicU32::new(0),

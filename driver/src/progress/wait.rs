@@ -167,8 +167,11 @@ impl<M: Machine> Runner<M> {
                 return Ok(Some(value));
             }
             if polls > 0 {
-                let most =
-                    if brief || !real || is_crowded() { 1 + u32::from(worked) } else { POLLS_PER_ROUND };
+                let most = if brief || !real || machine.state.is_crowded {
+                    1 + u32::from(worked)
+                } else {
+                    POLLS_PER_ROUND
+                };
                 if polls >= most {
                     break;
                 } else if machine.is_wanted() {
@@ -178,6 +181,9 @@ impl<M: Machine> Runner<M> {
             }
             worked = machine.poll_at(if worked { Pace::Thorough } else { Pace::Eager });
             polls += 1;
+            if brief && !worked {
+                break;
+            }
         }
         if brief && real {
             machine.aborted().map_or(Ok(()), Err)?;
@@ -253,6 +259,7 @@ impl<M: Machine> Runner<M> {
         loop {
             yield_core();
             let (mut machine, mut worked, crowded) = (self.lock(), false, is_crowded());
+            machine.state().is_crowded = crowded;
             for _ in 0..if crowded { 1 } else { POLLS_PER_ROUND } {
                 worked |= machine.poll();
                 if ready(&mut machine) {

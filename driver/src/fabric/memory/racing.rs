@@ -25,6 +25,24 @@ unsafe fn move_unseen(source: *const u8, target: *mut u8, length: usize) {
 /// Both ranges must be valid. An empty one may be null.
 #[inline(always)]
 pub(super) unsafe fn transfer(source: *const u8, target: *mut u8, length: usize) {
+    // SAFETY: the caller's promise. A relaxed load of a word is sound on read-only memory too.
+    unsafe {
+        if length == 8 && (source.addr() | target.addr()).is_multiple_of(8) {
+            let value = AtomicU64::from_ptr(source.cast_mut().cast()).load(Relaxed);
+            AtomicU64::from_ptr(target.cast()).store(value, Relaxed);
+        } else if length > 8 {
+            move_unseen(source, target, length);
+        } else if length > 0 {
+            transfer_short(source, target, length);
+        }
+    }
+}
+
+/// # Safety
+///
+/// As for [`transfer`].
+#[inline(never)]
+unsafe fn transfer_short(source: *const u8, target: *mut u8, length: usize) {
     macro_rules! word {
         ($atomic:ty, $plain:ty) => {{
             let (from, to) = (source.cast::<$plain>().cast_mut(), target.cast::<$plain>());
@@ -42,12 +60,10 @@ pub(super) unsafe fn transfer(source: *const u8, target: *mut u8, length: usize)
             }
         }};
     }
-    // SAFETY: the caller's promise. A relaxed load of a word is sound on read-only memory too.
+    // SAFETY: as in `transfer`.
     unsafe {
         match length {
             8 => word!(AtomicU64, u64),
-            9.. => move_unseen(source, target, length),
-            0 => {}
             4 => word!(AtomicU32, u32),
             2 => word!(AtomicU16, u16),
             1 => word!(AtomicU8, u8),
