@@ -172,7 +172,7 @@ impl Collectives {
 }
 
 impl Service for Collectives {
-    fn explain(&self, _: &Portals<'_>, report: &mut Report) {
+    fn explain(&mut self, _: &mut Portals<'_>, report: &mut Report) {
         self.explain_operations(report);
     }
 

@@ -322,7 +322,7 @@ impl Relay {
 }
 
 impl Service for Relay {
-    fn explain(&self, _: &Portals<'_>, report: &mut Explanation) {
+    fn explain(&mut self, _: &mut Portals<'_>, report: &mut Explanation) {
         self.explain_job(report);
     }
 

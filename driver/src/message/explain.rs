@@ -61,7 +61,7 @@ impl Messages {
 
     pub(super) fn describe_topic(&self, topic: Topic) -> Option<String> {
         match topic {
-            Topic::Message(key) => self.operations.get(key).map(|_| self.describe(key)),
+            Topic::Message(key) => self.operations.get(key).filter(|_| !self.has_ended(key)).map(|_| self.describe(key)),
             Topic::Probe { bits, ignored, source } => {
                 Some(format!("a probe waits for {}", describe_wish(Wish { bits, ignored, source })))
             }
@@ -69,9 +69,10 @@ impl Messages {
         }
     }
 
-    pub(super) fn explain_messages(&self, portals: &Portals<'_>, report: &mut Report) {
+    pub(super) fn explain_messages(&mut self, portals: &mut Portals<'_>, report: &mut Report) {
+        self.link_fresh(portals);
         portals.explain_lists(MESSAGES, &DIALECT, report);
-        for (key, operation) in &self.operations {
+        for (key, operation) in self.operations.iter() {
             let (bytes, rank) = match operation {
                 Operation::Pulling(pull) => (pull.wanted, pull.summary.source),
                 Operation::Sending(send) => (send.buffer.len(), send.target),
@@ -101,14 +102,14 @@ impl Messages {
     }
 
     /// The lines of some sections of this layer's report.
-    pub(super) fn lines(&self, portals: &Portals<'_>, sections: &[Section]) -> Vec<String> {
+    pub(super) fn lines(&mut self, portals: &mut Portals<'_>, sections: &[Section]) -> Vec<String> {
         let mut report = Report::new(LISTED_UNASKED);
         self.explain_messages(portals, &mut report);
         sections.iter().flat_map(|&section| report.lines(section)).collect()
     }
 
     /// A line for each thing that waits.
-    pub(super) fn summary(&self, portals: &Portals<'_>) -> Vec<String> {
+    pub(super) fn summary(&mut self, portals: &mut Portals<'_>) -> Vec<String> {
         self.lines(portals, &[Section::Receives, Section::Transfers, Section::Unexpected, Section::Hints])
     }
 }

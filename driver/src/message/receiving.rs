@@ -134,7 +134,7 @@ impl Messages {
     }
 
     #[inline(never)]
-    fn link_fresh(&mut self, portals: &mut Portals<'_>) {
+    pub(super) fn link_fresh(&mut self, portals: &mut Portals<'_>) {
         for key in self.fresh.drain(..) {
             let Operation::Posted(posted) = &mut self.operations[key] else {
                 unreachable!("a receive leaves the queue as it ends")

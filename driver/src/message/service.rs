@@ -214,7 +214,7 @@ pub(super) fn sure(portals: &mut Portals<'_>, step: impl FnOnce(&mut Portals<'_>
 }
 
 impl Service for Messages {
-    fn explain(&self, portals: &Portals<'_>, report: &mut Report) {
+    fn explain(&mut self, portals: &mut Portals<'_>, report: &mut Report) {
         self.explain_messages(portals, report);
     }
 

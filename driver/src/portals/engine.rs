@@ -36,7 +36,7 @@ pub(crate) trait Service: Any + Send {
     fn peer_lost(&mut self, portals: &mut Portals<'_>, id: ProcessId, cause: &Error);
 
     /// Adds what it holds and waits for to a report.
-    fn explain(&self, portals: &Portals<'_>, report: &mut Report);
+    fn explain(&mut self, portals: &mut Portals<'_>, report: &mut Report);
 
     /// What a thread's wait is for, if the topic is this service's and still stands.
     fn describe_wait(&self, topic: Topic) -> Option<String>;

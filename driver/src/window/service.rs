@@ -222,7 +222,7 @@ impl Windows {
 }
 
 impl Service for Windows {
-    fn explain(&self, _: &Portals<'_>, report: &mut Report) {
+    fn explain(&mut self, _: &mut Portals<'_>, report: &mut Report) {
         self.explain_windows(report);
     }
 

@@ -54,7 +54,7 @@ impl Engine {
         for place in 0..SERVICES {
             self.resident(place)
                 .into_iter()
-                .for_each(|(service, portals)| service.explain(&portals, &mut report));
+                .for_each(|(service, mut portals)| service.explain(&mut portals, &mut report));
         }
         self.states[..PUBLIC].iter().flatten().for_each(|state| state.explain(&self.fabric, &mut report));
         self.tenant.iter().for_each(|tenant| tenant.explain(&self.fabric, &mut report));
