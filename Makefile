@@ -6,7 +6,7 @@ RELEASE := $(TARGET)/release
 RING := "$(RELEASE)/examples/ring"
 SCRIPTS = $(shell grep -rlE '^.!/.*sh$$' .ci benches driver tools)
 
-.PHONY: test-examples build demo demo-rxe ring test lint test-native test-guest test-hosts test-c test-nccl bench-nccl openmpi compare setup
+.PHONY: test-examples build demo demo-rxe ring test lint test-native test-guest test-hosts test-c test-nccl bench-nccl openmpi compare instructions setup
 .PHONY: test-models fuzz soak soak-sim soak-shm soak-verbs soak-build
 .PHONY: install uninstall dist package deny test-install test-surface surface
 .NOTPARALLEL:
@@ -64,10 +64,19 @@ test-c: openmpi setup
 	tools/test-c "$(RELEASE)"
 
 # Portcullis beside its peers, on shared memory and on an adapter or in the guest. It wants a quiet machine.
+ROUNDS := 6
+
 compare: openmpi
 	@tools/setup guest peers test
-	benches/compare/run "$(TARGET)" shm --sweep
-	benches/compare/run "$(TARGET)" verbs --sweep
+	benches/compare/run "$(TARGET)" shm --sweep --rounds $(ROUNDS)
+	benches/compare/run "$(TARGET)" verbs --sweep --rounds $(ROUNDS)
+
+# The instructions in each step of each operation, on both fabrics.
+instructions:
+	@tools/setup build guest test
+	cargo build --release --workspace --example instructions
+	cd "$(TARGET)" && PORTCULLIS_FABRIC=shm release/examples/instructions compare/shm-profiles
+	cd "$(TARGET)" && PORTCULLIS_FABRIC=verbs "$(CURDIR)/tools/vm" release/examples/instructions compare/verbs-profiles
 
 # The NCCL plugin, driven as NCCL drives it, in the guest.
 test-nccl: build setup

@@ -8,12 +8,14 @@ mod report;
 mod shared_memory;
 mod verbs;
 
+use std::collections::HashSet;
 use std::fs;
 use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::{Parser, ValueEnum};
 
+use crate::floor::Gauge;
 use crate::program::{Printed, Program, Source};
 use crate::report::{Figure, Results, Row};
 
@@ -31,12 +33,12 @@ struct Options {
     #[arg(long, default_value = "target")]
     target: PathBuf,
     /// How often each program runs
-    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, default_value_t = 6, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
     /// Only the rows whose names contain one of these
     #[arg(long)]
     only: Vec<String>,
-    /// Also sweep the sizes, and plot them
+    /// Also sweep the sizes in every third round, and plot them
     #[arg(long)]
     sweep: bool,
     /// For verbs: the address of the host that runs the servers. It needs the same files at the same paths
@@ -67,19 +69,24 @@ impl Plan {
 fn main() -> Result<()> {
     let mut options = Options::parse();
     options.target = options.target.canonicalize()?;
-    let (name, Plan { mut programs, mut rows }) = match options.fabric {
+    let (name, Plan { programs, mut rows }) = match options.fabric {
         Fabric::Shm => ("shm", shared_memory::plan(&options)),
         Fabric::Verbs => ("verbs", verbs::plan(&options)?),
     };
     rows.retain(|row| options.only.is_empty() || options.only.iter().any(|word| row.name.contains(word)));
-    programs.retain(|program| rows.iter().any(|row| row.figures().any(|figure| *figure == program.figure)));
 
-    let mut results = Results::default();
+    let (mut results, mut gauge) = (Results::default(), (options.fabric == Fabric::Shm).then(Gauge::new));
     for round in 1..=options.rounds {
         eprintln!("round {round} of {}", options.rounds);
         let mut printed = Printed::new();
-        for program in &programs {
-            results.record(&program.figure, || program.run(&mut printed));
+        let due = rows.iter().filter(|row| !row.name.starts_with("sweep") || round % 3 == 1);
+        let due: HashSet<&Figure> = due.flat_map(Row::figures).collect();
+        for program in programs.iter().filter(|program| due.contains(&program.figure)) {
+            let mut run = || program.run(&mut printed);
+            results.record(&program.figure, || match &mut gauge {
+                Some(gauge) => gauge.steadily(run),
+                None => run(),
+            });
         }
     }
 

@@ -61,7 +61,9 @@ impl Messages {
 
     pub(super) fn describe_topic(&self, topic: Topic) -> Option<String> {
         match topic {
-            Topic::Message(key) => self.operations.get(key).filter(|_| !self.has_ended(key)).map(|_| self.describe(key)),
+            Topic::Message(key) => {
+                self.operations.get(key).filter(|_| !self.has_ended(key)).map(|_| self.describe(key))
+            }
             Topic::Probe { bits, ignored, source } => {
                 Some(format!("a probe waits for {}", describe_wish(Wish { bits, ignored, source })))
             }
