@@ -255,7 +255,10 @@ impl Queues {
     pub(in crate::fabric) fn confirm(&mut self, index: usize) -> bool {
         let link = &mut self.links[index];
         let idle = link.filling.is_none() && link.unposted.is_empty();
-        if idle && !link.queue_pair.last_is_signalled() {
+        let must_ask = idle && !link.queue_pair.last_is_signalled();
+        // A completion that nobody awaits is no news, and would leave the caller asleep.
+        link.awaited = link.next_number() + u64::from(must_ask);
+        if must_ask {
             let nothing = Operation::Write(RemoteAddress::default());
             link.unposted.push(SendRequest::new(nothing, LocalSlice::default()).signalled());
             self.defer(index);
