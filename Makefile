@@ -27,7 +27,11 @@ ring:
 	@tools/setup build
 	cargo build --release -p portcullis-tools -p portcullis --bin portcullis --example ring
 
-test: lint test-native test-models test-guest test-examples test-hosts test-c test-nccl test-install test-surface
+# The guests spend much of their time waiting, so the release is built meanwhile, with what they leave.
+test: lint test-native
+	nice -n 19 $(MAKE) build test-models & $(MAKE) -o test-native test-guest test-examples test-hosts; \
+		status=$$?; wait $$! && exit $$status
+	$(MAKE) test-c test-nccl test-install test-surface
 
 lint: setup
 	cargo fmt --all --check
@@ -68,6 +72,7 @@ ROUNDS := 6
 
 compare: openmpi
 	@tools/setup guest peers test
+	cargo build --release --workspace --bin portcullis-compare
 	benches/compare/run "$(TARGET)" shm --sweep --rounds $(ROUNDS)
 	benches/compare/run "$(TARGET)" verbs --sweep --rounds $(ROUNDS)
 
