@@ -54,9 +54,9 @@ test-guest: setup
 test-examples: test-native
 	tools/test-examples "$(TARGET)/debug"
 
-# One job on two guests with two ranks each, so that it uses both fabrics.
+# Two guests with two ranks each: a job over both fabrics, and faults of the link and the device.
 test-hosts: setup
-	cargo test --workspace --test launched --test diagnosis -- --ignored two_guests
+	cargo test --workspace --test launched --test diagnosis --test faults -- --ignored two_guests
 
 # Open MPI's Portals components, and target/openmpi/mpirun, which selects them.
 openmpi: build

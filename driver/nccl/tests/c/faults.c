@@ -3,6 +3,7 @@
 
 #include <signal.h>
 #include <sys/mman.h>
+#include <time.h>
 
 static int connect_to(char *handle) {
     void *sender = NULL;
@@ -85,4 +86,32 @@ void peer_dies(void) {
     release(out);
     release(in);
     unlink_ring(link);
+}
+
+static unsigned seed;
+
+/* Both ranks stream until rank 1 is killed. */
+static void stream_until_death(void) {
+    enum { SIZE = 200000 };
+    struct link link = link_ring();
+    struct memory out = allocate(link.sender, SIZE, HOST), in = allocate(link.receiver, SIZE, HOST);
+    fill(out.view, SIZE, 3);
+    barrier();
+    if (rank == 1) {
+        timer_t timer;
+        OK(timer_create(CLOCK_MONOTONIC, &(struct sigevent){.sigev_notify = SIGEV_SIGNAL, .sigev_signo = SIGKILL}, &timer));
+        OK(timer_settime(timer, 0, &(struct itimerspec){.it_value.tv_nsec = 1 + rand_r(&seed) % 100000000}, NULL));
+    }
+    int code;
+    void *send, *receive;
+    while (!(code = try_receive(&in, 0, SIZE, &receive)) && !(code = start_send(&out, 0, SIZE, 0, &send)) &&
+           !(code = finish(send, NULL)) && !(code = finish(receive, NULL))) {}
+    CHECK(rank == 0 && code == REMOTE_ERROR && was_warned("the peer (pid") && was_warned("its process died"));
+    release(out);
+    release(in);
+    unlink_ring(link);
+}
+
+void peers_die_at_seeded_moments(void) {
+    for (seed = 0; seed < 3; seed++) run(2, 12, 1, stream_until_death);
 }

@@ -44,6 +44,7 @@ int main(int count, char **arguments) {
         run(tests[index].ranks, tests[index].version, tests[index].victim, tests[index].body);
         printf("ok, %.1f s\n", seconds() - start);
     }
+    peers_die_at_seeded_moments();
     init_fails_with_a_cause();
     puts("the plugin passed");
     return 0;

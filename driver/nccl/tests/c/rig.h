@@ -54,4 +54,4 @@ int finish(void *request, int *sizes);
 
 void properties(void), many_connections(void), full_groups(void), threads(void), cuda_flush(void);
 void ring(void), sizes(void), closing_in_flight(void), bandwidth(void);
-void bad_input(void), peer_dies(void);
+void bad_input(void), peer_dies(void), peers_die_at_seeded_moments(void);
