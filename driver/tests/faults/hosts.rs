@@ -1,4 +1,4 @@
-//! Faults of the link and the device, between two guests with two ranks each. `make test-hosts` runs it.
+//! Faults of the link and the device, between two guests with two ranks each. `make test-links` runs it.
 //!
 //! The ranks' own lines use the guests' second link, which no fault touches. `TEST_FAULT` chooses by name.
 
@@ -39,7 +39,7 @@ fn mend(crew: &Crew) {
 
 fn join(crew: &Crew) -> Result<Job> {
     let mut settings = settings(None);
-    settings.timeout = TIMEOUT;
+    (settings.timeout, settings.explain_after) = (TIMEOUT, Some(4 * TIMEOUT));
     crew.join(&settings)
 }
 

@@ -106,7 +106,9 @@ static void stream_until_death(void) {
     void *send, *receive;
     while (!(code = try_receive(&in, 0, SIZE, &receive)) && !(code = start_send(&out, 0, SIZE, 0, &send)) &&
            !(code = finish(send, NULL)) && !(code = finish(receive, NULL))) {}
-    CHECK(rank == 0 && code == REMOTE_ERROR && was_warned("the peer (pid") && was_warned("its process died"));
+    CHECK(rank == 0 && code == REMOTE_ERROR && was_warned("the peer (pid"));
+    /* A dying process loses its registered memory before its sockets, and the adapter may say so first. */
+    CHECK(was_warned("its process died") || was_warned("our adapter reports"));
     release(out);
     release(in);
     unlink_ring(link);
