@@ -80,11 +80,10 @@ compare: openmpi
 	benches/compare/run "$(TARGET)" shm --sweep --rounds $(ROUNDS)
 	benches/compare/run "$(TARGET)" verbs --sweep --rounds $(ROUNDS)
 
-# The instructions in each step of each operation, on both fabrics.
+# The instructions in each step of a put and a message, on soft-RoCE.
 instructions:
 	@tools/setup build guest test
 	cargo build --release --workspace --example instructions
-	cd "$(TARGET)" && PORTCULLIS_FABRIC=shm release/examples/instructions compare/shm-profiles
 	cd "$(TARGET)" && PORTCULLIS_FABRIC=verbs "$(CURDIR)/tools/vm" release/examples/instructions compare/verbs-profiles
 
 # The NCCL plugin, driven as NCCL drives it, in the guest.
