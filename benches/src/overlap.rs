@@ -55,9 +55,9 @@ pub fn allreduce(run: &Run<'_>) -> Result<Samples> {
     let (world, count) = (run.job.world(), run.size.div_ceil(size_of::<f64>()));
     let buffer = Buffer::from_slice(&vec![f64::from(run.job.rank().0); count])?;
     let samples = hide(run, |go_away| {
-        let mut pending = world.start_allreduce(Operation::Max, Datatype::F64, buffer.clone())?;
+        let pending = world.start_allreduce(Operation::Max, Datatype::F64, buffer.clone())?;
         go_away();
-        Ok(pending.wait(None).map(drop)?)
+        Ok(pending.wait().map(drop)?)
     })?;
     ensure!(buffer.to_vec::<f64>() == vec![f64::from(run.job.size() - 1); count], "the result is wrong");
     Ok(samples)

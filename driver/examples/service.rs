@@ -28,7 +28,7 @@ async fn shout(text: Vec<u8>) -> Vec<u8> {
 
 /// Receives a message of any length.
 async fn receive(messenger: &Messenger, source: Option<Rank>, tag: Option<Tag>) -> Result<(Status, Vec<u8>)> {
-    let message = messenger.next_claim(source, tag).await?;
+    let message = messenger.claim_async(source, tag).await?;
     let room = vec![0; message.status().length];
     Ok(message.start_receive(room).await?)
 }

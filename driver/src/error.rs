@@ -108,6 +108,7 @@ impl std::error::Error for Error {}
 impl UnwindSafe for Error {}
 impl RefUnwindSafe for Error {}
 
+#[doc(hidden)]
 impl From<portcullis_verbs::Error> for Error {
     fn from(cause: portcullis_verbs::Error) -> Self {
         use portcullis_verbs::Error::{CompletionQueueFull, Memlock};

@@ -109,6 +109,7 @@ impl Default for Settings {
 const PREFIX: &str = "PORTCULLIS_";
 
 const EXPLAIN_AFTER: Duration = Duration::from_secs(60);
+const SOONEST_EXPLANATION: Duration = Duration::from_millis(10);
 
 /// Stores a value, or returns `None` if it makes no sense.
 type Store = fn(&mut Settings, &str) -> Option<()>;
@@ -133,10 +134,10 @@ const VARIABLES: &[(&str, &str, Store)] = &[
             .map(|mode| settings.progress = mode)
     }),
     ("TIMEOUT", "a time from 1s to 1h, such as 30s", |settings, text| {
-        duration(text).filter(|time| (1..=3600).contains(&time.as_secs())).map(|time| settings.timeout = time)
+        duration(text).filter(|time| Settings::TIMEOUTS.contains(time)).map(|time| settings.timeout = time)
     }),
     ("EXPLAIN_AFTER", "off, or a time from 10ms, such as 5m", |settings, text| {
-        let timed = duration(text).filter(|time| time.as_millis() >= 10).map(Some);
+        let timed = duration(text).filter(|time| *time >= SOONEST_EXPLANATION).map(Some);
         let switched = || switch(text).map(|on| on.then_some(EXPLAIN_AFTER));
         timed.or_else(switched).map(|time| settings.explain_after = time)
     }),
@@ -181,6 +182,7 @@ fn duration(text: &str) -> Option<Duration> {
 
 impl Settings {
     pub(crate) const OVERFLOW_SIZES: RangeInclusive<usize> = 1 << 10..=2 << 30;
+    const TIMEOUTS: RangeInclusive<Duration> = Duration::from_secs(1)..=Duration::from_secs(3600);
 
     /// The defaults, changed by this process's `PORTCULLIS_` variables. An empty one counts as unset.
     ///
@@ -194,6 +196,19 @@ impl Settings {
     /// Sets what peers must know to connect, as `PORTCULLIS_SECRET` does.
     pub fn set_secret(&mut self, secret: &str) {
         self.secret = Some(SecretText(secret.to_owned()));
+    }
+
+    /// Holds fields that a program has set to the ranges of their variables.
+    pub(crate) fn check(&self) -> Result<()> {
+        if !Self::TIMEOUTS.contains(&self.timeout) {
+            return Err(error!(Setting, "`timeout` is {:?}, but takes a time from 1s to 1h", self.timeout));
+        }
+        match self.explain_after {
+            Some(time) if time < SOONEST_EXPLANATION => {
+                Err(error!(Setting, "`explain_after` is {time:?}, but takes None, or a time from 10ms"))
+            }
+            _ => Ok(()),
+        }
     }
 
     fn from_variables(variables: impl Iterator<Item = (OsString, OsString)>) -> Result<Self> {
@@ -283,6 +298,15 @@ mod tests {
             assert!(error.to_string().ends_with(&format!("did you mean {PREFIX}{meant}?")), "{error}");
         }
         assert!(read("PORTCULLIS_HOME", "/opt").is_ok());
+    }
+
+    #[test]
+    fn a_field_out_of_range_is_refused_as_its_variable_is() {
+        for timeout in [Duration::ZERO, Duration::MAX] {
+            let error = crate::Node::open(&Settings { timeout, ..Settings::default() }).unwrap_err();
+            assert!(error.to_string().ends_with("but takes a time from 1s to 1h"), "{error}");
+        }
+        assert!(Settings { explain_after: Some(Duration::ZERO), ..Settings::default() }.check().is_err());
     }
 
     #[test]

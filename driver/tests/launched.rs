@@ -41,9 +41,9 @@ fn work(job: &Job) -> Result<()> {
     let ids = world.allgather(job.node().id().to_string().as_bytes())?;
     assert!(ids.into_iter().eq(job.processes().iter().map(|id| id.to_string().into_bytes())));
     if own == size / 2 {
-        job.broadcast(3, &[9; 50_000])?.wait(PATIENCE)?;
+        job.start_tagged_broadcast(3, &[9; 50_000])?.wait_timeout(PATIENCE)?;
     }
-    assert!(job.receive_broadcast(3).wait(PATIENCE)?.payload == [9; 50_000]);
+    assert!(job.start_receive_broadcast(3).wait_timeout(PATIENCE)?.payload == [9; 50_000]);
     println!("rank {own} of {size} is done");
     Ok(())
 }

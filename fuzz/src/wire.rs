@@ -121,9 +121,9 @@ fn collectives(job: &Job) -> Result<()> {
     world.broadcast(Rank(1), &mut [1_u8; 3000])?;
     world.allgather(&[1, 2, 3][job.rank().0 as usize..])?;
     if job.rank() == Rank(1) {
-        job.broadcast(7, &[9; 5000])?.wait(None)?;
+        job.start_tagged_broadcast(7, &[9; 5000])?.wait()?;
     }
-    job.receive_broadcast(7).wait(None).map(drop)
+    job.start_receive_broadcast(7).wait().map(drop)
 }
 
 fn windows(job: &Job) -> Result<()> {

@@ -31,11 +31,8 @@ pub fn start(member: &Member) -> Result<Vec<Finish>> {
     Ok(started)
 }
 
-fn later<T: 'static>(
-    mut pending: Pending<T>,
-    check: impl FnOnce(T) -> Result<()> + 'static,
-) -> Option<Finish> {
-    Some(Box::new(move || check(pending.wait(None)?)))
+fn later<T: 'static>(pending: Pending<T>, check: impl FnOnce(T) -> Result<()> + 'static) -> Option<Finish> {
+    Some(Box::new(move || check(pending.wait()?)))
 }
 
 fn barrier(group: &Group, _: &mut Rng, blocks: bool) -> Result<Option<Finish>> {
@@ -102,19 +99,20 @@ impl Broadcasts {
         };
         let expected: Vec<_> = (0..count).map(broadcast).collect();
         let ours = expected.iter().filter(|(origin, _)| *origin == member.rank);
-        let ours =
-            ours.map(|(_, payload)| member.job.broadcast(member.round, payload)).collect::<Result<_, _>>()?;
+        let ours = ours
+            .map(|(_, payload)| member.job.start_tagged_broadcast(member.round, payload))
+            .collect::<Result<_, _>>()?;
         Ok(Self { expected, ours })
     }
 
     /// Every rank must have started its own, for a receive does not know whom it waits for.
     pub fn finish(mut self, member: &Member) -> Result<()> {
         while !self.expected.is_empty() {
-            let news = member.job.receive_broadcast(member.round).wait(None)?;
+            let news = member.job.start_receive_broadcast(member.round).wait()?;
             let oldest = self.expected.iter().position(|(origin, _)| *origin == news.origin);
             let (_, payload) = self.expected.remove(oldest.context("a tagged broadcast came twice")?);
             data::compare(&news.payload, &payload, ("a tagged broadcast", news.origin))?;
         }
-        Ok(self.ours.iter_mut().try_for_each(|pending| pending.wait(None))?)
+        Ok(self.ours.iter_mut().try_for_each(|pending| pending.wait_timeout(None))?)
     }
 }

@@ -124,7 +124,7 @@ impl<'a> Flood<'a> {
             if receive.cancel()? {
                 continue;
             }
-            let status = receive.wait_for(None).or_else(|error| {
+            let status = receive.wait_timeout(None).or_else(|error| {
                 error.status().filter(|_| error.kind() == ErrorKind::Truncated).ok_or(error)
             })?;
             self.check(wish, status, &receive.into_memory().ok().context("a receive has not ended")?)?;
@@ -155,7 +155,7 @@ pub fn pass_round(member: &Member, messenger: &Messenger) -> Result<()> {
     if ranks.len() < 2 || !ranks.contains(&member.rank) {
         return Ok(());
     }
-    let ring = messenger.context(&member.job.group(&ranks)?)?;
+    let ring = messenger.for_group(&member.job.group(&ranks)?)?;
     for hop in 0..ring.size() {
         let (from, to, is_synchronous) = (Rank(hop), Rank((hop + 1) % ring.size()), random.bool());
         let bytes = data::bytes(random.u64(..), data::length(&mut random, LONGEST));

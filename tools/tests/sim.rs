@@ -32,7 +32,7 @@ fn every_scenario_passes_and_its_report_follows_from_the_seed() {
             "{first}"
         );
         assert_eq!(run(7), first);
-        assert_ne!(run(8)["virtual_time_us"], first["virtual_time_us"]);
+        assert_ne!(run(8)["virtual_time_microseconds"], first["virtual_time_microseconds"]);
     }
 }
 

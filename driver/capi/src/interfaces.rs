@@ -19,7 +19,7 @@ pub fn portal(index: u32) -> Outcome<Portal> {
 #[unsafe(no_mangle)]
 extern "C" fn PtlNIStatus(ni_handle: Handle, status_register: c_uint, status: Out<c_int>) -> c_int {
     on_interface("PtlNIStatus", ni_handle, |open| {
-        let registers = open.interface.status();
+        let registers = open.interface.refusals();
         let value = match status_register {
             PTL_SR_DROP_COUNT => registers.dropped,
             PTL_SR_PERMISSION_VIOLATIONS => registers.permission_violations,

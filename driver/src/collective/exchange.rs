@@ -140,22 +140,23 @@ impl Operation {
         let length = self.call.short_length();
         let Some((operation, datatype)) = self.call.arithmetic() else { return };
         let data_of = |&source: &Rank| data_from(&self.arrivals, &self.bytes, source);
-        self.value.modify(0, length, |value| {
-            let Some(own_place) = stage.own_place else {
-                return value.copy_from_slice(data_of(&stage.sources[0]));
-            };
-            let fold =
-                |value: &mut [u8], term: &[u8]| arithmetic::apply(operation, datatype, value, term, &[]);
-            let (before, after) = stage.sources.split_at(own_place);
-            if let [first, rest @ ..] = before {
-                self.spare.clear();
-                self.spare.extend_from_slice(value);
-                value.copy_from_slice(data_of(first));
-                rest.iter().for_each(|source| fold(value, data_of(source)));
-                fold(value, &self.spare);
-            }
-            after.iter().for_each(|source| fold(value, data_of(source)));
-        });
+        let Some(own_place) = stage.own_place else {
+            return self.value.copy_in(0, data_of(&stage.sources[0]));
+        };
+        let fold = |value: &mut [u8], term: &[u8]| arithmetic::apply(operation, datatype, value, term, &[]);
+        let (before, after) = stage.sources.split_at(own_place);
+        self.spare.resize(2 * length, 0);
+        let (value, own) = self.spare.split_at_mut(length);
+        if let [first, rest @ ..] = before {
+            value.copy_from_slice(data_of(first));
+            rest.iter().for_each(|source| fold(value, data_of(source)));
+            self.value.copy_out(0, own);
+            fold(value, own);
+        } else {
+            self.value.copy_out(0, value);
+        }
+        after.iter().for_each(|source| fold(value, data_of(source)));
+        self.value.copy_in(0, value);
     }
 }
 

@@ -227,7 +227,7 @@ impl Group {
     ///
     /// See [`Group`]. A member also fails, alone, if a contribution is not a whole number of its `T`.
     pub fn allgather<T: FromBytes + IntoBytes + Immutable>(&self, contribution: &[T]) -> Result<Vec<Vec<T>>> {
-        self.start_allgather(contribution)?.wait(None)
+        self.start_allgather(contribution)?.wait()
     }
 
     /// Starts an [allgather](Self::allgather).

@@ -74,7 +74,7 @@ impl Caller<'_> {
     fn run_long(self, call: Call, data: &mut [u8], contributes: bool) -> Result<()> {
         let buffer =
             self.check(if contributes { Buffer::from_slice(data) } else { Buffer::zeroed(data.len()) })?;
-        self.start_in(call, buffer, contributes)?.wait(None)?.read(0, data)
+        self.start_in(call, buffer, contributes)?.wait()?.read(0, data)
     }
 
     /// Starts an operation whose result replaces what `buffer` holds.
@@ -86,7 +86,7 @@ impl Caller<'_> {
         }?;
         Ok(self.pending(key, move |operation| {
             let length = operation.call.short_length();
-            operation.value.modify(0, length, |value| buffer.copy_in(0, value));
+            buffer.copy_range(0, &operation.value, 0, length);
             Ok(buffer.clone())
         }))
     }

@@ -25,9 +25,9 @@ fn a_contribution_that_comes_twice_counts_once() {
                 });
             };
             for round in 0..3 {
-                let mut gathering = world.start_allgather(&[own]).unwrap();
+                let gathering = world.start_allgather(&[own]).unwrap();
                 (0..=round).filter(|_| own == 3).for_each(echo);
-                assert_eq!(gathering.wait(None).unwrap(), [[0], [1], [2], [3], [4]]);
+                assert_eq!(gathering.wait().unwrap(), [[0], [1], [2], [3], [4]]);
             }
             world.barrier().unwrap();
             assert!(job.node().runner().lock().serve(|it: &mut Collectives, _| it.open.is_empty()));

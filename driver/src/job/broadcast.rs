@@ -12,7 +12,7 @@ use crate::{Rank, Result};
 /// The most broadcasts that may be passing through a rank when it starts another.
 const MOST_IN_FLIGHT: usize = 1 << 16;
 
-/// What [`Job::broadcast`] has brought.
+/// What [`Job::start_tagged_broadcast`] has brought.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Broadcast {
@@ -24,7 +24,7 @@ pub struct Broadcast {
 
 impl Job {
     /// Sends up to 1 GiB to every rank, this one included, where it waits for
-    /// [`Self::receive_broadcast`]. No other rank has to call anything for it to arrive.
+    /// [`Self::start_receive_broadcast`]. No other rank has to call anything for it to arrive.
     ///
     /// One rank's broadcasts arrive in order. Until a rank leaves or dies, all see the same order.
     /// The request finishes once every rank that is still in the job has the payload.
@@ -35,7 +35,7 @@ impl Job {
     /// broadcasts are in flight here. The request fails with
     /// [`PeerFailed`](crate::ErrorKind::PeerFailed) if a rank has died or had no room for it. The
     /// others get it all the same.
-    pub fn broadcast(&self, tag: u32, payload: &[u8]) -> Result<Pending<()>> {
+    pub fn start_tagged_broadcast(&self, tag: u32, payload: &[u8]) -> Result<Pending<()>> {
         let bulletin = Bulletin::encode(Subject::User, tag, payload)?;
         let id = self.node().runner().lock().serve(|relay: &mut Relay, portals| {
             if relay.errand_count() >= MOST_IN_FLIGHT {
@@ -51,7 +51,7 @@ impl Job {
     ///
     /// A rank that dies might have been the sender. So its death fails the requests that are open
     /// then, or else the next that finds nothing. Later ones wait as usual.
-    pub fn receive_broadcast(&self, tag: u32) -> Pending<Broadcast> {
+    pub fn start_receive_broadcast(&self, tag: u32) -> Pending<Broadcast> {
         let troubles = self.node().runner().lock().serve(|relay: &mut Relay, _| relay.inbox.reported);
         Pending::new(self, Receiving { tag, troubles })
     }

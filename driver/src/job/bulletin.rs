@@ -79,15 +79,9 @@ impl Bulletin {
 
     pub fn payload(&self) -> Result<Vec<u8>> {
         let head: Head = self.bytes.get(0)?;
-        let mut payload = Ok(Vec::new());
-        self.bytes.modify(size_of::<Head>(), self.bytes.len() - size_of::<Head>(), |body| {
-            payload = if head.is_compressed == 0 {
-                Ok(body.to_vec())
-            } else {
-                decompress(body, head.length as usize)
-            };
-        });
-        payload
+        let mut body = vec![0; self.bytes.len() - size_of::<Head>()];
+        self.bytes.copy_out(size_of::<Head>(), &mut body);
+        if head.is_compressed == 0 { Ok(body) } else { decompress(&body, head.length as usize) }
     }
 }
 

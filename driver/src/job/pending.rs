@@ -47,13 +47,22 @@ impl<T> Pending<T> {
         self.wait_at_most(Some(Duration::ZERO))
     }
 
-    /// Waits for its result. A time-out of `None` means for ever.
+    /// Waits for its result.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Self::test`].
+    pub fn wait(mut self) -> Result<T> {
+        self.wait_timeout(None)
+    }
+
+    /// Waits for its result, for at most `timeout` if there is one.
     ///
     /// # Errors
     ///
     /// As for [`Self::test`], and [`TimedOut`](crate::ErrorKind::TimedOut), which says what it is
     /// waiting for. It can then be waited for again.
-    pub fn wait(&mut self, timeout: impl Into<Option<Duration>>) -> Result<T> {
+    pub fn wait_timeout(&mut self, timeout: impl Into<Option<Duration>>) -> Result<T> {
         let timeout = timeout.into();
         if let Some(value) = self.wait_at_most(timeout)? {
             return Ok(value);

@@ -21,7 +21,7 @@ fn a_damaged_broadcast_is_an_error_and_is_neither_relayed_nor_delivered() {
                     relay.tell(portals, Rank(1), [kind::DOWN, 0, 9], &bulletin.bytes.to_vec());
                 });
             }
-            let error = job.receive_broadcast(5).wait(Duration::from_secs(1)).unwrap_err();
+            let error = job.start_receive_broadcast(5).wait_timeout(Duration::from_secs(1)).unwrap_err();
             if job.rank() == Rank(1) {
                 assert!(error.to_string().contains(cause), "{error}");
             } else {

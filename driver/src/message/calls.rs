@@ -105,14 +105,14 @@ impl Messenger {
     /// # Errors
     ///
     /// [`TimedOut`](ErrorKind::TimedOut), and then no message is taken. Otherwise as for [`Self::receive`].
-    pub fn receive_within<T: FromBytes + IntoBytes>(
+    pub fn receive_timeout<T: FromBytes + IntoBytes>(
         &self,
         values: &mut [T],
         source: impl Into<Option<Rank>>,
         tag: impl Into<Option<Tag>>,
-        timeout: Duration,
+        timeout: impl Into<Option<Duration>>,
     ) -> Result<Status> {
-        self.start_receive(Borrowed::target(values), source, tag)?.wait_or_cancel(Some(timeout))
+        self.start_receive(Borrowed::target(values), source, tag)?.wait_or_cancel(timeout.into())
     }
 
     /// Starts receiving into the start of `memory`. It never blocks.

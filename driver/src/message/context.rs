@@ -77,7 +77,7 @@ impl Messenger {
     ///
     /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the group is another job's;
     /// [`PeerFailed`](crate::ErrorKind::PeerFailed).
-    pub fn context(&self, group: &Group) -> Result<Self> {
+    pub fn for_group(&self, group: &Group) -> Result<Self> {
         if group.node().id() != self.node().id() {
             return Err(error!(InvalidArgument, "the group belongs to another job than the messenger"));
         }
@@ -137,12 +137,14 @@ impl Messenger {
     }
 
     /// What this rank's slow paths have done so far, in all its contexts.
+    #[doc(hidden)]
     pub fn statistics(&self) -> Statistics {
         self.serve(|messages, _| messages.statistics)
     }
 
     /// Lines for a person on this rank's waiting operations and unreceived messages, in all its
     /// contexts. They name ranks by their place in the job, and their wording may change.
+    #[doc(hidden)]
     pub fn explain(&self) -> Vec<String> {
         self.serve(|messages, portals| messages.summary(portals))
     }

@@ -79,4 +79,6 @@ pub use memory::Memory;
 pub use options::Options;
 pub use probing::Claimed;
 pub use request::{Request, wait_all, wait_any};
-pub use status::{ANY_SOURCE, ANY_TAG, Statistics, Status, Tag};
+#[doc(hidden)]
+pub use status::Statistics;
+pub use status::{ANY_SOURCE, ANY_TAG, Status, Tag};

@@ -120,7 +120,7 @@ impl Messenger {
     /// # Errors
     ///
     /// As for [`Self::send`].
-    pub async fn next_claim(
+    pub async fn claim_async(
         &self,
         source: impl Into<Option<Rank>>,
         tag: impl Into<Option<Tag>>,
@@ -219,7 +219,7 @@ impl<'a> Claimed<'a> {
 
     fn start<M: Memory>(&mut self, mut memory: M) -> Request<'a, M> {
         let (payload, view) = (self.payload.take().unwrap_or_default(), memory.view(Seal(())));
-        payload.modify(0, payload.len().min(view.len()), |bytes| view.copy_in(0, bytes));
+        view.copy_range(0, &payload, 0, payload.len().min(view.len()));
         let started =
             self.messenger.serve(|messages, portals| messages.complete(portals, &self.envelope, &view));
         Request::new(self.messenger, memory, Ok(started))

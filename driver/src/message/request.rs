@@ -118,10 +118,10 @@ impl<'a, M: Memory> Request<'a, M> {
     ///
     /// # Errors
     ///
-    /// As for [`Self::test`]. To keep the memory after an error, use [`Self::wait_for`].
+    /// As for [`Self::test`]. To keep the memory after an error, use [`Self::wait_timeout`].
     #[inline]
     pub fn wait(mut self) -> Result<(Status, M)> {
-        let status = self.wait_for(None)?;
+        let status = self.wait_timeout(None)?;
         // A request that has ended well holds nothing else.
         Ok((status, ManuallyDrop::new(self).memory.take().expect("a request gives its memory back once")))
     }
@@ -133,7 +133,7 @@ impl<'a, M: Memory> Request<'a, M> {
     /// As for [`Self::test`], or [`TimedOut`](ErrorKind::TimedOut), which says what the operation waits
     /// for. After that, and after [`LimitReached`](ErrorKind::LimitReached), the operation goes on.
     #[inline]
-    pub fn wait_for(&mut self, timeout: impl Into<Option<Duration>>) -> Result<Status> {
+    pub fn wait_timeout(&mut self, timeout: impl Into<Option<Duration>>) -> Result<Status> {
         let timeout = timeout.into();
         self.settle(timeout)?;
         match &self.state {
@@ -184,7 +184,7 @@ impl<'a, M: Memory> Request<'a, M> {
     /// The wait of a blocking call, after which the operation has ended, unless the node is aborted.
     #[inline]
     pub(super) fn wait_or_cancel(mut self, timeout: Option<Duration>) -> Result<Status> {
-        self.wait_for(timeout).or_else(|cause| self.give_up(cause))
+        self.wait_timeout(timeout).or_else(|cause| self.give_up(cause))
     }
 
     #[cold]
@@ -211,7 +211,7 @@ fn judge(messenger: &Messenger, memory: &impl Memory, summary: Summary) -> Resul
 ///
 /// # Errors
 ///
-/// That of a wait, as for [`Request::wait_for`]; or else, once all have ended, the first request's that failed.
+/// That of a wait, as for [`Request::wait_timeout`]; or else, once all have ended, the first request's that failed.
 #[inline]
 pub fn wait_all<M: Memory>(
     requests: &mut [Request<'_, M>],
@@ -236,7 +236,7 @@ pub fn wait_all<M: Memory>(
         )?;
     }
     for request in requests.iter_mut().filter(|request| !matches!(request.state, State::Ended(Ok(_)))) {
-        match request.wait_for(timeout) {
+        match request.wait_timeout(timeout) {
             Ok(_) => {}
             Err(cause) if request.key().is_some() => return Err(cause),
             Err(cause) => first_failure = first_failure.or(Some(cause)),
@@ -251,7 +251,7 @@ pub fn wait_all<M: Memory>(
 /// # Errors
 ///
 /// [`InvalidArgument`](ErrorKind::InvalidArgument) if there is no request, or they belong to several
-/// jobs; and those of a wait, as for [`Request::wait_for`].
+/// jobs; and those of a wait, as for [`Request::wait_timeout`].
 pub fn wait_any<M: Memory>(
     requests: &mut [Request<'_, M>],
     timeout: impl Into<Option<Duration>>,
@@ -286,7 +286,7 @@ impl<M: Memory> Future for Request<'_, M> {
             });
             self.end(std::task::ready!(polled)?);
         }
-        let status = self.wait_for(None)?;
+        let status = self.wait_timeout(None)?;
         Poll::Ready(Ok((status, self.memory.take().expect("a request is not polled after it is ready"))))
     }
 }

@@ -17,6 +17,7 @@ bitflags::bitflags! {
         /// Count [`EventKind::Ack`].
         const COUNT_ACKS = 1 << 3;
         /// Its operations need not be matched in order. They are all the same.
+        #[doc(hidden)]
         const UNORDERED = 1 << 4;
         /// Post only the events that report a failure.
         const NO_SUCCESS_EVENTS = 1 << 5;
@@ -26,6 +27,7 @@ bitflags::bitflags! {
         /// Post no [`EventKind::Send`] that reports a success.
         const NO_SEND_EVENTS = 1 << 7;
         /// Its puts may be lost. They are not.
+        #[doc(hidden)]
         const UNRELIABLE = 1 << 8;
         /// Count bytes, not operations. A failure still counts as one.
         const COUNT_BYTES = 1 << 14;

@@ -6,7 +6,8 @@ use super::state::Portals;
 use super::transfer::Request;
 use super::{
     Ack, Action, Address, Count, Counter, Datatype, DescriptorHandle, EntryHandle, EventQueue, Fetch,
-    InterfaceKind, Limits, MatchEntry, MemoryDescriptor, Operation, Portal, PortalOptions, Status, Transfer,
+    InterfaceKind, Limits, MatchEntry, MemoryDescriptor, Operation, Portal, PortalOptions, Refusals,
+    Transfer,
 };
 #[cfg(doc)]
 use crate::ErrorKind::{Aborted, InUse, InvalidArgument, LimitReached, StaleHandle};
@@ -55,7 +56,7 @@ impl Interface {
     }
 
     /// How many incoming operations it has refused.
-    pub fn status(&self) -> Status {
+    pub fn refusals(&self) -> Refusals {
         self.node.progress();
         self.with(|portals| portals.state.status)
     }

@@ -18,6 +18,7 @@ bitflags::bitflags! {
         /// On the overflow list, keep no headers for later entries to match.
         const NO_UNEXPECTED_HEADERS = 1 << 4;
         /// All of its memory is accessible. It changes nothing.
+        #[doc(hidden)]
         const ACCESSIBLE = 1 << 5;
         /// Post no [`EventKind::Link`].
         const NO_LINK_EVENTS = 1 << 6;
@@ -42,6 +43,7 @@ bitflags::bitflags! {
         /// Do not match an operation that would not fit.
         const NO_TRUNCATE = 1 << 16;
         /// A locally managed offset may be rounded up. It is not.
+        #[doc(hidden)]
         const MAY_ALIGN = 1 << 17;
         /// Each unexpected header that it matches moves the local offset on by the length that it asked for.
         const SKIP_UNEXPECTED = 1 << 18;

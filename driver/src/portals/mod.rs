@@ -63,7 +63,7 @@ pub use interface::Interface;
 pub use limits::Limits;
 pub use match_entry::{EntryOptions, List, MatchEntry};
 pub use portal::{Portal, PortalOptions};
-pub use state::{InterfaceKind, Status};
+pub use state::{InterfaceKind, Refusals};
 pub use transfer::{Ack, Fetch, Transfer};
 pub use trigger::Action;
 pub use waiting::Bundle;

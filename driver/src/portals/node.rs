@@ -34,10 +34,12 @@ impl Node {
     ///
     /// # Errors
     ///
+    /// [`Setting`](crate::ErrorKind::Setting) for a field out of range;
     /// [`Device`](crate::ErrorKind::Device) if an adapter was asked for and cannot be used;
     /// [`LimitReached`](crate::ErrorKind::LimitReached) if the memlock limit is too low for it;
     /// [`InUse`](crate::ErrorKind::InUse) if the port is taken.
     pub fn open(settings: &Settings) -> Result<Self> {
+        settings.check()?;
         settings.start_log();
         #[cfg(feature = "sim")]
         if let Some(process) = crate::sim::Process::current() {
@@ -84,6 +86,7 @@ impl Node {
     }
 
     /// How many bytes of buffers it has pinned, its own and users'.
+    #[doc(hidden)]
     pub fn pinned_bytes(&self) -> usize {
         self.runner().lock().fabric.pinned()
     }

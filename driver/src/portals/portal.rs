@@ -29,12 +29,15 @@ bitflags::bitflags! {
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
     pub struct PortalOptions: u32 {
         /// All its entries will be used once. It changes nothing.
+        #[doc(hidden)]
         const ONLY_USE_ONCE = 1 << 0;
         /// Rather than drop an operation or lose an event, it disables itself. It needs an event queue.
         const FLOW_CONTROL = 1 << 1;
         /// All its entries will truncate. It changes nothing.
+        #[doc(hidden)]
         const ONLY_TRUNCATE = 1 << 2;
         /// Its entries need not match in order. They do all the same.
+        #[doc(hidden)]
         const UNORDERED = 1 << 3;
         /// It starts disabled.
         const DISABLED = 1 << 4;

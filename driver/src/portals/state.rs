@@ -50,7 +50,7 @@ impl InterfaceKind {
 /// How many incoming operations an interface has refused.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Status {
+pub struct Refusals {
     /// Those that matched nothing, or found their portal closed or disabled.
     pub dropped: u64,
     /// Those from a user that the entry does not admit.
@@ -64,7 +64,7 @@ pub(crate) struct State {
     pub(super) slot: u8,
     pub(super) kind: InterfaceKind,
     pub(super) limits: Limits,
-    pub(super) status: Status,
+    pub(super) status: Refusals,
     /// The latest operation that `status` counts, with its failure.
     pub(super) last_refused: Option<super::Event>,
     /// The handles that keep it open. With none, it refuses what arrives.
@@ -109,7 +109,7 @@ impl State {
             slot,
             kind,
             limits: limits.granted(),
-            status: Status::default(),
+            status: Refusals::default(),
             last_refused: None,
             users: 1,
             is_dirty: false,

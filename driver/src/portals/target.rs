@@ -231,7 +231,7 @@ impl Portals<'_> {
         let visit = self.welcome(peer, message, event, needs);
         match self.fabric.payload() {
             Some(payload) => {
-                self.state.combine(&visit, payload);
+                self.state.combine(&visit, |at, bytes| bytes.copy_from_slice(&payload[at..][..bytes.len()]));
                 self.finish_atomic(visit);
             }
             None => self.land(visit, Some(Buffer::scratch(length))),
@@ -267,7 +267,7 @@ impl Portals<'_> {
         visit.event.failure = visit.event.failure.or(failure);
         match staged {
             Some(staged) => {
-                staged.modify(0, staged.len(), |payload| self.state.combine(&visit, payload));
+                self.state.combine(&visit, |at, bytes| staged.copy_out(at, bytes));
                 self.finish_atomic(visit);
             }
             None => self.finish(visit),
@@ -290,9 +290,13 @@ impl Portals<'_> {
     }
 }
 
+/// How much of an atomic is combined at once: whole elements, which stay in the nearest cache.
+const PIECE: usize = 4096;
+
 impl State {
     /// Applies an atomic to its entry, and for a fetch leaves the old values in the scratch space.
-    fn combine(&mut self, visit: &Visit, payload: &[u8]) {
+    /// `read` fills a slice from an offset of the payload on.
+    fn combine(&mut self, visit: &Visit, read: impl Fn(usize, &mut [u8])) {
         self.scratch.clear();
         let Event {
             failure: None, arithmetic: Some((operation, datatype)), length: length @ 1.., kind, ..
@@ -301,13 +305,28 @@ impl State {
             return;
         };
         let Some(entry) = visit.entry else { return };
-        let (operand, source) = payload.split_at(operand_size(operation, datatype));
-        self.entries[entry].buffer.modify(visit.offset, length, |target| {
+        let memory = &self.entries[entry].buffer;
+        let operand = &mut [0; 32][..operand_size(operation, datatype)];
+        read(0, operand);
+        // The program may be using the entry's memory, so each piece is combined in a copy.
+        let (kept, piece) = (if kind == EventKind::Fetch { length } else { 0 }, length.min(PIECE));
+        self.scratch.resize(kept + 2 * piece, 0);
+        let (old, room) = self.scratch.split_at_mut(kept);
+        for start in (0..length).step_by(PIECE) {
+            let count = piece.min(length - start);
+            let (copy, source) = room[..2 * count].split_at_mut(count);
+            memory.copy_out(visit.offset + start, copy);
+            read(operand.len() + start, source);
             if kind == EventKind::Fetch {
-                self.scratch.extend_from_slice(target);
+                old[start..][..count].copy_from_slice(copy);
             }
-            arithmetic::apply(operation, datatype, target, &source[..length], operand);
-        });
+            arithmetic::apply(operation, datatype, copy, source, operand);
+            // A swap that fails writes nothing, so it cannot undo a store that the program makes meanwhile.
+            if !(operation.takes_operand() && copy == old) {
+                memory.copy_in(visit.offset + start, copy);
+            }
+        }
+        self.scratch.truncate(kept);
     }
 }
 

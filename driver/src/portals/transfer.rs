@@ -117,6 +117,7 @@ pub struct Fetch {
     /// Where in that descriptor.
     pub into_offset: usize,
     /// Starts with the element that a conditional swap compares with, or a masked swap's mask.
+    #[doc(hidden)]
     pub operand: [u8; 32],
 }
 
@@ -127,7 +128,7 @@ impl Fetch {
         Self { operation, datatype, into, into_offset, operand: [0; _] }
     }
 
-    /// Sets the operand.
+    /// Sets the element that a conditional swap compares with, or a masked swap's mask. It is 0 at first.
     #[must_use]
     pub fn operand<T: Element>(mut self, operand: T) -> Self {
         self.operand[..size_of::<T>()].copy_from_slice(IntoBytes::as_bytes(&operand));

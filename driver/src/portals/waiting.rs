@@ -91,7 +91,7 @@ impl Interface {
     /// # Errors
     ///
     /// [`StaleHandle`]; [`Aborted`].
-    pub async fn next_event(&self, queue: EventQueue) -> Result<Event> {
+    pub async fn wait_event_async(&self, queue: EventQueue) -> Result<Event> {
         let mut event = BLANK;
         poll_fn(|context| {
             self.node.runner().poll(context, |engine| self.first_event(engine, &[queue], &mut event))
@@ -171,7 +171,7 @@ impl Interface {
     /// # Errors
     ///
     /// [`StaleHandle`]; [`Aborted`].
-    pub async fn counter_reaches(&self, counter: Counter, threshold: u64) -> Result<Count> {
+    pub async fn wait_counter_async(&self, counter: Counter, threshold: u64) -> Result<Count> {
         let counters = [(counter, threshold)];
         Ok(poll_fn(|context| {
             self.node.runner().poll(context, |engine| self.first_reached(engine, &counters))

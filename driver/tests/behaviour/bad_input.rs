@@ -75,7 +75,7 @@ on_every_fabric! {
                 let reply = bench.outgoing(EventKind::Reply);
                 assert_eq!((reply.failure, reply.length), (Some(Failure::Dropped), 0));
             }
-            assert_eq!(bench.interface.status().dropped, 2 * SIZES.len() as u64);
+            assert_eq!(bench.interface.refusals().dropped, 2 * SIZES.len() as u64);
             assert_usable(&bench)
         });
     }

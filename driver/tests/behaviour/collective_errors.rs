@@ -97,17 +97,17 @@ on_every_fabric! {
 
     fn a_time_out_names_the_late_rank_and_the_collective_goes_on(fabric) {
         fabric.run(2, |job| {
-            let mut go = job.receive_broadcast(0);
+            let mut go = job.start_receive_broadcast(0);
             if job.rank() == Rank(1) {
-                return go.wait(PATIENCE).and_then(|_| job.barrier());
+                return go.wait_timeout(PATIENCE).and_then(|_| job.barrier());
             }
             let mut barrier = job.world().start_barrier()?;
             assert_eq!(barrier.test()?, None);
-            let error = barrier.wait(Duration::from_millis(1)).unwrap_err();
+            let error = barrier.wait_timeout(Duration::from_millis(1)).unwrap_err();
             assert_eq!(error.kind(), ErrorKind::TimedOut);
             assert_eq!(error.to_string(), "after 1ms, a barrier, collective 0 of a group of 2, waits for rank 1");
-            drop(job.broadcast(0, &[])?);
-            barrier.wait(PATIENCE)?;
+            drop(job.start_tagged_broadcast(0, &[])?);
+            barrier.wait_timeout(PATIENCE)?;
             assert_eq!(barrier.test().unwrap_err().kind(), ErrorKind::StaleHandle);
             Ok(())
         });

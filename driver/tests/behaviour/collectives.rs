@@ -147,7 +147,7 @@ on_every_fabric! {
             ] {
                 let mut request = job.world().start_allreduce(operation, datatype, Buffer::from_slice(&values)?)?;
                 let padding = if cfg!(target_arch = "x86_64") { 48 } else { 0 };
-                let result = request.wait(PATIENCE)?.get::<[u128; 2]>(0)?;
+                let result = request.wait_timeout(PATIENCE)?.get::<[u128; 2]>(0)?;
                 assert_eq!(result.map(|value| value << padding >> padding), expected);
             }
             Ok(())
@@ -182,7 +182,7 @@ on_every_fabric! {
                 Ok((round, sum, world.start_allgather(&[own as u8, round as u8])?))
             };
             for (round, mut sum, gathered) in (0..12).map(start).collect::<Result<Vec<_>>>()?.into_iter().rev() {
-                assert!(sum.wait(PATIENCE)?.to_vec::<u32>().iter().all(|&sum| sum == 10 + 5 * round));
+                assert!(sum.wait_timeout(PATIENCE)?.to_vec::<u32>().iter().all(|&sum| sum == 10 + 5 * round));
                 assert!(block_on(gathered)?.into_iter().eq((0..5).map(|rank| [rank, round as u8])));
             }
             Ok(())
@@ -218,7 +218,7 @@ on_every_fabric! {
             while own != 8 && finished.load(SeqCst) == 0 {
                 compute(Duration::from_millis(2));
             }
-            let results = (sum.wait(PATIENCE), copy.wait(PATIENCE));
+            let results = (sum.wait_timeout(PATIENCE), copy.wait_timeout(PATIENCE));
             finished.store(1, SeqCst);
             assert!(results.0?.to_vec::<u32>() == [36; 20_000] && results.1?.to_vec::<u32>() == [2; 20_000]);
             Ok(())

@@ -11,10 +11,10 @@ on_every_fabric! {
         for size in [1, 2, 12] {
             let orders = fabric.run(size, |job| {
                 let payload = |origin: Rank, round: usize| pattern(origin.0 as usize, [20, 0, 9000][round]);
-                let sent = (0..3).map(|round| job.broadcast(7, &payload(job.rank(), round))).collect::<Result<Vec<_>>>()?;
+                let sent = (0..3).map(|round| job.start_tagged_broadcast(7, &payload(job.rank(), round))).collect::<Result<Vec<_>>>()?;
                 let mut origins = Vec::new();
                 for _ in 0..3 * size {
-                    let broadcast = job.receive_broadcast(7).wait(PATIENCE)?;
+                    let broadcast = job.start_receive_broadcast(7).wait_timeout(PATIENCE)?;
                     let round = origins.iter().filter(|&&origin| origin == broadcast.origin).count();
                     assert!(broadcast.payload == payload(broadcast.origin, round));
                     origins.push(broadcast.origin);
@@ -29,14 +29,14 @@ on_every_fabric! {
         fabric.run(3, |job| {
             let large = vec![5; 1 << 20];
             if job.rank() == Rank(2) {
-                drop(job.broadcast(1, &large)?);
-                job.broadcast(2, b"second")?.wait(PATIENCE)?;
+                drop(job.start_tagged_broadcast(1, &large)?);
+                job.start_tagged_broadcast(2, b"second")?.wait_timeout(PATIENCE)?;
             }
-            assert_eq!(block_on(job.receive_broadcast(2))?.payload, b"second");
-            let error = job.receive_broadcast(3).wait(Duration::ZERO).unwrap_err();
+            assert_eq!(block_on(job.start_receive_broadcast(2))?.payload, b"second");
+            let error = job.start_receive_broadcast(3).wait_timeout(Duration::ZERO).unwrap_err();
             assert_eq!(error.kind(), ErrorKind::TimedOut);
             assert!(error.to_string().ends_with("the tag 3 has come, but some with the tags [1]"), "{error}");
-            assert!(job.receive_broadcast(1).test()?.is_some_and(|first| first.payload == large));
+            assert!(job.start_receive_broadcast(1).test()?.is_some_and(|first| first.payload == large));
             Ok(())
         });
     }
@@ -47,10 +47,10 @@ on_every_fabric! {
             let (own, senders) = (job.rank().0, [2, 11]);
             let (mut next, rounds) = ([0; 2], 6);
             for round in (0..rounds).filter(|_| senders.contains(&own)) {
-                drop(job.broadcast(0, &[round])?);
+                drop(job.start_tagged_broadcast(0, &[round])?);
             }
             for _ in 0..if [0, 1, 3, 5].contains(&own) { own as u8 } else { 2 * rounds } {
-                let broadcast = job.receive_broadcast(0).wait(PATIENCE)?;
+                let broadcast = job.start_receive_broadcast(0).wait_timeout(PATIENCE)?;
                 let next = &mut next[usize::from(broadcast.origin.0 == senders[1])];
                 assert_eq!(broadcast.payload, [*next]);
                 *next += 1;

@@ -176,7 +176,7 @@ on_every_fabric! {
             bench.interface.append(bench.portal, readable)?;
             let failures = [1, 2, 3].map(|bits| put_here(&bench, bits, 0, b"x").failure.unwrap());
             assert_eq!(failures, [Failure::PermissionViolation, Failure::OperationViolation, Failure::Dropped]);
-            let status = bench.interface.status();
+            let status = bench.interface.refusals();
             assert_eq!((status.permission_violations, status.operation_violations, status.dropped), (1, 1, 1));
             assert_eq!(inbox.get::<u8>(0)?, 0);
             bench.assert_nothing_incoming();

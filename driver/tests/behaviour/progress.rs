@@ -130,12 +130,12 @@ on_every_fabric! {
     fn a_future_is_woken_by_what_it_waits_for(fabric) {
         let [one, other] = [(); 2].map(|()| lone_node(&with_secret(fabric, "s")));
         for size in [8, 1 << 20, 8] {
-            let event = block_on(one.interface.next_event(one.incoming), || assert_eq!(put(&other, id(&one), size), None));
+            let event = block_on(one.interface.wait_event_async(one.incoming), || assert_eq!(put(&other, id(&one), size), None));
             assert_eq!(event.unwrap().length, size);
         }
         let counter = one.interface.create_counter().unwrap();
         let add = || one.interface.increment(counter, Count::successes(2)).unwrap();
-        assert_eq!(block_on(one.interface.counter_reaches(counter, 2), add).unwrap().success, 2);
+        assert_eq!(block_on(one.interface.wait_counter_async(counter, 2), add).unwrap().success, 2);
     }
 
     #[not_simulated]
@@ -146,7 +146,7 @@ on_every_fabric! {
             let waits = [
                 scope.spawn(|| bench.interface.wait_counter(counter, 1, PATIENCE).map(drop)),
                 scope.spawn(|| bench.interface.wait_event(bench.incoming, PATIENCE).map(drop)),
-                scope.spawn(|| block_on(bench.interface.next_event(bench.incoming), || ()).map(drop)),
+                scope.spawn(|| block_on(bench.interface.wait_event_async(bench.incoming), || ()).map(drop)),
             ];
             // Long enough for them to have gone to sleep, though they need not have.
             assert_eq!(bench.interface.poll_events(&[bench.outgoing], PATIENCE / 2000).unwrap(), None);

@@ -78,7 +78,7 @@ on_real_fabrics! {
         let task = Arc::new(LastHolder(Mutex::new(None)));
         {
             let mut held = task.0.lock().unwrap();
-            let future = pin!(interface.counter_reaches(counter, 1));
+            let future = pin!(interface.wait_counter_async(counter, 1));
             assert!(future.poll(&mut Context::from_waker(&Waker::from(Arc::clone(&task)))).is_pending());
             *held = Some((closer, put, done));
         }

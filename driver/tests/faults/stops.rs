@@ -45,10 +45,10 @@ on_real_fabrics! {
                 crew.await_stop(1);
                 let sends: Vec<_> = contents.map(|content| messenger.start_send(content, Rank(1), Tag(0))).collect();
                 let mut barrier = job.world().start_barrier()?;
-                assert_says(&barrier.wait(STOP).unwrap_err(), ErrorKind::TimedOut, &["waits for rank"]);
+                assert_says(&barrier.wait_timeout(STOP).unwrap_err(), ErrorKind::TimedOut, &["waits for rank"]);
                 crew.signal(1, Signal::SIGCONT);
                 sends.into_iter().try_for_each(|send| send?.wait().map(drop))?;
-                barrier.wait(None)?;
+                barrier.wait()?;
             }
             if crew.rank != 0 {
                 job.barrier()?;

@@ -162,7 +162,7 @@ fn ranks_that_disagree_on_a_groups_members_are_told_by_a_time_out() {
         let job = Job::join_with(&Default::default()).unwrap();
         let members = Vec::from_iter((0..if process.rank() == 0 { 2 } else { 3 }).map(Rank));
         let mut barrier = job.group(&members).unwrap().start_barrier().unwrap();
-        let error = barrier.wait(Duration::from_secs(1)).unwrap_err().to_string();
+        let error = barrier.wait_timeout(Duration::from_secs(1)).unwrap_err().to_string();
         told.set(
             told.get() + u32::from(error.contains("has started a barrier in a group with other members")),
         );

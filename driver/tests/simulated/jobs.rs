@@ -93,13 +93,16 @@ fn the_death_of_an_interior_rank_is_named_on_every_survivor_and_broadcasts_go_ar
             if process.rank() == victim {
                 process.kill();
             }
-            assert_names(&job.receive_broadcast(0).wait(None).unwrap_err(), victim);
+            assert_names(&job.start_receive_broadcast(0).wait().unwrap_err(), victim);
             assert_names(&job.world().allgather(&[1]).unwrap_err(), victim);
             process.rendezvous();
             if process.rank() == 2 {
-                assert_names(&job.broadcast(0, b"still here").unwrap().wait(None).unwrap_err(), victim);
+                assert_names(
+                    &job.start_tagged_broadcast(0, b"still here").unwrap().wait().unwrap_err(),
+                    victim,
+                );
             }
-            assert_eq!(job.receive_broadcast(0).wait(None).unwrap().payload, b"still here");
+            assert_eq!(job.start_receive_broadcast(0).wait().unwrap().payload, b"still here");
         });
         run.unwrap();
     }
@@ -122,7 +125,7 @@ fn a_death_during_wire_up_is_named_by_every_survivor() {
                 Ok(board.lock().unwrap().clone())
             };
             let job = Job::join_by(&Settings::default(), Rank(process.rank()), 20, exchange);
-            let outcome = job.and_then(|job| job.receive_broadcast(0).wait(None));
+            let outcome = job.and_then(|job| job.start_receive_broadcast(0).wait());
             assert_names(&outcome.unwrap_err(), victim);
             process.rendezvous();
         });
@@ -186,9 +189,9 @@ fn a_barrier_of_two_is_one_message_each_way() {
 fn a_large_broadcast_is_relayed_compressed() {
     let outcome = costs(World::new(33, 1), |job, _| {
         if job.rank() == Rank(20) {
-            drop(job.broadcast(0, &vec![3; 1 << 20]).unwrap());
+            drop(job.start_tagged_broadcast(0, &vec![3; 1 << 20]).unwrap());
         }
-        assert!(job.receive_broadcast(0).wait(None).unwrap().payload == vec![3; 1 << 20]);
+        assert!(job.start_receive_broadcast(0).wait().unwrap().payload == vec![3; 1 << 20]);
     });
     assert!(outcome.ranks.iter().map(|rank| rank.counts.bytes).sum::<u64>() < 1 << 20);
 }

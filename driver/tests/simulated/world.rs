@@ -112,7 +112,7 @@ fn a_future_is_woken_by_the_helper() {
             member.put(1, 8);
         } else {
             assert_eq!(
-                process.block_on(member.interface.counter_reaches(member.arrived, 1)).unwrap().success,
+                process.block_on(member.interface.wait_counter_async(member.arrived, 1)).unwrap().success,
                 1
             );
         }

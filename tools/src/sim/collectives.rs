@@ -44,9 +44,9 @@ pub fn broadcast(job: &Job, process: &Process) -> Result<()> {
     }
     let (origin, text) = (Rank(job.size() / 2), "through the root, compressed once; ".repeat(500));
     if job.rank() == origin {
-        job.broadcast(1, text.as_bytes())?.wait(None)?;
+        job.start_tagged_broadcast(1, text.as_bytes())?.wait()?;
     }
-    let tagged = job.receive_broadcast(1).wait(None)?;
+    let tagged = job.start_receive_broadcast(1).wait()?;
     ensure!(
         tagged.origin == origin && tagged.payload == text.as_bytes(),
         "it has the wrong tagged broadcast"

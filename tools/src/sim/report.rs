@@ -28,7 +28,7 @@ pub struct Report {
     ok: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
-    virtual_time_us: f64,
+    virtual_time_microseconds: f64,
     #[serde(flatten)]
     figures: BTreeMap<&'static str, u64>,
     /// Absent if the run was cut short.
@@ -83,7 +83,7 @@ impl Report {
             seed: world.seed,
             ok: error.is_none(),
             error,
-            virtual_time_us: time.as_nanos() as f64 / 1e3,
+            virtual_time_microseconds: time.as_nanos() as f64 / 1e3,
             figures: FIGURES.take(),
             costs: outcome.as_ref().ok().map(|outcome| Costs::of(&outcome.ranks)),
         }
@@ -96,7 +96,11 @@ impl fmt::Display for Report {
         let verdict = if *ok { "ok" } else { "FAILED" };
         let plural = if *ranks == 1 { "" } else { "s" };
         writeln!(formatter, "{scenario}, {ranks} rank{plural}, seed {seed}: {verdict}")?;
-        writeln!(formatter, "  virtual time   {:.3?}", Duration::from_secs_f64(self.virtual_time_us / 1e6))?;
+        writeln!(
+            formatter,
+            "  virtual time   {:.3?}",
+            Duration::from_secs_f64(self.virtual_time_microseconds / 1e6)
+        )?;
         self.figures.iter().try_for_each(|(name, figure)| writeln!(formatter, "  {name:<14} {figure}"))?;
         let Some(costs) = &self.costs else { return Ok(()) };
         writeln!(formatter, "  messages       {} ({} moved)", costs.messages, HumanBytes(costs.bytes))?;

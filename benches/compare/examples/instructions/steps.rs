@@ -173,7 +173,7 @@ impl Stage<'_> {
         self.count(1, &["barrier of two"], |stage| {
             let early = (!is_late).then(|| world.start_barrier()).transpose()?;
             stage.meet();
-            early.map_or_else(|| stage.step("barrier of two", || world.barrier()), |mut it| it.wait(None))
+            early.map_or_else(|| stage.step("barrier of two", || world.barrier()), |it| it.wait())
         })?;
         self.count(1, &["allreduce of two"], |stage| {
             let (sum, datatype) = (Operation::Sum, portcullis::portals::Datatype::F64);
@@ -181,7 +181,7 @@ impl Stage<'_> {
                 (!is_late).then(|| world.start_allreduce(sum, datatype, Buffer::zeroed(8)?)).transpose()?;
             stage.meet();
             match early {
-                Some(mut early) => early.wait(None).map(drop),
+                Some(early) => early.wait().map(drop),
                 None => stage.step("allreduce of two", || world.allreduce(sum, black_box(&mut [1.0][..]))),
             }
         })

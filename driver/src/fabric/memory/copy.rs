@@ -1,6 +1,5 @@
-//! Every access to a buffer's bytes.
+//! Every access to a buffer's bytes. Each is a copy: no reference into a buffer is ever made.
 
-use std::slice;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::fence;
 
@@ -53,23 +52,26 @@ impl Buffer {
         }
     }
 
-    /// Lets `change` work on `length` bytes from `offset` on, in place where they are contiguous.
-    /// It must not reach the same bytes in another way. Panics if they are out of bounds.
+    /// Stores `length` bytes of `source`, from `from` on, at `offset`. Panics if either is out of bounds.
     #[inline]
-    pub(crate) fn modify(&self, offset: usize, length: usize, change: impl FnOnce(&mut [u8])) {
-        assert!(self.covers(offset, length));
-        match self.contiguous() {
-            _ if length == 0 => change(&mut []),
-            // SAFETY: the range is valid and not empty. A program that touches it meanwhile gets or
-            // leaves unspecified bytes, from which `change` derives no address.
-            Some(start) => change(unsafe { slice::from_raw_parts_mut(start.wrapping_add(offset), length) }),
-            None => {
-                let mut bytes = vec![0; length];
-                self.gather_out(offset, &mut bytes);
-                change(&mut bytes);
-                self.scatter_in(offset, &bytes);
-            }
+    pub(crate) fn copy_range(&self, offset: usize, source: &Self, from: usize, length: usize) {
+        assert!(self.covers(offset, length) && source.covers(from, length));
+        match (source.contiguous(), self.contiguous()) {
+            // SAFETY: both ranges are inside their buffers.
+            (Some(source), Some(target)) => unsafe {
+                transfer(source.wrapping_add(from), target.wrapping_add(offset), length)
+            },
+            _ => self.copy_parts(offset, source, from, length),
         }
+    }
+
+    #[inline(never)]
+    fn copy_parts(&self, offset: usize, source: &Self, from: usize, length: usize) {
+        source.each_part(from, length, |source, from, done, length| {
+            self.each_part(offset + done, length, |target, at, done, count| {
+                target.copy_range(at, source, from + done, count)
+            })
+        });
     }
 
     #[inline(never)]

@@ -1,7 +1,7 @@
 //! Memory that transfers read and write.
 //!
-//! Peers, adapters and the helper thread write it at any time, so no reference into it ever
-//! reaches a user: bytes are copied in and out. Whatever is in flight holds a clone of its
+//! Peers, adapters and the helper thread write it at any time, so there is never a reference
+//! into it: bytes are copied in and out. Whatever is in flight holds a clone of its
 //! [`Buffer`], so the memory outlives the transfer whatever becomes of the user's own handle.
 
 mod allocation;
@@ -229,7 +229,7 @@ impl Buffer {
     pub(crate) fn snapshot(&self, prefix: &[u8]) -> Self {
         let copy = Self::scratch(prefix.len() + self.length);
         copy.copy_in(0, prefix);
-        copy.modify(prefix.len(), self.length, |rest| self.copy_out(0, rest));
+        copy.copy_range(prefix.len(), self, 0, self.length);
         copy
     }
 
@@ -304,6 +304,17 @@ mod tests {
         assert_eq!(gathered.address_of(2), whole.address_of(1));
         assert_eq!(gathered.offset_of(whole.address_of(1)), Some(2));
         assert_eq!(gathered.offset_of(whole.address_of(4)), None);
+    }
+
+    #[test]
+    fn a_range_is_copied_between_buffers_that_are_cut_differently() {
+        let cut = |whole: &Buffer, at| Buffer::gather([whole.part(0, at), whole.part(at, 8 - at)]).unwrap();
+        let source = Buffer::from_slice(&[1_u8, 2, 3, 4, 5, 6, 7, 8]).unwrap();
+        for (source_cut, target_cut) in (0..81).map(|case| (case / 9, case % 9)) {
+            let target = Buffer::zeroed(8).unwrap();
+            cut(&target, target_cut).copy_range(1, &cut(&source, source_cut), 2, 5);
+            assert_eq!(target.to_vec::<u8>(), [0, 3, 4, 5, 6, 7, 0, 0], "{source_cut}, {target_cut}");
+        }
     }
 
     #[test]

@@ -1,6 +1,5 @@
 //! The loops. The operation and the type are chosen once, outside a loop simple enough to vectorise.
 
-use std::hint::black_box;
 use std::ops::{Add, BitAnd, BitOr, BitXor, Mul, Not, Sub};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -104,8 +103,7 @@ impl Work<'_> {
         match self.operation {
             Operation::Sum => self.each(add),
             Operation::Product => self.each(multiply),
-            // A plain copy would be compiled to `memcpy`, which may write an element in pieces.
-            Operation::Swap => self.each(|_, new: T| black_box(new)),
+            Operation::Swap => self.each(|_, new: T| new),
             Operation::CompareSwap => self.swap_if(T::eq),
             Operation::CompareSwapNotEqual => self.swap_if(T::ne),
             _ => {}
@@ -121,7 +119,6 @@ impl Work<'_> {
         }
     }
 
-    /// A swap that fails writes nothing, so it cannot undo a store that the word's owner makes meanwhile.
     fn swap_if<T: Plain>(self, holds: impl Fn(&T, &T) -> bool) {
         if let (Some(operand), Some(old), Some(new)) =
             (first(self.operand), first(self.target), first::<T>(self.source))

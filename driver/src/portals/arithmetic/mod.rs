@@ -1,8 +1,7 @@
 //! What an atomic does to the target's memory: the operations, the element types, and [`apply`].
 //!
 //! Nothing here synchronises. Atomics are atomic with respect to each other because an interface applies
-//! one at a time. Each element is written by a single store, so a thread that spins on a word never sees
-//! half of a result.
+//! one at a time. The work is done on a copy, for the target's program may be using the memory itself.
 
 mod element;
 mod kernel;
@@ -16,7 +15,8 @@ pub(crate) use kernel::apply;
 /// How an atomic combines the initiator's value with the target's.
 ///
 /// Integer arithmetic wraps. The logical operations take any value but zero as true, and leave 0 or 1.
-/// The conditional swaps compare the *operand* (on the left) with the target's value.
+/// The conditional swaps compare the *operand* (on the left) with the target's value. They and the
+/// masked swap work on a single element.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(u8)]
 #[non_exhaustive]
@@ -104,11 +104,13 @@ impl Operation {
     }
 
     /// Whether this is one of the swaps, which always return the target's old value.
+    #[doc(hidden)]
     pub fn is_swap(self) -> bool {
         self as u8 >= Self::Swap as u8
     }
 
     /// Whether the operation needs an operand. Those that do work on a single element.
+    #[doc(hidden)]
     pub fn takes_operand(self) -> bool {
         self as u8 >= Self::CompareSwap as u8
     }

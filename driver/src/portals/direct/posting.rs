@@ -55,7 +55,7 @@ impl State {
         let (portal, length) = (usize::from(event.portal.0), event.length.min(buffer.len()));
         let entry = &mut self.entries[holder];
         let offset = event.address - entry.buffer.address_of(0);
-        entry.buffer.modify(offset, length, |payload| buffer.copy_in(0, payload));
+        buffer.copy_range(0, &entry.buffer, offset, length);
         entry.headers -= 1;
         self.portals[portal].iter_mut().for_each(|portal| portal.unexpected.remove(&mut self.unexpected, id));
         self.unexpected.remove(id);

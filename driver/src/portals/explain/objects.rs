@@ -8,7 +8,7 @@ use crate::portals::initiator::Wanted;
 use crate::portals::state::State;
 use crate::portals::table::Id;
 use crate::portals::trigger::Deferred;
-use crate::portals::{Action, Count, Event, Status, Transfer};
+use crate::portals::{Action, Count, Event, Refusals, Transfer};
 
 /// How many triggers of one counter are shown.
 const LISTED_TRIGGERS: usize = 3;
@@ -51,7 +51,7 @@ impl State {
     }
 
     fn explain_refusals(&self, report: &mut Report) {
-        let Status { dropped, permission_violations, operation_violations } = self.status;
+        let Refusals { dropped, permission_violations, operation_violations } = self.status;
         if let Some(Event { kind, peer, portal, match_bits, failure: Some(failure), .. }) = self.last_refused
         {
             let count = dropped + permission_violations + operation_violations;

@@ -112,7 +112,7 @@ on_every_fabric! {
                     messenger.probe(FIRST, Tag(1), PATIENCE)?;
                 }
                 let mut request = early.map_or_else(start, Ok)?;
-                let error = request.wait_for(PATIENCE).unwrap_err();
+                let error = request.wait_timeout(PATIENCE).unwrap_err();
                 assert_eq!((error.kind(), error.status().map(|it| it.length)), (ErrorKind::Truncated, Some(length)));
                 assert_eq!(request.into_memory().unwrap(), pattern(3, room));
             }
@@ -165,7 +165,7 @@ on_every_fabric! {
     fn contexts_keep_their_messages_apart_and_have_their_groups_ranks(fabric) {
         run(fabric, 3, |_| (), |job, world| {
             let again = Messenger::new(job)?;
-            let reversed = world.context(&job.group(&[Rank(2), Rank(1), Rank(0)])?)?;
+            let reversed = world.for_group(&job.group(&[Rank(2), Rank(1), Rank(0)])?)?;
             assert_eq!(reversed.rank(), Rank(2 - job.rank().0));
             let contexts = [world, &again, &reversed];
             for (value, context) in (0_u32..).zip(contexts) {
@@ -213,7 +213,7 @@ on_every_fabric! {
                 return messenger.send(&[5_u16], SECOND, Tag(17));
             }
             messenger.probe(FIRST, ANY_TAG, PATIENCE)?;
-            let error = messenger.receive_within(&mut [0_u16], FIRST, Tag(71), Duration::from_millis(1)).unwrap_err();
+            let error = messenger.receive_timeout(&mut [0_u16], FIRST, Tag(71), Duration::from_millis(1)).unwrap_err();
             assert_eq!(error.kind(), ErrorKind::TimedOut);
             let text = error.to_string();
             assert!(text.contains("from rank 0 with tag 71") && text.contains("2 bytes from rank 0 with tag 17"));

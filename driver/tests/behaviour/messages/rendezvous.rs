@@ -17,7 +17,7 @@ on_every_fabric! {
                 _ => messenger.start_receive(inbox.clone(), FIRST, Tag(0))?,
             };
             compute_until(|| inbox.to_vec::<u8>() == data);
-            request.wait_for(PATIENCE)?;
+            request.wait_timeout(PATIENCE)?;
             assert_eq!(messenger.statistics().fragments, if messenger.rank() == FIRST { 0 } else { 8 });
             Ok(())
         });

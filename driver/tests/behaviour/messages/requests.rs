@@ -63,7 +63,7 @@ on_every_fabric! {
                     messenger.send_synchronous(&pattern(1, length), SECOND, Tag(0))
                 });
             }
-            let next = || messenger.next_claim(portcullis::message::ANY_SOURCE, Tag(0));
+            let next = || messenger.claim_async(portcullis::message::ANY_SOURCE, Tag(0));
             assert!(pin!(next()).poll(&mut Context::from_waker(Waker::noop())).is_pending());
             job.barrier()?;
             block_on(async {
@@ -138,7 +138,7 @@ on_every_fabric! {
                 job.barrier()?;
                 messenger.send(&count, SECOND, Tag(1))?;
                 assert_eq!(wait_all(&mut sends, PATIENCE).unwrap_err().kind(), ErrorKind::Cancelled);
-                assert!(sends.iter_mut().step_by(2).all(|send| send.wait_for(None).is_ok()));
+                assert!(sends.iter_mut().step_by(2).all(|send| send.wait_timeout(None).is_ok()));
                 Ok(())
             });
         }

@@ -58,7 +58,7 @@ on_every_fabric! {
             }
             let start = |_| messenger.start_send(vec![0_u8], SECOND, Tag(0));
             let mut sends = (0..30).map(start).collect::<Result<Vec<_>>>()?;
-            assert_names_the_limit(&sends[29].wait_for(Duration::ZERO).unwrap_err(), ErrorKind::TimedOut);
+            assert_names_the_limit(&sends[29].wait_timeout(Duration::ZERO).unwrap_err(), ErrorKind::TimedOut);
             assert_names_the_limit(&messenger.receive::<u8>(&mut [], SECOND, None).unwrap_err(), ErrorKind::LimitReached);
             sends.iter_mut().rev().try_for_each(|send| send.cancel().map(drop))?;
             messenger.send::<u8>(&[], SECOND, Tag(1))?;

@@ -91,13 +91,13 @@ impl Check {
             own.cut_short("the check itself panicked".into());
         }
 
-        drop(job.broadcast(FINDINGS, &serde_json::to_vec(&own)?)?);
+        drop(job.start_tagged_broadcast(FINDINGS, &serde_json::to_vec(&own)?)?);
         if job.rank() != Rank(0) {
             return Ok(await_verdict(&job, &own, || until(1.0)));
         }
         let report = Report::new(&job, &plan, gather(&job, own, || until(0.9)), start.elapsed());
         super::print(&if self.json { serde_json::to_string(&report)? + "\n" } else { report.to_string() })?;
-        drop(job.broadcast(VERDICT, &[report.has_failed().into()])?);
+        drop(job.start_tagged_broadcast(VERDICT, &[report.has_failed().into()])?);
         if report.has_failed() {
             // Only the launcher can end ranks that are stopped or cut off.
             std::thread::sleep(TIME_TO_FORWARD);
@@ -158,7 +158,7 @@ fn gather(job: &Job, own: Findings, left: impl Fn() -> Duration) -> Vec<Option<F
 /// The next broadcast with this tag. A death that it meets is some other rank's business.
 fn receive(job: &Job, tag: u32, left: impl Fn() -> Duration) -> Option<portcullis::Broadcast> {
     loop {
-        match job.receive_broadcast(tag).wait(left()) {
+        match job.start_receive_broadcast(tag).wait_timeout(left()) {
             Err(cause) if cause.kind() == ErrorKind::PeerFailed && !left().is_zero() => {}
             outcome => return outcome.ok(),
         }

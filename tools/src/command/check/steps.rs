@@ -51,7 +51,7 @@ pub struct Rig<'a> {
 /// Runs the steps until one fails.
 pub fn run(&Examiner { job, interface, plan, clock, tell }: &Examiner<'_>) -> Outcome {
     // The ranks that measure links come last.
-    job.world().start_barrier()?.wait(clock.limit)?;
+    job.world().start_barrier()?.wait_timeout(clock.limit)?;
     let rings = plan.rings(job.rank());
     for (_, step) in STEPS {
         for &ring in &rings {
@@ -66,7 +66,7 @@ pub fn run(&Examiner { job, interface, plan, clock, tell }: &Examiner<'_>) -> Ou
 
 impl Rig<'_> {
     fn barrier(&self) -> Outcome {
-        Ok(self.job.world().start_barrier()?.wait(self.clock.patience)?)
+        Ok(self.job.world().start_barrier()?.wait_timeout(self.clock.patience)?)
     }
 
     fn own(&self, length: usize) -> Vec<u8> {
@@ -168,7 +168,7 @@ fn message(rig: &Rig<'_>) -> Outcome {
         let probed = messenger.probe(previous, unexpected, patience)?;
         expect("a probed message's length", probed.length as u64, length as u64)?;
         for mut receive in [posted, messenger.start_receive(vec![0_u8; length], previous, unexpected)?] {
-            receive.wait_for(patience)?;
+            receive.wait_timeout(patience)?;
             rig.verify_incoming("a message", &receive.wait()?.1)?;
         }
         portcullis::message::wait_all(&mut sends, patience)?;
@@ -180,7 +180,7 @@ fn broadcast(rig: &Rig<'_>) -> Outcome {
     let root = Rank(rig.job.size() - 1);
     for length in [LENGTHS[0], LONGEST] {
         let buffer = Buffer::from_slice(&rig.own(length))?;
-        let copy = rig.job.world().start_broadcast(root, buffer)?.wait(rig.clock.patience)?;
+        let copy = rig.job.world().start_broadcast(root, buffer)?.wait_timeout(rig.clock.patience)?;
         verify("a broadcast", &copy.to_vec(), root)?;
     }
     Ok(())
@@ -194,7 +194,7 @@ fn allreduce(rig: &Rig<'_>) -> Outcome {
             .job
             .world()
             .start_allreduce(Operation::Sum, Datatype::U64, terms)?
-            .wait(rig.clock.patience)?;
+            .wait_timeout(rig.clock.patience)?;
         for (index, sum) in (0..).zip(sums.to_vec()) {
             expect("a sum", sum, size * (size - 1) / 2 + size * index)?;
         }
@@ -203,7 +203,7 @@ fn allreduce(rig: &Rig<'_>) -> Outcome {
 }
 
 fn allgather(rig: &Rig<'_>) -> Outcome {
-    let all = rig.job.world().start_allgather(&rig.own(8))?.wait(rig.clock.patience)?;
+    let all = rig.job.world().start_allgather(&rig.own(8))?.wait_timeout(rig.clock.patience)?;
     ensure!(
         all.into_iter().eq((0..rig.job.size()).map(|rank| pattern(Rank(rank), 8))),
         "an allgather is wrong"

@@ -53,7 +53,7 @@ fn simulate(ranks: u32, before: impl Fn(&Process)) -> Report {
         clock.limit = limit * 4 / 5;
         let tell = |finding| own.borrow_mut().add(finding);
         examine(&Examiner { job: &job, interface: &interface, plan: &plan, clock: &clock, tell: &tell });
-        drop(job.broadcast(FINDINGS, &serde_json::to_vec(&own).unwrap()));
+        drop(job.start_tagged_broadcast(FINDINGS, &serde_json::to_vec(&own).unwrap()));
         let left = || (2 * limit).saturating_sub(clock.now());
         let report = (job.rank() == Rank(0))
             .then(|| Report::new(&job, &plan, gather(&job, own.take(), left), clock.now()));

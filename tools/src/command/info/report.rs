@@ -40,7 +40,7 @@ pub struct Port {
     pub lid: Option<u16>,
     pub mtu: u16,
     pub megabits_per_second: u32,
-    pub max_message: u32,
+    pub max_message_bytes: u32,
     pub gids: Vec<Gid>,
     /// The index of the GID that is used unless a peer's subnet calls for another.
     pub chosen_gid: Option<u8>,
@@ -177,7 +177,7 @@ impl From<&verbs::Port> for Port {
             lid: infiniband.then_some(port.lid),
             mtu: port.mtu,
             megabits_per_second: port.speed,
-            max_message: port.max_message,
+            max_message_bytes: port.max_message,
             gids: port.gids.iter().map(Gid::from).collect(),
             chosen_gid: port.gid_towards(None).map(|gid| gid.index),
         }
