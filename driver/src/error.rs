@@ -9,6 +9,14 @@ use std::{fmt, io};
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a call failed. Its text names the cause and, where there is one, the cure.
+///
+/// Programs should go by its [`kind`](Self::kind), since the text may change.
+///
+/// ```
+/// let error = portcullis::Buffer::zeroed(4)?.get::<u64>(0).unwrap_err();
+/// assert_eq!(error.kind(), portcullis::ErrorKind::InvalidArgument);
+/// # Ok::<(), portcullis::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Error(Arc<(ErrorKind, String, Option<Detail>)>);
 
@@ -27,13 +35,13 @@ pub enum ErrorKind {
     InUse,
     /// A stated limit has been reached.
     LimitReached,
-    /// The time-out passed first. What was waited for goes on.
+    /// The time-out passed first. Unless the call says otherwise, what was waited for goes on.
     TimedOut,
     /// The node or the job was aborted.
     Aborted,
     /// A peer died, left, went silent or could not be reached.
     PeerFailed,
-    /// A `PORTCULLIS_` setting has a wrong name or value.
+    /// A [setting](crate::Settings) has a wrong name or value.
     Setting,
     /// The RDMA device is missing, unusable or has failed.
     Device,

@@ -46,6 +46,13 @@ pub enum ProgressMode {
 }
 
 /// How a [`Node`](crate::Node) is opened. The defaults suit nearly everyone.
+///
+/// ```
+/// let mut settings = portcullis::Settings::from_env()?;
+/// settings.timeout = std::time::Duration::from_secs(30);
+/// let job = portcullis::Job::join_with(&settings)?;
+/// # Ok::<(), portcullis::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Settings {
@@ -57,15 +64,18 @@ pub struct Settings {
     pub address: Option<Ipv4Addr>,
     /// The [`ProcessId::port`](crate::ProcessId::port) to take. By default, any free one.
     pub port: Option<u16>,
-    /// `PORTCULLIS_PROGRESS`.
+    /// `PORTCULLIS_PROGRESS`: who makes progress while the program computes.
     pub progress: ProgressMode,
     /// `PORTCULLIS_TIMEOUT`: how long a host or a link may be silent before its peers have failed.
+    /// It is from a second to an hour.
     pub timeout: Duration,
     /// `PORTCULLIS_EXPLAIN_AFTER`: how long a wait may last before its explanation is logged, if ever.
+    /// It is at least 10 ms.
     pub explain_after: Option<Duration>,
     /// `PORTCULLIS_STATS`: whether totals are printed to standard error on closing.
     pub stats: bool,
     /// `PORTCULLIS_OVERFLOW`: a rank's room, in bytes, for tagged messages that it has yet to receive.
+    /// It is from 1 KiB to 2 GiB.
     pub overflow_size: usize,
     /// `PORTCULLIS_SHARES`: whether each sender has a share of that room, and waits beyond it.
     pub shares: bool,

@@ -1,16 +1,9 @@
-//! Starts a job's ranks on this host: the engine of `portcullis run`, for programs that start their own.
+//! What the project's commands share: starting a job's ranks on this host, and writing manual pages.
 //!
-//! ```no_run
-//! # fn main() -> std::io::Result<()> {
-//! let mut launch = portcullis_tools::Launch::new(2, std::env::current_exe()?);
-//! launch.arguments.push("--as-rank".into());
-//! std::process::exit(launch.run()?.into())
-//! # }
-//! ```
+//! It may change in any release. Other programs start their ranks with `portcullis run`.
 
 mod launch;
 mod manual;
 
 pub use launch::{Fabric, Launch};
-#[doc(hidden)]
 pub use manual::parse;

@@ -4,6 +4,8 @@
 //! - [`Locality`] is a rank's view of its host: the nearest adapter, and the nearest memory.
 //! - [`Hosts`] says which ranks of a job share a host.
 //! - [`Tree`] is the radix tree along which ranks broadcast and gather.
+//!
+//! It serves the `portcullis` crate and command, and may change in any release.
 
 #![forbid(unsafe_code)]
 

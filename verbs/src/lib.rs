@@ -15,7 +15,7 @@
 //! - Relaxed ordering is never asked for: it would let one write pass another.
 //! - Inline size, read depth, path MTU and GID are probed or negotiated, never assumed.
 //!
-//! It is the lower half of the `portcullis` crate, and changes with it.
+//! It is the lower half of the `portcullis` crate, and may change in any release: depend on that instead.
 
 mod adapter;
 mod any;

@@ -44,6 +44,13 @@ const COURTESY: Duration = Duration::from_secs(1);
 /// The rank leaves the job when the last clone is dropped, those in groups and requests included.
 /// That waits for its own broadcasts to arrive, for at most [`Settings::timeout`], and not for the
 /// other ranks. Collectives that it has yet to do its part of then fail.
+///
+/// ```
+/// let job = portcullis::Job::join()?;
+/// println!("rank {} of {}", job.rank(), job.size());
+/// job.barrier()?;
+/// # Ok::<(), portcullis::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Job(Arc<Inner>);
 

@@ -26,6 +26,14 @@ pub(crate) trait Claim<T>: Send + Sync {
 /// A collective or a broadcast that has been started. Test it, wait for it, or await it.
 ///
 /// It goes on while the program does other things, and also if this is dropped.
+///
+/// ```
+/// # let job = portcullis::Job::join()?;
+/// let pending = job.world().start_allgather(&[job.rank().0])?;
+/// // Other work.
+/// assert_eq!(pending.wait()?[0], [0]);
+/// # Ok::<(), portcullis::Error>(())
+/// ```
 #[must_use = "its result and its failure show only when it is tested, waited for or awaited"]
 pub struct Pending<T> {
     job: Job,

@@ -122,7 +122,11 @@ impl Job {
     ///
     /// # Errors
     ///
-    /// That of the first rank to fail, whose failure aborts the others. A panic is passed on.
+    /// That of the first rank to fail, whose failure aborts the others.
+    ///
+    /// # Panics
+    ///
+    /// If `body` does.
     pub fn in_threads<T: Send>(
         size: u32,
         settings: &Settings,

@@ -19,13 +19,15 @@ use crate::portals::direct::LONGEST;
 /// What a request can own while its operation runs: a [`Buffer`], or a `Vec` of plain values.
 ///
 /// A `Vec` stands for its elements, not its spare capacity, and keeps its length. A `Buffer` is
-/// registered with the adapter once, and a `Vec` for each long message.
+/// registered with the adapter once, and a `Vec` for each long message. It cannot be implemented
+/// outside this crate.
 pub trait Memory: Lend {}
 
 pub(super) mod sealed {
     use super::Buffer;
 
     /// Only this layer can make one, and so call [`Lend`]'s methods.
+    #[derive(Debug)]
     pub struct Seal(pub(in crate::message) ());
 
     pub trait Lend {

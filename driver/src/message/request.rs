@@ -20,6 +20,10 @@ use crate::{Error, ErrorKind, Result};
 ///
 /// It moves without being looked at. It can be tested, waited for, or awaited on any executor.
 /// Dropping it is safe: a send goes on, and a receive is cancelled unless it has matched.
+///
+/// # Panics
+///
+/// If it is polled or waited for after it has been awaited to its end, and so has given its memory back.
 #[must_use = "dropping a receive cancels it, and dropping a send hides its failure"]
 pub struct Request<'a, M: Memory> {
     messenger: &'a Messenger,

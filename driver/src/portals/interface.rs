@@ -314,6 +314,16 @@ impl Interface {
     /// Does `action` once the successes and failures of `counter` add up to `threshold`, with no
     /// call from the application. If they already do, it is done now.
     ///
+    /// ```
+    /// # use portcullis::portals::{Action, Count};
+    /// # let interface = portcullis::Job::join()?.interface()?;
+    /// let (parts, wholes) = (interface.create_counter()?, interface.create_counter()?);
+    /// interface.trigger(parts, 3, Action::Increment(wholes, Count::successes(1)))?;
+    /// interface.increment(parts, Count::successes(3))?;
+    /// assert_eq!(interface.wait_counter(wholes, 1, None)?, Count::successes(1));
+    /// # Ok::<(), portcullis::Error>(())
+    /// ```
+    ///
     /// # Errors
     ///
     /// Those of the action's own call, and [`LimitReached`].

@@ -20,6 +20,23 @@ use crate::{FabricKind, ProcessId, Result, Settings};
 ///
 /// Dropping the last clone, interfaces included, waits until what was sent has left, or for
 /// [`Settings::timeout`]. A forked child must not use its parent's node, but may drop it.
+///
+/// ```
+/// use portcullis::portals::*;
+/// use portcullis::{Buffer, Node, Settings};
+///
+/// let open = || Node::open(&Settings::default())?.interface(InterfaceKind::MatchingPhysical, Limits::default());
+/// let (server, client) = (open()?, open()?);
+/// let portal = server.open_portal(Some(Portal(3)), None, PortalOptions::empty())?;
+/// server.append(portal, MatchEntry::new(&Buffer::from_slice(b"news")?).with(EntryOptions::GET))?;
+///
+/// let (copy, done) = (Buffer::zeroed(4)?, client.create_counter()?);
+/// let descriptor = client.bind(MemoryDescriptor::new(&copy).counting(done))?;
+/// client.get(&Transfer::new(descriptor, 4, server.node().id(), Portal(3)))?;
+/// client.wait_counter(done, 1, None)?;
+/// assert_eq!(copy.to_vec::<u8>(), b"news");
+/// # Ok::<(), portcullis::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Node(Arc<Inner>);
 

@@ -17,6 +17,7 @@ mod messages;
 mod pressure;
 mod progress;
 mod put;
+mod traits;
 mod triggers;
 mod window_access;
 mod window_epochs;
