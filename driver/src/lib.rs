@@ -1,8 +1,14 @@
 //! Portals 4 for ordinary InfiniBand and RoCE adapters, from user space.
 //!
-//! A [`Job`] is a set of ranks that a launcher has started. Each has a [`Node`], which reaches
-//! its peers through shared memory or the adapter, and offers the [`portals`] interface: match
-//! lists, counters and triggered operations on [`Buffer`]s.
+//! A [`Job`] is a set of ranks that a launcher has started. Each has a [`Node`], which reaches its
+//! peers through shared memory or the adapter. On that stand four ways to communicate:
+//!
+//! | To | Use |
+//! |---|---|
+//! | Send and receive by source and tag | [`message`] |
+//! | Synchronise, broadcast, reduce and gather | [`Group`] |
+//! | Read and write a rank's memory without its help | [`window`] |
+//! | Build a protocol from match lists, counters and triggered operations | [`portals`] |
 //!
 //! ```
 //! use portcullis::portals::{MatchEntry, MemoryDescriptor, PortalOptions, Transfer};
@@ -26,6 +32,59 @@
 //! })?;
 //! # Ok::<(), portcullis::Error>(())
 //! ```
+//!
+//! # Waiting
+//!
+//! | Name | Meaning |
+//! |---|---|
+//! | `start_…` | Returns at once with a request: a [`Pending`] or a [`message::Request`]. |
+//! | `test`, `wait`, `wait_timeout`, `.await` | Look at a request once, wait for it, wait for a while, or await it on any executor. |
+//! | `try_…` | Looks once, and returns `None` if there is nothing yet. |
+//! | `poll_…` | Waits on several objects, and returns `None` at the time-out. |
+//! | `…_async` | The same call as a future, for any executor. |
+//!
+//! A time-out is the last argument, and is a `Duration`, or `None` for ever. A window has
+//! [one for all its waits](window::Window::set_timeout), as a socket does. Operations move on while
+//! the program computes, unless it has chosen [`ProgressMode::Manual`].
+//!
+//! # Errors
+//!
+//! There is one [`Error`]. Besides the kinds that its own documentation names, any call that waits
+//! can fail with [`Aborted`](ErrorKind::Aborted), any that waits for a certain peer with
+//! [`PeerFailed`](ErrorKind::PeerFailed), and any that needs the adapter or the operating system with
+//! [`Device`](ErrorKind::Device) or [`System`](ErrorKind::System). A wrong argument is an error, and
+//! not a panic.
+//!
+//! # Memory
+//!
+//! Nothing here needs `unsafe`, except to [wrap memory](Buffer::from_raw_parts) that something else
+//! owns. What a peer can write is a [`Buffer`], or belongs to a request until that has ended. So any
+//! value may be dropped or forgotten at any time, and sent to or shared with any thread.
+//!
+//! Values travel as bytes, so their types must be plain data in the sense of [`zerocopy`]:
+//!
+//! ```
+//! use portcullis::zerocopy::{FromBytes, Immutable, IntoBytes};
+//!
+//! #[derive(FromBytes, IntoBytes, Immutable)]
+//! #[zerocopy(crate = "portcullis::zerocopy")]
+//! #[repr(C)]
+//! struct Particle {
+//!     position: [f64; 3],
+//!     id: u64,
+//! }
+//!
+//! let buffer = portcullis::Buffer::from_slice(&[Particle { position: [0.0; 3], id: 7 }])?;
+//! assert_eq!(buffer.get::<Particle>(0)?.id, 7);
+//! # Ok::<(), portcullis::Error>(())
+//! ```
+//!
+//! # Stability
+//!
+//! Later versions keep all that this reference shows. What it hides, and the feature `sim`, serve
+//! the project's own crates, and may change in any release.
+
+#![warn(missing_debug_implementations, clippy::missing_errors_doc)]
 
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("Portcullis needs 64-bit Linux");
@@ -33,6 +92,7 @@ compile_error!("Portcullis needs 64-bit Linux");
 mod assembly;
 mod barrier;
 #[doc(hidden)]
+#[allow(missing_debug_implementations)]
 pub mod channel;
 mod clock;
 mod collective;
@@ -41,12 +101,15 @@ mod fabric;
 #[doc(hidden)]
 pub mod inspect;
 mod job;
+#[cfg(doctest)]
+mod manual;
 pub mod message;
 pub mod portals;
 mod progress;
 mod settings;
 #[cfg(feature = "sim")]
 #[doc(hidden)]
+#[allow(missing_debug_implementations)]
 pub mod sim;
 mod sync;
 pub mod window;
@@ -60,3 +123,5 @@ pub use portals::node::Node;
 #[doc(hidden)]
 pub use progress::this_thread;
 pub use settings::{FabricKind, ProgressMode, Settings};
+#[doc(no_inline)]
+pub use {bitflags, zerocopy};
