@@ -114,7 +114,7 @@ impl Window {
         let memory = Memory::new(wanted, layout, neighbourhood.is_some());
         let introduction = memory.as_ref().map_err(Error::clone).and_then(|memory| {
             let mut engine = runner.lock();
-            Windows::install(&mut engine, group.processes())?;
+            Windows::install(&mut engine, group.members()[group.rank().0 as usize], group.processes())?;
             Ok(memory.introduce(&mut engine, neighbourhood))
         });
         let plan = Plan::new(group, &agree(group, introduction)?);

@@ -76,7 +76,7 @@ impl Fence<'_> {
         self.0 = Epoch::new(window, Scope::Everyone);
         let outcome = if assertions == both { Ok(()) } else { window.meet() };
         if let Err(cause) = &outcome {
-            window.with(|context| context.desk.spread_fault(context.portals, context.state, cause));
+            window.with(|context| context.state.spread_fault(context.portals, cause));
         }
         if outcome.is_err() || assertions.contains(Assertions::NO_SUCCEED) {
             self.end();

@@ -5,7 +5,7 @@
 //! service passes on by itself. So a window that is only dropped waits for no other member.
 
 use super::members::Part;
-use super::service::{Desk, Note, Windows};
+use super::service::{Note, Windows};
 use super::signal::Awaited;
 use super::state::{Opening, State};
 use super::{Context, Window};
@@ -17,18 +17,18 @@ impl State {
         self.leaving == Some(self.layout.rounds())
     }
 
-    fn enter_round(&mut self, round: u32, desk: &Desk, portals: &mut Portals<'_>) {
+    fn enter_round(&mut self, round: u32, portals: &mut Portals<'_>) {
         self.leaving = Some(round);
         if let Some(&partner) = self.partners.get(round as usize) {
-            desk.send(portals, self, partner, Note::Leaving(round));
+            self.send(portals, partner, Note::Leaving(round));
         }
     }
 
-    pub(super) fn go_on_leaving(&mut self, desk: &Desk, portals: &mut Portals<'_>) {
+    pub(super) fn go_on_leaving(&mut self, portals: &mut Portals<'_>) {
         while let Some(round) =
             self.leaving.filter(|round| self.leaves_heard & 1 << round != 0 && !self.has_left())
         {
-            self.enter_round(round + 1, desk, portals);
+            self.enter_round(round + 1, portals);
         }
     }
 }
@@ -68,7 +68,7 @@ impl Window {
         let drained = self.leave();
         let left = self.await_signals(Awaited::Leaving, |_| ());
         if let Err(cause) = &left {
-            self.with(|context| context.desk.spread_fault(context.portals, context.state, cause));
+            self.with(|context| context.state.spread_fault(context.portals, cause));
         }
         drained.and(left)
     }
@@ -86,8 +86,8 @@ impl Window {
                 return;
             }
             context.say_that_we_left();
-            context.state.enter_round(0, context.desk, context.portals);
-            context.state.go_on_leaving(context.desk, context.portals);
+            context.state.enter_round(0, context.portals);
+            context.state.go_on_leaving(context.portals);
             context.ring_doorbells();
         });
         drained

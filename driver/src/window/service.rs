@@ -1,7 +1,7 @@
 //! The windows of one node, and the notes that their members send each other.
 //!
-//! A note is an empty put. None is needed while all goes well and nobody waits long: they wake
-//! sleepers, spread word of a failure, and end a window.
+//! No note is needed while all goes well and nobody waits long: they wake sleepers, spread word of
+//! a failure, and end a window. They go through the [mailbox](crate::portals::mailbox).
 
 use std::sync::Arc;
 
@@ -16,18 +16,10 @@ use crate::error::error;
 use crate::fabric::Registered;
 use crate::inspect::{Report, Topic};
 use crate::portals::engine::{Engine, Resident, Service};
+use crate::portals::mailbox::{self, Mail, Words};
 use crate::portals::state::Portals;
-use crate::portals::transfer::Request;
-use crate::portals::{
-    Address, DescriptorHandle, Event, EventKind, EventQueue, Limits, MatchEntry, MemoryDescriptor, Portal,
-    PortalOptions, Transfer,
-};
-use crate::{Buffer, Error, ProcessId, Rank, Result};
-
-const NOTES: Portal = Portal(2);
-
-/// Room for the words of a failure.
-const CAUSE: usize = 384;
+use crate::portals::{EventKind, EventQueue, Limits, Portal, PortalOptions};
+use crate::{Error, ProcessId, Rank, Result};
 
 /// The queue is emptied after every pass, and takes memory only for what it holds.
 const EVENTS: usize = 1 << 24;
@@ -51,14 +43,14 @@ pub(super) enum Note {
     Left,
     /// One round of leaving.
     Leaving(u32),
-    /// No fence can end. The payload says why.
+    /// No fence can end. The note's data says why.
     Fault,
     /// Have you given the window up?
     Inquiry,
 }
 
 impl Note {
-    fn encode(self, sender: Rank) -> u64 {
+    fn encode(self, window: u64, sender: Rank) -> Words {
         let (kind, argument): (u8, u32) = match self {
             Self::SleepingOn(slot, seen) => (slot as u8, seen.into()),
             Self::SleepingInFence(signals) => (2, signals),
@@ -68,12 +60,13 @@ impl Note {
             Self::Fault => (6, 0),
             Self::Inquiry => (7, 0),
         };
-        u64::from(kind) << 48 | u64::from(sender.0) << 32 | u64::from(argument)
+        [window, u64::from(kind) << 32 | u64::from(argument), sender.0.into()]
     }
 
-    fn decode(word: u64) -> Option<(Self, Rank)> {
+    /// The note, its window, and its sender's rank there.
+    fn decode([window, word, sender]: Words) -> Option<(Self, u64, Rank)> {
         let argument = word as u32;
-        let note = match word >> 48 {
+        let note = match word >> 32 {
             0 => Self::SleepingOn(Slot::Post, argument != 0),
             1 => Self::SleepingOn(Slot::Completion, argument != 0),
             2 => Self::SleepingInFence(argument),
@@ -84,7 +77,7 @@ impl Note {
             7 => Self::Inquiry,
             _ => return None,
         };
-        Some((note, Rank(((word >> 32) as u16).into())))
+        Some((note, window, Rank(sender.try_into().ok()?)))
     }
 }
 
@@ -98,66 +91,51 @@ pub(super) struct Desk {
     pub losses: u64,
     /// How many windows this node has begun to make.
     pub begun: u32,
-    outbox: (Buffer, DescriptorHandle),
-    inbox: Buffer,
 }
 
 pub(super) struct Windows {
     pub states: Slab<State>,
     pub by_id: FxHashMap<u64, usize>,
     pub desk: Desk,
+    mail: Mail,
 }
 
-impl Desk {
+impl State {
     /// Sends a note to a rank of the job, unless it is lost.
-    pub fn send(&self, portals: &mut Portals<'_>, state: &State, to: Rank, note: Note) {
-        if portals.resolve(to.into()).is_ok_and(|peer| portals.fabric.failure(peer).is_none()) {
-            let length = if let Note::Fault = note { CAUSE } else { 0 };
-            let transfer = Transfer::new(self.outbox.1, length, to, NOTES).matching(state.id);
-            let sent = portals.issue(&transfer.header_data(note.encode(state.rank)), Request::Put);
-            sent.expect("the descriptor and the rank are known");
+    pub fn send(&self, portals: &mut Portals<'_>, to: Rank, note: Note) {
+        if let Some(peer) = portals.resolve(to.into()).ok().filter(|&it| portals.fabric.failure(it).is_none())
+        {
+            let cause = self.fault.as_ref().filter(|_| matches!(note, Note::Fault));
+            let text = cause.map(Error::to_string).unwrap_or_default();
+            portals.send_note(peer, note.encode(self.id, self.rank), text.as_bytes());
         }
     }
 
     /// Ends the window's fences with `cause`, here and, from partner to partner, on every member.
     #[cold]
-    pub fn spread_fault(&self, portals: &mut Portals<'_>, state: &mut State, cause: &Error) {
-        if state.fault.is_none() {
-            state.fault = Some(cause.clone());
-            let mut words = cause.to_string().into_bytes();
-            words.resize(CAUSE, 0);
-            self.outbox.0.copy_in(0, &words);
-            state.partners.iter().for_each(|&partner| self.send(portals, state, partner, Note::Fault));
+    pub fn spread_fault(&mut self, portals: &mut Portals<'_>, cause: &Error) {
+        if self.fault.is_none() {
+            self.fault = Some(cause.clone());
+            self.partners.iter().for_each(|&partner| self.send(portals, partner, Note::Fault));
         }
     }
 }
 
 impl Windows {
     /// Installs the service, unless an earlier window has.
-    pub fn install(engine: &mut Engine, processes: Arc<[ProcessId]>) -> Result<()> {
+    pub fn install(engine: &mut Engine, rank: Rank, processes: Arc<[ProcessId]>) -> Result<()> {
         if engine.is_installed::<Self>() {
             return Ok(());
         }
         engine.install(Limits::default(), |portals| {
             portals.set_map(processes)?;
+            portals.open_mailbox(rank);
             let events = portals.create_event_queue(EVENTS)?;
             for part in [Part::Data, Part::Control] {
                 portals.open_portal(Some(part.portal()), None, PortalOptions::empty())?;
             }
-            let (inbox, outbox) = (Buffer::zeroed(CAUSE)?, Buffer::zeroed(CAUSE)?);
-            portals.open_portal(Some(NOTES), Some(events), PortalOptions::empty())?;
-            portals.append(NOTES, MatchEntry::new(&inbox).matching(0, u64::MAX))?;
-            let descriptor = portals.bind(MemoryDescriptor::new(&outbox))?;
-            let desk = Desk {
-                events,
-                errands: Slab::new(),
-                bounces: Vec::new(),
-                losses: 0,
-                begun: 0,
-                outbox: (outbox, descriptor),
-                inbox,
-            };
-            Ok(Self { states: Slab::new(), by_id: FxHashMap::default(), desk })
+            let desk = Desk { events, errands: Slab::new(), bounces: Vec::new(), losses: 0, begun: 0 };
+            Ok(Self { states: Slab::new(), by_id: FxHashMap::default(), desk, mail: Mail::default() })
         })
     }
 
@@ -170,29 +148,27 @@ impl Windows {
         }
     }
 
-    fn read_note(&mut self, portals: &mut Portals<'_>, event: &Event) -> Option<()> {
-        let ((note, sender), Address::Rank(in_job)) = (Note::decode(event.header_data)?, event.peer) else {
-            return None;
-        };
-        let place = *self.by_id.get(&event.match_bits)?;
-        let (state, desk) = (&mut self.states[place], &self.desk);
+    fn read_note(&mut self, portals: &mut Portals<'_>, letter: &mailbox::Note, data: &[u8]) -> Option<()> {
+        let ((note, window, sender), in_job) = (Note::decode(letter.words)?, letter.source);
+        let place = *self.by_id.get(&window)?;
+        let state = &mut self.states[place];
         if sender.0 >= state.layout.members {
             return None;
         }
         let has_given_up = state.given_up.is_some();
         let mut put_to_sleep = |state: &mut State, is_signalled| {
             if is_signalled {
-                desk.send(portals, state, in_job, Note::Wake);
+                state.send(portals, in_job, Note::Wake);
             } else if state.is_leaving() {
                 // It was not connected when we told the others.
-                desk.send(portals, state, in_job, Note::Left);
+                state.send(portals, in_job, Note::Left);
             } else {
                 state.sleepers.insert(sender);
             }
         };
         match note {
             Note::SleepingOn(..) | Note::SleepingInFence(_) | Note::Inquiry if has_given_up => {
-                desk.send(portals, state, in_job, Note::Left);
+                state.send(portals, in_job, Note::Left);
             }
             Note::Inquiry => {}
             Note::SleepingOn(slot, seen) => {
@@ -207,14 +183,14 @@ impl Windows {
             Note::Left => drop(state.left.insert(sender)),
             Note::Leaving(round) => {
                 state.leaves_heard |= 1 << round;
-                state.go_on_leaving(desk, portals);
+                state.go_on_leaving(portals);
                 if state.is_orphan && state.has_left() {
                     self.remove(portals, place);
                 }
             }
             Note::Fault => {
-                let words = String::from_utf8_lossy(&desk.inbox.to_vec()).replace(char::is_control, "");
-                desk.spread_fault(portals, state, &error!(PeerFailed, "{words}"));
+                let words = String::from_utf8_lossy(data).replace(char::is_control, "");
+                state.spread_fault(portals, &error!(PeerFailed, "{words}"));
             }
         }
         Some(())
@@ -233,12 +209,16 @@ impl Service for Windows {
 
     fn advance(&mut self, portals: &mut Portals<'_>) {
         while let Ok(Some(event)) = portals.take_event(self.desk.events) {
-            match event.kind {
-                EventKind::Put if event.failure.is_none() => drop(self.read_note(portals, &event)),
-                EventKind::Ack | EventKind::Reply => self.end_errand(portals, &event),
-                _ => {}
+            if matches!(event.kind, EventKind::Ack | EventKind::Reply) {
+                self.end_errand(portals, &event);
             }
         }
+        let mut mail = std::mem::take(&mut self.mail);
+        if portals.take_mail(&mut mail) {
+            mail.iter().for_each(|(note, data)| _ = self.read_note(portals, note, data));
+            mail.clear();
+        }
+        self.mail = mail;
     }
 
     fn peer_lost(&mut self, _: &mut Portals<'_>, _: ProcessId, _: &Error) {

@@ -78,8 +78,7 @@ impl Context<'_, '_> {
     }
 
     pub(super) fn tell(&mut self, member: Rank, note: Note) {
-        let in_job = self.in_job(member);
-        self.desk.send(self.portals, self.state, in_job, note);
+        self.state.send(self.portals, self.in_job(member), note);
     }
 
     /// Flips our slot at a member. We know how it stands, so an addition does it with no carry.

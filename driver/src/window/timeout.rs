@@ -93,7 +93,7 @@ impl Context<'_, '_> {
         let cause = error!(TimedOut, "{}, and has given the window up", self.timed_out(what, member));
         self.state.given_up = Some(cause.clone());
         self.desk.losses += 1;
-        self.desk.spread_fault(self.portals, self.state, &cause);
+        self.state.spread_fault(self.portals, &cause);
         self.say_that_we_left();
         self.ring_doorbells();
         cause

@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use portcullis::window::{Assertions, LockKind, Window};
-use portcullis::{ErrorKind, Rank};
+use portcullis::{ErrorKind, ProgressMode, Rank};
 
+use crate::harness::compute;
 use crate::window_access::assert_refused;
 
 const NONE: Assertions = Assertions::empty();
@@ -55,6 +56,31 @@ on_every_fabric! {
                 assert_refused(failed.unwrap(), ErrorKind::PeerFailed, words);
             }
             window.lock(Rank(1), LockKind::Exclusive, NONE)?.unlock()?;
+            job.barrier()
+        });
+    }
+
+    fn windows_that_fail_while_a_member_is_away_each_tell_it_their_own_cause(fabric) {
+        let mut settings = fabric.settings();
+        settings.progress = ProgressMode::Manual;
+        fabric.run_with(2, &settings, |job| {
+            let make = |timeout| Window::allocate(&job.world(), 8).map(|window| (window, timeout));
+            let mut windows = [make(BRIEF / 2)?, make(BRIEF)?];
+            let words = |timeout: Duration| format!("rank 0 waited {timeout:?} in vain");
+            if job.rank() == Rank(0) {
+                for (window, timeout) in &mut windows {
+                    window.set_timeout(*timeout)?;
+                    assert_refused(window.fence(NONE), ErrorKind::TimedOut, &words(*timeout));
+                }
+                job.barrier()?;
+            } else {
+                compute(5 * BRIEF);
+                job.barrier()?;
+                for (window, timeout) in &windows {
+                    let failed = std::iter::repeat_with(|| window.fence(NONE)).find(|fence| fence.is_err());
+                    assert_refused(failed.unwrap(), ErrorKind::PeerFailed, &words(*timeout));
+                }
+            }
             job.barrier()
         });
     }
