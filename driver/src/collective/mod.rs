@@ -11,6 +11,7 @@
 
 #![forbid(unsafe_code)]
 
+mod agreement;
 mod call;
 mod exchange;
 mod explain;

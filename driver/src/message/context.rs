@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
-use zerocopy::{FromBytes, IntoBytes};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::service::{Messages, Summary};
 use super::{Options, Statistics, Status, Tag, wire};
@@ -32,8 +32,13 @@ struct Inner {
     places: FxHashMap<u32, u32>,
 }
 
-/// What members tell each other: a context's number, or `u64::MAX` for a failure, and the options.
-type Greeting = [u64; 6];
+/// What members tell each other.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Greeting {
+    context: usize,
+    options: [usize; 5],
+}
 
 impl Messenger {
     /// A new context for the whole job, with the default options. Every rank must call it.
@@ -92,28 +97,25 @@ impl Messenger {
                 |messages: &mut Messages, _: &mut Portals<'_>| messages.open_context(group.members().into());
             Ok((node.runner().lock().serve(open)?, options.table()))
         });
-        let mut greeting: Greeting = [u64::MAX; _];
-        if let Ok((context, table)) = &opened {
-            greeting[0] = u64::from(*context);
-            greeting[1..].copy_from_slice(&table.map(|(_, value, ..)| value as u64));
-        }
-        let greetings = group.allgather(greeting.as_bytes());
+        let ours = opened
+            .clone()
+            .map(|(context, table)| Greeting { context: context as usize, options: table.map(|it| it.1) });
+        let greetings = group.agree("its messenger", ours);
         let (context, table) = opened?;
         let mut inner =
             Inner { node, rank: group.rank(), context, members: Box::new([]), places: <_>::default() };
 
-        let read = |(&Rank(rank), bytes): (&Rank, &Vec<u8>)| {
-            let theirs =
-                Greeting::read_from_bytes(bytes).ok().filter(|it| it[0] < wire::MOST_CONTEXTS.into());
-            let theirs =
-                theirs.ok_or_else(|| error!(PeerFailed, "rank {rank} could not make its messenger"))?;
-            match table.iter().zip(&theirs[1..]).find(|&(ours, &theirs)| ours.1 as u64 != theirs) {
-                Some(((name, ours, ..), theirs)) => Err(error!(
-                    InvalidArgument,
-                    "the message option `{name}` is {ours} here and {theirs} on rank {rank}, but must be the same"
-                )),
-                None => Ok((rank, theirs[0] as u32)),
-            }
+        let read = |(&Rank(rank), theirs): (&Rank, &Greeting)| match table
+            .iter()
+            .zip(theirs.options)
+            .find(|&(ours, theirs)| ours.1 != theirs)
+        {
+            Some(((name, ours, ..), theirs)) => Err(error!(
+                InvalidArgument,
+                "the message option `{name}` is {ours} here and {theirs} on rank {rank}, but must be the same"
+            )),
+            None if theirs.context < wire::MOST_CONTEXTS as usize => Ok((rank, theirs.context as u32)),
+            None => Err(error!(PeerFailed, "rank {rank} named a context that cannot exist")),
         };
         inner.members = group.members().iter().zip(&greetings?).map(read).collect::<Result<_>>()?;
         let places = group.members().iter().zip(0..).map(|(rank, place)| (rank.0, place));

@@ -15,26 +15,21 @@ use super::control::{Layout, RankSet};
 use super::members::{ADDRESS_SPACE, Entry, Members, Method, Part};
 use super::service::Windows;
 use super::state::State;
+#[cfg(doc)]
+use crate::ErrorKind;
 use crate::error::error;
 use crate::fabric::Peer;
 use crate::inspect::Topic;
 use crate::portals::engine::Engine;
 use crate::portals::state::Portals;
 use crate::portals::{EntryOptions, MatchEntry};
-use crate::{Buffer, Error, ErrorKind, Group, Rank, Result};
+use crate::{Buffer, Error, Group, Rank, Result};
 
 /// A group of up to this many connects as its window is made, so that a target need never run
 /// again. In a larger one, a pair connects on first use, which takes the target's helper thread.
 const CONNECTED_AT_ONCE: u32 = 64;
 
-/// The kinds that a member's failure keeps on its way to the others.
-const KINDS: [ErrorKind; 5] = [
-    ErrorKind::PeerFailed,
-    ErrorKind::InvalidArgument,
-    ErrorKind::LimitReached,
-    ErrorKind::Device,
-    ErrorKind::System,
-];
+const PART: &str = "its part of the window";
 
 /// What each member says of itself first.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -117,7 +112,7 @@ impl Window {
             Windows::install(&mut engine, group.members()[group.rank().0 as usize], group.processes())?;
             Ok(memory.introduce(&mut engine, neighbourhood))
         });
-        let plan = Plan::new(group, &agree(group, introduction)?);
+        let plan = Plan::new(group, &group.agree(PART, introduction)?);
         let memory = memory?;
 
         let place = runner.lock().serve(|windows: &mut Windows, _| {
@@ -140,7 +135,7 @@ impl Window {
             }
             Ok(entry)
         });
-        let entries = agree(group, entry).and_then(|entries: Vec<Entry>| {
+        let entries = group.agree(PART, entry).and_then(|entries: Vec<Entry>| {
             let is_sound = entries.iter().all(Entry::is_sound)
                 && mappings.iter().flatten().all(|(member, [data, _])| {
                     data.as_ref().is_none_or(|data| entries[member.0 as usize].describes(data))
@@ -301,29 +296,4 @@ fn connect(group: &Group, members: impl Iterator<Item = Rank>) -> Result<()> {
         outcome?.expect("there is no time-out")
     });
     outcomes.fold(Ok(()), Result::and)
-}
-
-/// Gives every member what each has to say, or else the failure of the first that has failed.
-fn agree<T: FromBytes + IntoBytes + Immutable>(group: &Group, ours: Result<T>) -> Result<Vec<T>> {
-    const WELL: u8 = u8::MAX;
-    let words = match &ours {
-        Ok(value) => [&[WELL], value.as_bytes()].concat(),
-        Err(cause) => {
-            let kind = KINDS.iter().position(|&kind| kind == cause.kind()).unwrap_or(0) as u8;
-            [&[kind], cause.to_string().as_bytes()].concat()
-        }
-    };
-    let all = group.allgather(&words);
-    ours?;
-    let read = |(words, in_job): (Vec<u8>, &Rank)| {
-        let astray = || error!(InvalidArgument, "rank {in_job} is in some other collective call");
-        let (&status, rest) = words.split_first().ok_or_else(astray)?;
-        if status == WELL {
-            return T::read_from_bytes(rest).map_err(|_| astray());
-        }
-        let (kind, cause) =
-            (KINDS.get(usize::from(status)).ok_or_else(astray)?, String::from_utf8_lossy(rest));
-        Err(Error::new(*kind, format_args!("rank {in_job} could not make its part of the window: {cause}")))
-    };
-    all?.into_iter().zip(group.members()).map(read).collect()
 }

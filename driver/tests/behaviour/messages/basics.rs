@@ -199,8 +199,8 @@ on_every_fabric! {
         fabric.run(2, |job| {
             let is_first = job.rank() == FIRST;
             let error = messenger_with(job, |options| options.send_slots = usize::from(is_first)).unwrap_err();
-            let expected = if is_first { "rank 1 could not" } else { "`send_slots` is 0, but takes 1 to" };
-            assert!(error.to_string().contains(expected), "{error}");
+            assert!(error.to_string().contains("`send_slots` is 0, but takes 1 to"), "{error}");
+            assert_eq!(error.to_string().starts_with("rank 1 could not make its messenger"), is_first);
             let error = messenger_with(job, |options| options.send_slots = 2 - usize::from(is_first)).unwrap_err();
             assert!(error.to_string().contains("`send_slots` is"), "{error}");
             Ok(())
