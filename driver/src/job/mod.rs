@@ -21,8 +21,10 @@ mod threads;
 mod wireup;
 
 use std::fmt;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
+
+use parking_lot::Mutex;
 
 pub use self::broadcast::Broadcast;
 use self::bulletin::{Bulletin, Subject};
@@ -144,7 +146,7 @@ impl Job {
             let _ =
                 runner.wait(Some(COURTESY), |engine| engine.serve(|relay: &mut Relay, _| relay.claim(id)));
         }
-        self.0.launcher.lock().unwrap_or_else(PoisonError::into_inner).abort(status, message);
+        self.0.launcher.lock().abort(status, message);
         std::process::exit(status)
     }
 }
@@ -169,7 +171,7 @@ impl Drop for Inner {
             relay.leave(portals);
             relay.inbox.abort.take()
         });
-        let launcher = self.launcher.get_mut().unwrap_or_else(PoisonError::into_inner);
+        let launcher = self.launcher.get_mut();
         match abort {
             // This process may exit before the one that aborted, and must not set the job's status.
             Some((status, cause)) => launcher.abort(status, &cause.to_string()),

@@ -9,11 +9,13 @@
 //!
 //! Every call ends within the time-out given to [`detect`], whatever the launcher does.
 
-mod alone;
 mod error;
+mod exchange;
 #[cfg(feature = "sim")]
 pub(crate) mod forgery;
+#[allow(unsafe_code, reason = "it takes over a descriptor by its number")]
 mod pmi;
+#[allow(unsafe_code, reason = "it calls a C library")]
 mod pmix;
 mod reply;
 #[cfg(test)]
@@ -22,6 +24,7 @@ mod tests;
 use std::time::Duration;
 
 pub(crate) use error::LauncherError;
+pub(crate) use exchange::Exchange;
 
 /// With the rank in front, a key still fits the 64 bytes that PMI servers allow.
 const LONGEST_KEY: usize = 32;
@@ -95,7 +98,7 @@ fn detect_in(environment: Environment<'_>, timeout: Duration) -> Result<Box<dyn 
             return Err(LauncherError::Environment(problem));
         }
     }
-    Ok(Box::new(alone::Alone::default()))
+    Ok(Box::new(Exchange::new(0, 1, |ours| Ok(vec![ours.to_vec()]))))
 }
 
 /// Holds every launcher to the limits of the strictest, so that what works under one works under all.
@@ -108,7 +111,7 @@ pub(crate) fn check_entry(key: &str, value: &[u8]) -> Result<()> {
 }
 
 /// Not every protocol carries an abort's message, so the rank says it itself.
-pub(super) fn announce_abort(rank: u32, message: &str) {
+fn announce_abort(rank: u32, message: &str) {
     use std::io::Write;
     let _ = std::io::stderr()
         .write_all(format!("portcullis: rank {rank} aborts the job: {message}\n").as_bytes());
