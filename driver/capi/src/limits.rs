@@ -6,13 +6,9 @@ use portcullis::portals::Limits;
 
 use crate::abi::{PTL_TARGET_BIND_INACCESSIBLE, PtlLimits};
 
-/// Some programs set as many triggers as they are told that they may.
-const DEFAULT_TRIGGERS: usize = 1 << 20;
-
 /// A limit of zero or less gets the default: programs leave zero in the fields that they do not care about.
 pub fn wanted(desired: Option<&PtlLimits>) -> Limits {
     let mut limits = Limits::default();
-    limits.triggers = DEFAULT_TRIGGERS;
     let Some(desired) = desired else { return limits };
     let count = |count: c_int| usize::try_from(count).unwrap_or(0);
     for (limit, wish) in [

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use super::Broadcast;
 use super::bulletin::{Bulletin, LONGEST_PAYLOAD, Subject};
-use super::relay::{Gone, Relay};
+use super::relay::{Relay, Stamp};
 use crate::error::error;
 use crate::portals::state::Portals;
 use crate::{Error, Rank, Result};
@@ -43,7 +43,7 @@ impl Inbox {
     }
 
     /// Keeps a trouble for a receive to report, unless it repeats the last that none has.
-    fn complain(&mut self, trouble: &Error) {
+    pub fn complain(&mut self, trouble: &Error) {
         if self.troubles[self.reported..].last().is_none_or(|last| last.to_string() != trouble.to_string()) {
             self.troubles.push(trouble.clone());
         }
@@ -54,8 +54,7 @@ impl Relay {
     pub(super) fn deliver(
         &mut self,
         portals: &mut Portals<'_>,
-        origin: Rank,
-        number: u64,
+        Stamp { origin, number }: Stamp,
         &Bulletin { subject, tag, .. }: &Bulletin,
         payload: Vec<u8>,
     ) -> Result<()> {
@@ -102,17 +101,5 @@ impl Relay {
         tracing::warn!("{refusal}");
         self.inbox.complain(&refusal);
         refusal
-    }
-
-    /// Makes a death known to every layer of this rank.
-    pub(super) fn note_death(&mut self, portals: &mut Portals<'_>, rank: Rank, death: Error) {
-        let Some(&process) = self.processes.get(rank.0 as usize).filter(|_| rank != self.rank) else {
-            return;
-        };
-        let peer = portals.fabric.peer(process);
-        if portals.fabric.condemn(peer, &death) {
-            self.inbox.complain(&death);
-            self.bypass(portals, rank, Gone { is_bare: false, death: Some(death) });
-        }
     }
 }

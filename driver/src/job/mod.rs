@@ -3,10 +3,11 @@
 //! A rank asks the [`launcher`] only for its neighbours in the tree. Their ids roll up to the root
 //! in [`wireup`], and the map comes down as the first [`bulletin`]. From then on the [`relay`]
 //! carries bulletins from any rank to all: users' [`broadcast`]s, news of a death, and an abort.
-//! It routes around ranks that are gone, so none has to stay for the others' sake.
+//! It routes around [`contacts`] that are gone, so none has to stay for the others' sake.
 
 mod broadcast;
 mod bulletin;
+mod contacts;
 mod delivery;
 mod exchange;
 mod explain;

@@ -16,11 +16,12 @@ use std::sync::Arc;
 use portcullis_topology::Tree;
 
 use super::bulletin::{Bulletin, Subject};
+use super::contacts::Gone;
 use super::delivery::Inbox;
 use super::wireup::WireUp;
 use crate::error::error;
 use crate::fabric::Peer;
-use crate::inspect::{Report as Explanation, Topic};
+use crate::inspect::{Report, Topic};
 use crate::portals::engine::{Resident, Service};
 use crate::portals::mailbox::{Mail, Words};
 use crate::portals::state::Portals;
@@ -41,12 +42,18 @@ pub(super) mod kind {
     pub const FAREWELL: u64 = 6;
 }
 
+/// Who published a bulletin, and which of theirs it is.
+#[derive(Clone, Copy)]
+pub(super) struct Stamp {
+    pub origin: Rank,
+    pub number: u64,
+}
+
 /// A bulletin that has yet to reach all who are to get it through this rank.
 struct Errand {
     bulletin: Bulletin,
-    origin: Rank,
-    number: u64,
-    report: Report,
+    stamp: Stamp,
+    client: Client,
     /// Its hops, and one more while it is being routed.
     unfinished: usize,
     failure: Option<Error>,
@@ -54,7 +61,7 @@ struct Errand {
 
 /// Who hears that an errand is done.
 #[derive(Clone, Copy, PartialEq)]
-enum Report {
+enum Client {
     Sender(Rank, u64),
     Claimant,
     Nobody,
@@ -67,12 +74,6 @@ struct Hop {
     kind: u64,
 }
 
-pub(super) struct Gone {
-    /// Whether all below it have gone too.
-    pub is_bare: bool,
-    pub death: Option<Error>,
-}
-
 pub(super) struct Relay {
     pub rank: Rank,
     pub tree: Tree,
@@ -83,11 +84,11 @@ pub(super) struct Relay {
     /// The ranks that we have had to do with, and whether each is known to have been there.
     pub contacts: BTreeMap<Rank, (Peer, bool)>,
     pub gone: BTreeMap<Rank, Gone>,
+    pub has_left: bool,
     errands: BTreeMap<u64, Errand>,
     hops: BTreeMap<u64, Hop>,
     last_id: u64,
     published: u64,
-    has_left: bool,
 }
 
 impl Relay {
@@ -100,18 +101,19 @@ impl Relay {
             inbox: Inbox::default(),
             contacts: BTreeMap::new(),
             gone: BTreeMap::new(),
+            has_left: false,
             errands: BTreeMap::new(),
             hops: BTreeMap::new(),
             last_id: 0,
             published: 0,
-            has_left: false,
         }
     }
 
     /// Sends a bulletin to every rank, and returns an id to claim or abandon.
     pub fn publish(&mut self, portals: &mut Portals<'_>, bulletin: Bulletin) -> u64 {
         self.published += 1;
-        let id = self.take_on(bulletin, self.rank, self.published, Report::Claimant);
+        let id =
+            self.take_on(bulletin, Stamp { origin: self.rank, number: self.published }, Client::Claimant);
         self.climb(portals, id);
         self.finish_part(portals, id, None);
         id
@@ -124,7 +126,7 @@ impl Relay {
 
     pub fn abandon(&mut self, id: u64) {
         if self.claim(id).is_none() {
-            self.errand(id).report = Report::Nobody;
+            self.errand(id).client = Client::Nobody;
         }
     }
 
@@ -138,52 +140,20 @@ impl Relay {
     }
 
     pub fn has_published_all(&self) -> bool {
-        self.errands.values().all(|errand| errand.origin != self.rank || errand.unfinished == 0)
+        self.errands.values().all(|errand| errand.stamp.origin != self.rank || errand.unfinished == 0)
     }
 
     pub fn is_idle(&self) -> bool {
         self.hops.is_empty()
     }
 
-    /// Says farewell, so that nobody takes the end of the connection for a death.
-    pub fn leave(&mut self, portals: &mut Portals<'_>) {
-        self.has_left = true;
-        let words = self.farewell();
-        self.contacts.keys().for_each(|&rank| self.tell(portals, rank, words, &[]));
-    }
-
-    fn farewell(&self) -> Words {
-        let is_bare = |child| self.gone.get(&Rank(child)).is_some_and(|gone| gone.is_bare);
-        [kind::FAREWELL, self.tree.children(self.rank.0).all(is_bare).into(), 0]
-    }
-
-    /// Sends a note to a contact, unless it has gone.
-    pub fn tell(&self, portals: &mut Portals<'_>, rank: Rank, words: Words, data: &[u8]) {
-        if let Some(&(peer, _)) = self.contacts.get(&rank).filter(|_| !self.gone.contains_key(&rank)) {
-            portals.send_note(peer, words, data);
-        }
-    }
-
-    pub fn meet(&mut self, portals: &mut Portals<'_>, rank: Rank, peer: Peer, is_there: bool) {
-        portals.fabric.set_rank(peer, rank.0);
-        match self.contacts.get_mut(&rank) {
-            Some((_, was_there)) => *was_there |= is_there,
-            None => {
-                self.contacts.insert(rank, (peer, is_there));
-                if self.has_left {
-                    self.tell(portals, rank, self.farewell(), &[]);
-                }
-            }
-        }
-    }
-
     fn errand(&mut self, id: u64) -> &mut Errand {
         self.errands.get_mut(&id).expect("an errand stays while it is unfinished or unclaimed")
     }
 
-    fn take_on(&mut self, bulletin: Bulletin, origin: Rank, number: u64, report: Report) -> u64 {
+    fn take_on(&mut self, bulletin: Bulletin, stamp: Stamp, client: Client) -> u64 {
         self.last_id += 1;
-        let errand = Errand { bulletin, origin, number, report, unfinished: 1, failure: None };
+        let errand = Errand { bulletin, stamp, client, unfinished: 1, failure: None };
         self.errands.insert(self.last_id, errand);
         self.last_id
     }
@@ -199,11 +169,10 @@ impl Relay {
     /// Sees to it that `top` and all below it get an errand's bulletin.
     fn cover(&mut self, portals: &mut Portals<'_>, id: u64, top: Rank) {
         let (failure, goes_on) = if top == self.rank {
-            let Errand { bulletin, origin, number, .. } = self.errand(id);
-            let (bulletin, origin, number) = (bulletin.clone(), *origin, *number);
+            let (bulletin, stamp) = (self.errand(id).bulletin.clone(), self.errand(id).stamp);
             match bulletin.payload() {
-                Ok(payload) => (self.deliver(portals, origin, number, &bulletin, payload).err(), true),
-                Err(cause) => (Some(self.reject(origin, &cause)), false),
+                Ok(payload) => (self.deliver(portals, stamp, &bulletin, payload).err(), true),
+                Err(cause) => (Some(self.reject(stamp.origin, &cause)), false),
             }
         } else if let Some(gone) = self.gone.get(&top) {
             (gone.death.clone(), !gone.is_bare)
@@ -229,7 +198,7 @@ impl Relay {
             self.hops.insert(ticket, Hop { errand: id, target, kind });
             self.errand(id).unfinished += 1;
         }
-        let Errand { bulletin, origin, number, .. } = self.errand(id);
+        let Errand { bulletin, stamp: Stamp { origin, number }, .. } = self.errand(id);
         portals.send_shared_note(peer, [kind | u64::from(origin.0) << 32, ticket, *number], &bulletin.bytes);
     }
 
@@ -237,15 +206,15 @@ impl Relay {
         let errand = self.errand(id);
         errand.failure = errand.failure.take().or(failure);
         errand.unfinished -= 1;
-        if errand.unfinished == 0 && errand.report != Report::Claimant {
-            let (report, failure) = (errand.report, errand.failure.take());
+        if errand.unfinished == 0 && errand.client != Client::Claimant {
+            let (client, failure) = (errand.client, errand.failure.take());
             self.errands.remove(&id);
-            self.report(portals, report, failure);
+            self.report(portals, client, failure);
         }
     }
 
-    fn report(&self, portals: &mut Portals<'_>, report: Report, failure: Option<Error>) {
-        if let Report::Sender(rank, ticket @ 1..) = report {
+    fn report(&self, portals: &mut Portals<'_>, client: Client, failure: Option<Error>) {
+        if let Client::Sender(rank, ticket @ 1..) = client {
             let text = failure.map(|failure| failure.to_string()).unwrap_or_default();
             self.tell(portals, rank, [kind::DONE, ticket, 0], text.as_bytes());
         }
@@ -287,42 +256,21 @@ impl Relay {
                     self.wire_up.early.push((source, words, data.to_vec()));
                 }
                 Ok(bulletin) => {
-                    let id = self.take_on(bulletin, origin, number, Report::Sender(source, ticket));
+                    let id = self.take_on(bulletin, Stamp { origin, number }, Client::Sender(source, ticket));
                     self.route(portals, id, kind, self.rank);
                 }
                 Err(cause) => {
                     let failure = self.reject(origin, &cause);
-                    self.report(portals, Report::Sender(source, ticket), Some(failure));
+                    self.report(portals, Client::Sender(source, ticket), Some(failure));
                 }
             },
             _ => {}
         }
     }
-
-    /// A contact has ended without a farewell.
-    fn mourn(&mut self, portals: &mut Portals<'_>, rank: Rank, cause: &Error) {
-        if self.gone.contains_key(&rank) {
-            return;
-        }
-        let was_there = self.contacts.get(&rank).is_some_and(|&(_, was_there)| was_there);
-        // One that never answered may as well have left before we called. And once we have said
-        // farewell, nobody says it to us.
-        let death = (was_there && !self.has_left && !self.processes.is_empty()).then(|| cause.clone());
-        self.bypass(portals, rank, Gone { is_bare: false, death: death.clone() });
-        if self.processes.is_empty() {
-            self.fail_wire_up(portals, cause.clone());
-        } else if let Some(death) = death {
-            self.note_death(portals, rank, death);
-            if let Ok(obituary) = Bulletin::encode(Subject::Obituary, rank.0, cause.to_string().as_bytes()) {
-                let id = self.publish(portals, obituary);
-                self.abandon(id);
-            }
-        }
-    }
 }
 
 impl Service for Relay {
-    fn explain(&mut self, _: &mut Portals<'_>, report: &mut Explanation) {
+    fn explain(&mut self, _: &mut Portals<'_>, report: &mut Report) {
         self.explain_job(report);
     }
 

@@ -55,8 +55,8 @@
 // The layout, for readers of the source. `create` and `leave` are a window's two ends. `members`
 // says where each member's memory is, and `control` what lies in the part that synchronises.
 // `transfer` and `atomic` reach that memory by the CPU, the adapter or an `errand`. `active`, `fence`
-// and `lock` are the protocols, `signal` is how the first two wait, and `service` holds all that
-// changes, so that it can answer notes while the application computes.
+// and `lock` are the epochs. `signal` is how the first two wait, and `tickets` how a lock does.
+// `service` holds all that changes, so that it can answer notes while the application computes.
 
 #![forbid(unsafe_code)]
 
@@ -76,6 +76,7 @@ mod signal;
 mod state;
 #[cfg(all(test, feature = "sim"))]
 mod tests;
+mod tickets;
 mod timeout;
 mod transfer;
 
