@@ -8,6 +8,7 @@ impl Relay {
     pub(super) fn describe(&self, topic: Topic) -> Option<String> {
         match topic {
             Topic::Broadcast(id) => {
+                self.awaited_by(id).next()?;
                 Some(format!("a broadcast waits for {} to pass it on", ranks(self.awaited_by(id))))
             }
             Topic::BroadcastTag(tag) => {

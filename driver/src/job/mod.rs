@@ -32,6 +32,7 @@ use self::bulletin::{Bulletin, Subject};
 use self::launcher::{Launcher, LauncherError};
 pub use self::pending::Pending;
 use self::relay::Relay;
+use crate::inspect::Topic;
 use crate::portals::engine::Engine;
 use crate::portals::{Interface, InterfaceKind, Limits};
 use crate::{Error, ErrorKind, Node, ProcessId, Rank, Result, Settings};
@@ -160,9 +161,11 @@ impl Drop for Inner {
         }
         (self.on_leaving)(&mut runner.lock());
         let linger = |timeout, is_done: fn(&Relay) -> bool| {
-            runner.wait(Some(timeout), |engine| {
-                engine.serve(|relay: &mut Relay, _| is_done(relay).then_some(()))
-            })
+            runner.wait_on(
+                || Topic::Other("broadcasts to be passed on, before it leaves the job"),
+                Some(timeout),
+                |engine| engine.serve(|relay: &mut Relay, _| is_done(relay).then_some(())),
+            )
         };
         if let Ok(None) = linger(self.node.settings().timeout, Relay::has_published_all) {
             tracing::warn!("rank {} leaves before its broadcasts have reached every rank", self.rank);

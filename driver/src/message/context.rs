@@ -9,6 +9,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::service::{Messages, Summary};
 use super::{Options, Statistics, Status, Tag, wire};
 use crate::error::error;
+use crate::inspect::Topic;
 use crate::portals::direct::Wish;
 use crate::portals::state::Portals;
 use crate::{Error, Group, Job, Node, Rank, Result};
@@ -223,7 +224,10 @@ impl Drop for Inner {
             (!messages.contexts.is_empty() || messages.slots.unfinished == 0 && messages.fragments.is_empty())
                 .then_some(())
         };
-        if let Ok(None) = runner.wait(Some(self.node.settings().timeout), |engine| engine.serve(is_over)) {
+        let topic = || Topic::Other("its sends and receives to end, before its last messenger closes");
+        if let Ok(None) =
+            runner.wait_on(topic, Some(self.node.settings().timeout), |engine| engine.serve(is_over))
+        {
             let lines = runner.lock().serve(|messages: &mut Messages, portals| messages.summary(portals));
             tracing::warn!("closing with messages undelivered: {}", lines.join("; "));
         }

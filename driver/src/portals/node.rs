@@ -143,9 +143,10 @@ impl Node {
             return;
         }
         drop(engine);
-        let _ = self
-            .runner()
-            .wait(self.0.linger(), |engine| (engine.portals(kind).state.transits.len() == 0).then_some(()));
+        let topic = || Topic::Other("the transfers of an interface to end, before it closes");
+        let _ = self.runner().wait_on(topic, self.0.linger(), |engine| {
+            (engine.portals(kind).state.transits.len() == 0).then_some(())
+        });
         let mut engine = self.runner().lock();
         let Some(state) = engine.states[kind as usize].take() else { return };
         engine.news += state.news + 1;

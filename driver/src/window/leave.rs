@@ -10,6 +10,7 @@ use super::signal::Awaited;
 use super::state::{Opening, State};
 use super::{Context, Window};
 use crate::Result;
+use crate::inspect::Topic;
 use crate::portals::state::Portals;
 
 impl State {
@@ -110,7 +111,8 @@ impl Drop for Window {
             let close = |context: &mut Context<'_, '_>| {
                 context.state.openings[Part::Data as usize].close(context.portals).then_some(())
             };
-            let _ = runner.wait(None, |engine| self.within(engine, close));
+            let topic = || Topic::Other("other members to finish with the memory of a window that it drops");
+            let _ = runner.wait_on(topic, None, |engine| self.within(engine, close));
         }
         runner.lock().serve(|windows: &mut Windows, portals| {
             let state = &mut windows.states[self.place];

@@ -5,7 +5,7 @@ use std::time::Duration;
 use portcullis::message::{Messenger, Tag};
 use portcullis::{Error, ErrorKind, Job, Rank, Result};
 
-use super::{FIRST, SECOND, messenger_with, tiny};
+use super::{FIRST, SECOND, compute_until, messenger_with, tiny};
 use crate::harness::{Fabric, compute};
 
 const TIMEOUT: Duration = Duration::from_secs(1);
@@ -31,6 +31,21 @@ fn assert_names_the_limit(error: &Error, kind: ErrorKind) {
 }
 
 on_every_fabric! {
+    #[not_simulated]
+    fn a_messenger_that_cannot_close_says_what_it_waits_for(fabric) {
+        let closing = std::sync::OnceLock::new();
+        fabric.run(2, |job| {
+            let messenger = messenger_with(job, |_| ())?;
+            if job.rank() == FIRST {
+                closing.get_or_init(|| job.node().clone());
+                return messenger.start_send_synchronous(vec![7_u8], SECOND, Tag(0)).map(drop);
+            }
+            let says_so = |line: &String| line.ends_with("before its last messenger closes");
+            compute_until(|| closing.get().is_some_and(|node| node.waits().iter().any(says_so)));
+            messenger.receive(&mut [0_u8], FIRST, Tag(0)).map(drop)
+        });
+    }
+
     fn a_send_that_can_never_go_names_the_limit_and_is_not_sent(fabric) {
         for shares in [true, false] {
             run_impatiently(fabric, 2, shares, |_, messenger| {
