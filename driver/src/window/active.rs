@@ -255,7 +255,7 @@ impl Exposure<'_> {
 impl Drop for Exposure<'_> {
     #[inline]
     fn drop(&mut self) {
-        if self.is_open {
+        if self.is_open && !self.window.is_inherited() {
             self.window.with(|Context { state, .. }| {
                 state.overdue.extend(state.origins.iter());
                 state.origins.clear();

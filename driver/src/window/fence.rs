@@ -111,6 +111,8 @@ impl<'w> Deref for Fence<'w> {
 
 impl Drop for Fence<'_> {
     fn drop(&mut self) {
-        self.end();
+        if self.0.scope != Scope::Nobody && !self.0.window.is_inherited() {
+            self.end();
+        }
     }
 }

@@ -74,9 +74,14 @@ impl Window {
         drained.and(left)
     }
 
+    /// Whether this is a forked child's copy. The engine may have been locked when it was made.
+    pub(super) fn is_inherited(&self) -> bool {
+        self.group.node().runner().is_inherited()
+    }
+
     /// Whether a destructor may take part in a protocol.
     pub(super) fn may_communicate(&self) -> bool {
-        !std::thread::panicking() && !self.group.node().runner().is_inherited()
+        !std::thread::panicking() && !self.is_inherited()
     }
 
     fn leave(&self) -> Result<()> {
