@@ -37,6 +37,13 @@ fn every_scenario_passes_and_its_report_follows_from_the_seed() {
 }
 
 #[test]
+fn a_reader_that_has_gone_is_no_error() {
+    let nobody = std::io::pipe().unwrap().1;
+    let mut command = Command::new(env!("CARGO_BIN_EXE_portcullis"));
+    assert!(command.args(["sim", "wireup", "-n", "2"]).stdout(nobody).status().unwrap().success());
+}
+
+#[test]
 fn a_flood_forces_recoveries_and_survives_them() {
     for (ranks, seed) in (0..20).map(|seed| (16, seed)).chain([(1, 0), (200, 0)]) {
         let report = report(&format!("flood --ranks {ranks} --seed {seed}"));

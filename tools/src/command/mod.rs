@@ -6,8 +6,11 @@ mod inspect;
 mod run;
 mod sim;
 
+use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;
+
+use serde::Serialize;
 
 /// Starts and examines Portcullis jobs.
 #[derive(Debug, clap::Parser)]
@@ -30,6 +33,11 @@ impl Command {
             Self::Sim(sim) => sim.execute(),
         }
     }
+}
+
+/// Prints a report for people, or as one line of JSON.
+fn print_report(report: &(impl Display + Serialize), json: bool) -> anyhow::Result<()> {
+    Ok(print(&if json { serde_json::to_string(report)? + "\n" } else { report.to_string() })?)
 }
 
 /// Writes to standard output. A reader that has seen enough, as `head` does, is no error.

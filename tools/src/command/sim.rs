@@ -1,6 +1,5 @@
 //! `portcullis sim`.
 
-use std::io::Write;
 use std::process::ExitCode;
 
 use clap::builder::{PossibleValue, PossibleValuesParser};
@@ -55,8 +54,7 @@ impl Sim {
         let report = scenario.simulate(&world, &progress);
         progress.finish_and_clear();
 
-        let text = if json { serde_json::to_string(&report)? + "\n" } else { report.to_string() };
-        std::io::stdout().write_all(text.as_bytes())?;
+        super::print_report(&report, json)?;
         match report.error {
             None => Ok(ExitCode::SUCCESS),
             Some(error) => anyhow::bail!(

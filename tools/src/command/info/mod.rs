@@ -18,9 +18,7 @@ pub struct Info {
 
 impl Info {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
-        let report = Report::gather();
-        let text = if self.json { serde_json::to_string(&report)? + "\n" } else { report.to_string() };
-        super::print(&text)?;
+        super::print_report(&Report::gather(), self.json)?;
         Ok(ExitCode::SUCCESS)
     }
 }
