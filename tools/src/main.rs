@@ -1,5 +1,7 @@
 //! The `portcullis` command.
 
+#![forbid(unsafe_code)]
+
 mod command;
 mod sim;
 

@@ -5,6 +5,8 @@
 //! carries bulletins from any rank to all: users' [`broadcast`]s, news of a death, and an abort.
 //! It routes around [`contacts`] that are gone, so none has to stay for the others' sake.
 
+#![deny(unsafe_code)]
+
 mod broadcast;
 mod bulletin;
 mod contacts;

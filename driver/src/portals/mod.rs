@@ -21,12 +21,15 @@
 // They take the `engine`, and call methods of `Portals`, one file for each kind of object.
 // `initiator` and `target` are the two halves of the protocol, and `wire` is what they exchange.
 
+#![deny(unsafe_code)]
+
 pub(crate) mod address;
 pub(crate) mod arithmetic;
 mod claims;
 mod counter;
 mod descriptor;
 pub(crate) mod direct;
+#[allow(unsafe_code, reason = "it finds a service by its place, without asking its type")]
 pub(crate) mod engine;
 mod entry;
 mod event;

@@ -12,12 +12,15 @@
 //!
 //! This module serves Portcullis's own tests and tools, and may change in any release.
 
+#![deny(unsafe_code)]
+
 pub mod decoders;
 mod exchange;
 mod failure;
 mod launcher;
 mod process;
 mod scene;
+#[allow(unsafe_code, reason = "it switches stacks")]
 mod scheduler;
 mod world;
 
