@@ -1,4 +1,6 @@
 //! Puts, gets and atomics, at once or triggered.
+//!
+//! The specification fixes their arguments. They stand in rows: the local end, the remote end, the rest.
 
 use std::ffi::{c_int, c_void};
 
@@ -90,16 +92,10 @@ fn defer(interface: &Interface, counter: Handle, threshold: u64, action: Action)
 }
 
 #[unsafe(no_mangle)]
+#[rustfmt::skip]
 extern "C" fn PtlPut(
-    md: Handle,
-    offset: usize,
-    length: usize,
-    ack: u8,
-    target: PtlProcess,
-    index: u32,
-    bits: u64,
-    remote: usize,
-    user: *mut c_void,
+    md: Handle, offset: usize, length: usize, ack: u8,
+    target: PtlProcess, index: u32, bits: u64, remote: usize, user: *mut c_void,
     data: u64,
 ) -> c_int {
     let ends = Ends { md, offset, length, target, index, bits, remote, user };
@@ -110,15 +106,10 @@ extern "C" fn PtlPut(
 }
 
 #[unsafe(no_mangle)]
+#[rustfmt::skip]
 extern "C" fn PtlGet(
-    md: Handle,
-    offset: usize,
-    length: usize,
-    target: PtlProcess,
-    index: u32,
-    bits: u64,
-    remote: usize,
-    user: *mut c_void,
+    md: Handle, offset: usize, length: usize,
+    target: PtlProcess, index: u32, bits: u64, remote: usize, user: *mut c_void,
 ) -> c_int {
     let ends = Ends { md, offset, length, target, index, bits, remote, user };
     on_object("PtlGet", md, |interface| {
@@ -128,19 +119,11 @@ extern "C" fn PtlGet(
 }
 
 #[unsafe(no_mangle)]
+#[rustfmt::skip]
 extern "C" fn PtlAtomic(
-    md: Handle,
-    offset: usize,
-    length: usize,
-    ack: u8,
-    target: PtlProcess,
-    index: u32,
-    bits: u64,
-    remote: usize,
-    user: *mut c_void,
-    data: u64,
-    operation: u8,
-    datatype: u8,
+    md: Handle, offset: usize, length: usize, ack: u8,
+    target: PtlProcess, index: u32, bits: u64, remote: usize, user: *mut c_void,
+    data: u64, operation: u8, datatype: u8,
 ) -> c_int {
     let ends = Ends { md, offset, length, target, index, bits, remote, user };
     on_object("PtlAtomic", md, |interface| {
@@ -151,20 +134,11 @@ extern "C" fn PtlAtomic(
 }
 
 #[unsafe(no_mangle)]
+#[rustfmt::skip]
 extern "C" fn PtlFetchAtomic(
-    into: Handle,
-    into_offset: usize,
-    md: Handle,
-    offset: usize,
-    length: usize,
-    target: PtlProcess,
-    index: u32,
-    bits: u64,
-    remote: usize,
-    user: *mut c_void,
-    data: u64,
-    operation: u8,
-    datatype: u8,
+    into: Handle, into_offset: usize, md: Handle, offset: usize, length: usize,
+    target: PtlProcess, index: u32, bits: u64, remote: usize, user: *mut c_void,
+    data: u64, operation: u8, datatype: u8,
 ) -> c_int {
     let ends = Ends { md, offset, length, target, index, bits, remote, user };
     on_object("PtlFetchAtomic", md, |interface| {
@@ -175,21 +149,11 @@ extern "C" fn PtlFetchAtomic(
 }
 
 #[unsafe(no_mangle)]
+#[rustfmt::skip]
 extern "C" fn PtlSwap(
-    into: Handle,
-    into_offset: usize,
-    md: Handle,
-    offset: usize,
-    length: usize,
-    target: PtlProcess,
-    index: u32,
-    bits: u64,
-    remote: usize,
-    user: *mut c_void,
-    data: u64,
-    operand: In<u8>,
-    operation: u8,
-    datatype: u8,
+    into: Handle, into_offset: usize, md: Handle, offset: usize, length: usize,
+    target: PtlProcess, index: u32, bits: u64, remote: usize, user: *mut c_void,
+    data: u64, operand: In<u8>, operation: u8, datatype: u8,
 ) -> c_int {
     let ends = Ends { md, offset, length, target, index, bits, remote, user };
     on_object("PtlSwap", md, |interface| {
@@ -200,19 +164,11 @@ extern "C" fn PtlSwap(
 }
 
 #[unsafe(no_mangle)]
+#[rustfmt::skip]
 extern "C" fn PtlTriggeredPut(
-    md: Handle,
-    offset: usize,
-    length: usize,
-    ack: u8,
-    target: PtlProcess,
-    index: u32,
-    bits: u64,
-    remote: usize,
-    user: *mut c_void,
-    data: u64,
-    counter: Handle,
-    threshold: u64,
+    md: Handle, offset: usize, length: usize, ack: u8,
+    target: PtlProcess, index: u32, bits: u64, remote: usize, user: *mut c_void,
+    data: u64, counter: Handle, threshold: u64,
 ) -> c_int {
     let ends = Ends { md, offset, length, target, index, bits, remote, user };
     on_object("PtlTriggeredPut", md, |interface| {
@@ -222,17 +178,11 @@ extern "C" fn PtlTriggeredPut(
 }
 
 #[unsafe(no_mangle)]
+#[rustfmt::skip]
 extern "C" fn PtlTriggeredGet(
-    md: Handle,
-    offset: usize,
-    length: usize,
-    target: PtlProcess,
-    index: u32,
-    bits: u64,
-    remote: usize,
-    user: *mut c_void,
-    counter: Handle,
-    threshold: u64,
+    md: Handle, offset: usize, length: usize,
+    target: PtlProcess, index: u32, bits: u64, remote: usize, user: *mut c_void,
+    counter: Handle, threshold: u64,
 ) -> c_int {
     let ends = Ends { md, offset, length, target, index, bits, remote, user };
     on_object("PtlTriggeredGet", md, |interface| {
@@ -242,21 +192,11 @@ extern "C" fn PtlTriggeredGet(
 }
 
 #[unsafe(no_mangle)]
+#[rustfmt::skip]
 extern "C" fn PtlTriggeredAtomic(
-    md: Handle,
-    offset: usize,
-    length: usize,
-    ack: u8,
-    target: PtlProcess,
-    index: u32,
-    bits: u64,
-    remote: usize,
-    user: *mut c_void,
-    data: u64,
-    operation: u8,
-    datatype: u8,
-    counter: Handle,
-    threshold: u64,
+    md: Handle, offset: usize, length: usize, ack: u8,
+    target: PtlProcess, index: u32, bits: u64, remote: usize, user: *mut c_void,
+    data: u64, operation: u8, datatype: u8, counter: Handle, threshold: u64,
 ) -> c_int {
     let ends = Ends { md, offset, length, target, index, bits, remote, user };
     on_object("PtlTriggeredAtomic", md, |interface| {
@@ -267,22 +207,11 @@ extern "C" fn PtlTriggeredAtomic(
 }
 
 #[unsafe(no_mangle)]
+#[rustfmt::skip]
 extern "C" fn PtlTriggeredFetchAtomic(
-    into: Handle,
-    into_offset: usize,
-    md: Handle,
-    offset: usize,
-    length: usize,
-    target: PtlProcess,
-    index: u32,
-    bits: u64,
-    remote: usize,
-    user: *mut c_void,
-    data: u64,
-    operation: u8,
-    datatype: u8,
-    counter: Handle,
-    threshold: u64,
+    into: Handle, into_offset: usize, md: Handle, offset: usize, length: usize,
+    target: PtlProcess, index: u32, bits: u64, remote: usize, user: *mut c_void,
+    data: u64, operation: u8, datatype: u8, counter: Handle, threshold: u64,
 ) -> c_int {
     let ends = Ends { md, offset, length, target, index, bits, remote, user };
     on_object("PtlTriggeredFetchAtomic", md, |interface| {
@@ -293,23 +222,11 @@ extern "C" fn PtlTriggeredFetchAtomic(
 }
 
 #[unsafe(no_mangle)]
+#[rustfmt::skip]
 extern "C" fn PtlTriggeredSwap(
-    into: Handle,
-    into_offset: usize,
-    md: Handle,
-    offset: usize,
-    length: usize,
-    target: PtlProcess,
-    index: u32,
-    bits: u64,
-    remote: usize,
-    user: *mut c_void,
-    data: u64,
-    operand: In<u8>,
-    operation: u8,
-    datatype: u8,
-    counter: Handle,
-    threshold: u64,
+    into: Handle, into_offset: usize, md: Handle, offset: usize, length: usize,
+    target: PtlProcess, index: u32, bits: u64, remote: usize, user: *mut c_void,
+    data: u64, operand: In<u8>, operation: u8, datatype: u8, counter: Handle, threshold: u64,
 ) -> c_int {
     let ends = Ends { md, offset, length, target, index, bits, remote, user };
     on_object("PtlTriggeredSwap", md, |interface| {
