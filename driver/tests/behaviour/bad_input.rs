@@ -1,19 +1,11 @@
 //! Mistakes are refused by name, and leave the interface usable.
 
-use std::fmt::Debug;
-
 use portcullis::ErrorKind::{InUse, InvalidArgument, LimitReached, StaleHandle};
 use portcullis::portals::*;
-use portcullis::{Buffer, ErrorKind, Rank, Result};
+use portcullis::{Buffer, Rank, Result};
 
-use crate::harness::{Bench, SIZES};
+use crate::harness::{Bench, SIZES, assert_refused};
 use crate::matching::put_here;
-
-#[track_caller]
-pub fn assert_refused<T: Debug>(outcome: Result<T>, kind: ErrorKind, words: &str) {
-    let error = outcome.unwrap_err();
-    assert!(error.kind() == kind && error.to_string().contains(words), "{error:?}");
-}
 
 fn assert_usable(bench: &Bench) -> Result<()> {
     bench.interface.append(bench.portal, MatchEntry::new(&Buffer::zeroed(2)?).matching(77, 0))?;

@@ -5,8 +5,7 @@ use std::sync::Barrier;
 use portcullis::portals::*;
 use portcullis::{Buffer, ErrorKind, FabricKind, Node, ProcessId, Settings};
 
-use crate::bad_input::assert_refused;
-use crate::harness::{Bench, Fabric, PATIENCE};
+use crate::harness::{Bench, Fabric, PATIENCE, assert_refused};
 
 /// A node with a portal that takes anything.
 pub fn lone_node(settings: &Settings) -> Bench {

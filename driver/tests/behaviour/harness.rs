@@ -6,7 +6,7 @@ use portcullis::portals::{
     DescriptorHandle, Event, EventKind, EventQueue, Interface, MemoryDescriptor, Portal, PortalOptions,
 };
 use portcullis::sim::{Pose, Process, World};
-use portcullis::{Buffer, FabricKind, Job, Result, Settings};
+use portcullis::{Buffer, ErrorKind, FabricKind, Job, Result, Settings};
 
 /// Ends a wait that would otherwise hang the suite. No test that passes comes near it.
 pub const PATIENCE: Duration = Duration::from_secs(60);
@@ -75,12 +75,7 @@ pub enum Fabric {
 impl Fabric {
     /// One seed for each kind of adapter, or those in `SIM_SEEDS`, such as `100..200`.
     pub fn simulated() -> impl Iterator<Item = Self> {
-        let chosen = std::env::var("SIM_SEEDS").ok().map(|text| {
-            let bounds =
-                text.split_once("..").and_then(|(from, to)| Some(from.parse().ok()?..to.parse().ok()?));
-            bounds.filter(|seeds| !seeds.is_empty()).expect("SIM_SEEDS is a range, such as 100..200")
-        });
-        chosen.unwrap_or(0..Pose::catalogue().len() as u64).map(|seed| Self::Simulated { seed })
+        crate::seeds::seeds(Pose::catalogue().len() as u64).map(|seed| Self::Simulated { seed })
     }
 
     /// Settings that force this fabric.
@@ -115,6 +110,12 @@ impl Fabric {
         assert_eq!(outcome.abort, None);
         outcome.ranks.into_iter().filter_map(|rank| rank.value).collect()
     }
+}
+
+#[track_caller]
+pub fn assert_refused<T>(outcome: Result<T>, kind: ErrorKind, words: &str) {
+    let Err(error) = outcome else { panic!("it was not refused with {words:?}") };
+    assert!(error.kind() == kind && error.to_string().contains(words), "{error:?}");
 }
 
 /// Bytes that differ from place to place, and from seed to seed.

@@ -17,6 +17,8 @@ mod messages;
 mod pressure;
 mod progress;
 mod put;
+#[path = "../simulated/seeds.rs"]
+mod seeds;
 mod traits;
 mod triggers;
 mod window_access;

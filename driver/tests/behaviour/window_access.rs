@@ -4,7 +4,7 @@ use portcullis::portals::{Complex, Element, Operation};
 use portcullis::window::{Assertions, Epoch, LockKind, Window};
 use portcullis::{Buffer, ErrorKind, Job, Rank, Result};
 
-use crate::harness::{SIZES, pattern};
+use crate::harness::{SIZES, assert_refused, pattern};
 
 const NONE: Assertions = Assertions::empty();
 
@@ -16,12 +16,6 @@ pub fn on_both_kinds(job: &Job, length: usize, body: impl Fn(&Window) -> Result<
     let window = Window::over(&job.world(), &Buffer::zeroed(length)?)?;
     body(&window)?;
     window.free()
-}
-
-#[track_caller]
-pub fn assert_refused<T>(outcome: Result<T>, kind: ErrorKind, words: &str) {
-    let Err(error) = outcome else { panic!("it was not refused with {words:?}") };
-    assert!(error.kind() == kind && error.to_string().contains(words), "{error:?}");
 }
 
 /// Applies each step to one element, and checks the value that it finds.

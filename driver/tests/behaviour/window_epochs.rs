@@ -6,8 +6,8 @@ use portcullis::portals::Operation;
 use portcullis::window::{Assertions, Epoch, LockKind, Window};
 use portcullis::{Buffer, ErrorKind, Job, Rank, Result};
 
-use crate::harness::{compute, pattern};
-use crate::window_access::{assert_refused, on_both_kinds};
+use crate::harness::{assert_refused, compute, pattern};
+use crate::window_access::on_both_kinds;
 
 const NONE: Assertions = Assertions::empty();
 

@@ -5,8 +5,7 @@ use std::time::Duration;
 use portcullis::window::{Assertions, LockKind, Window};
 use portcullis::{ErrorKind, ProgressMode, Rank};
 
-use crate::harness::compute;
-use crate::window_access::assert_refused;
+use crate::harness::{assert_refused, compute};
 
 const NONE: Assertions = Assertions::empty();
 const BRIEF: Duration = Duration::from_millis(20);

@@ -7,13 +7,9 @@ mod faults;
 mod jobs;
 mod member;
 mod messages;
+mod seeds;
 mod window_timeouts;
 mod windows;
 mod world;
 
-/// The first `count` seeds, or those in `SIM_SEEDS`, such as `100..200`.
-fn seeds(count: u64) -> std::ops::Range<u64> {
-    let Ok(text) = std::env::var("SIM_SEEDS") else { return 0..count };
-    let range = text.split_once("..").and_then(|(from, to)| Some(from.parse().ok()?..to.parse().ok()?));
-    range.filter(|seeds| !seeds.is_empty()).expect("SIM_SEEDS is a range, such as 100..200")
-}
+use self::seeds::seeds;

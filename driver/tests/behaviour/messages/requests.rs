@@ -1,36 +1,14 @@
 //! Waiting for requests, cancelling them and dropping them.
 
 use std::pin::pin;
-use std::sync::Arc;
-use std::task::{Context, Poll, Wake, Waker};
+use std::task::{Context, Waker};
 use std::time::Duration;
 
 use portcullis::message::{ANY_TAG, Messenger, Tag, wait_all, wait_any};
-use portcullis::sim::Process;
 use portcullis::{Buffer, ErrorKind};
 
 use super::{FIRST, SECOND, run, tiny};
-use crate::harness::{PATIENCE, compute, pattern};
-
-/// An executor that polls only when it is woken.
-fn block_on<T>(future: impl Future<Output = T>) -> T {
-    struct Unpark(std::thread::Thread);
-    impl Wake for Unpark {
-        fn wake(self: Arc<Self>) {
-            self.0.unpark();
-        }
-    }
-    if let Some(process) = Process::current() {
-        return process.block_on(future);
-    }
-    let (waker, mut future) = (Waker::from(Arc::new(Unpark(std::thread::current()))), pin!(future));
-    loop {
-        match future.as_mut().poll(&mut Context::from_waker(&waker)) {
-            Poll::Ready(value) => return value,
-            Poll::Pending => std::thread::park(),
-        }
-    }
-}
+use crate::harness::{PATIENCE, block_on, compute, pattern};
 
 on_every_fabric! {
     fn requests_are_awaited_and_give_the_same_memory_back(fabric) {

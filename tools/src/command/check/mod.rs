@@ -96,7 +96,7 @@ impl Check {
             return Ok(await_verdict(&job, &own, || until(1.0)));
         }
         let report = Report::new(&job, &plan, gather(&job, own, || until(0.9)), start.elapsed());
-        super::print(&if self.json { serde_json::to_string(&report)? + "\n" } else { report.to_string() })?;
+        super::print_report(&report, self.json)?;
         drop(job.start_tagged_broadcast(VERDICT, &[report.has_failed().into()])?);
         if report.has_failed() {
             // Only the launcher can end ranks that are stopped or cut off.

@@ -1,8 +1,7 @@
 //! Who is tried against whom. A rank has few partners, however large the job is.
 
-use std::collections::BTreeMap;
-
 use portcullis::{ProcessId, Rank};
+use portcullis_topology::Hosts;
 
 /// The most other hosts that each host is measured against.
 const MOST_ROUNDS: usize = 16;
@@ -22,11 +21,9 @@ pub struct Plan {
 
 impl Plan {
     pub fn new(processes: &[ProcessId]) -> Self {
-        let mut by_address = BTreeMap::<_, Vec<_>>::new();
-        (0..).zip(processes).for_each(|(rank, id)| by_address.entry(id.host).or_default().push(Rank(rank)));
-        let mut hosts: Vec<_> = by_address.into_values().collect();
-        hosts.sort_unstable();
-        Self { hosts }
+        let hosts = Hosts::new(processes.iter().map(|id| id.host));
+        let ranks_on = |host| hosts.ranks_on(host).iter().copied().map(Rank).collect();
+        Self { hosts: (0..hosts.count()).map(ranks_on).collect() }
     }
 
     /// How many ranks the host has, if `rank` leads one.
