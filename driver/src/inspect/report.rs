@@ -5,8 +5,6 @@ use std::fmt;
 
 use miniserde::Serialize;
 
-use crate::Rank;
-
 /// The most characters in a sentence. With the lists' cap, it keeps a report within one socket buffer.
 const LONGEST_TEXT: usize = 400;
 
@@ -153,7 +151,7 @@ impl fmt::Display for Report {
 }
 
 /// Names some ranks in a sentence.
-pub(crate) fn ranks(ranks: impl IntoIterator<Item = Rank>) -> String {
+pub(crate) fn ranks(ranks: impl IntoIterator<Item = impl fmt::Display>) -> String {
     let mut ranks = ranks.into_iter();
     let first: Vec<_> = ranks.by_ref().take(super::LISTED_UNASKED).map(|rank| rank.to_string()).collect();
     match (first.len(), ranks.count()) {

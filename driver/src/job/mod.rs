@@ -11,7 +11,6 @@ mod broadcast;
 mod bulletin;
 mod contacts;
 mod delivery;
-mod exchange;
 mod explain;
 #[cfg(feature = "sim")]
 pub(crate) mod forgery;
@@ -20,7 +19,6 @@ pub(crate) mod pending;
 mod relay;
 #[cfg(all(test, feature = "sim"))]
 mod tests;
-mod threads;
 mod wireup;
 
 use std::fmt;
@@ -34,13 +32,15 @@ use self::bulletin::{Bulletin, Subject};
 use self::launcher::{Launcher, LauncherError};
 pub use self::pending::Pending;
 use self::relay::Relay;
+#[cfg(doc)]
+use crate::Settings;
 use crate::inspect::Topic;
 use crate::portals::engine::Engine;
 use crate::portals::{Interface, InterfaceKind, Limits};
-use crate::{Error, ErrorKind, Node, ProcessId, Rank, Result, Settings};
+use crate::{Error, ErrorKind, Node, ProcessId, Rank, Result};
 
 /// How long the launcher may take over one call. A fence waits for the slowest rank to start.
-const LAUNCHER_TIMEOUT: Duration = Duration::from_secs(600);
+pub(crate) const LAUNCHER_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// How long a rank that leaves or aborts waits for bulletins that others could carry in its place.
 const COURTESY: Duration = Duration::from_secs(1);
@@ -70,27 +70,6 @@ struct Inner {
 }
 
 impl Job {
-    /// Joins the job that started this process, with the settings in its environment. Without a
-    /// launcher, the process is a job of one.
-    ///
-    /// # Errors
-    ///
-    /// Those of [`Settings::from_env`] and [`Node::open`]; [`Launcher`](ErrorKind::Launcher);
-    /// [`PeerFailed`](ErrorKind::PeerFailed) if a rank dies before the job is wired up.
-    pub fn join() -> Result<Self> {
-        Self::join_with(&Settings::from_env()?)
-    }
-
-    /// As [`Self::join`], with the given settings.
-    ///
-    /// # Errors
-    ///
-    /// As for [`Self::join`].
-    pub fn join_with(settings: &Settings) -> Result<Self> {
-        let node = Node::open(settings)?;
-        Self::assemble(node, launcher::detect(LAUNCHER_TIMEOUT)?)
-    }
-
     pub(crate) fn wire_up(
         node: Node,
         mut launcher: Box<dyn Launcher>,

@@ -47,22 +47,8 @@ struct Inner {
 }
 
 impl Node {
-    /// Opens a node.
-    ///
-    /// # Errors
-    ///
-    /// [`Setting`](crate::ErrorKind::Setting) for a field out of range;
-    /// [`Device`](crate::ErrorKind::Device) if an adapter was asked for and cannot be used;
-    /// [`LimitReached`](crate::ErrorKind::LimitReached) if the memlock limit is too low for it;
-    /// [`InUse`](crate::ErrorKind::InUse) if the port is taken.
-    pub fn open(settings: &Settings) -> Result<Self> {
-        settings.check()?;
-        settings.start_log();
-        #[cfg(feature = "sim")]
-        if let Some(process) = crate::sim::Process::current() {
-            let (fabric, sleeper) = process.open_fabric(settings)?;
-            return Ok(Self::new(Runner::simulated(Engine::new(fabric), sleeper), settings));
-        }
+    /// A node on this host's own adapter, sockets and threads.
+    pub(crate) fn open_real(settings: &Settings) -> Result<Self> {
         let (fabric, mut alarms) = Fabric::open(settings)?;
         let (mut engine, inspection) = (Engine::new(fabric), Inspection::open(settings));
         alarms.inspectors = inspection.socket.as_ref().map(|socket| socket.descriptor());

@@ -11,8 +11,9 @@ use super::scene::{Activity, SharedScene, Station};
 use super::{Adapter, Pose, scheduler};
 use crate::error::error;
 use crate::fabric::{Fabric, Rail};
-use crate::progress::{Helper, Sleeper};
-use crate::{ProcessId, ProgressMode, Result, Settings};
+use crate::portals::engine::Engine;
+use crate::progress::{Helper, Runner, Sleeper};
+use crate::{Node, ProcessId, ProgressMode, Result, Settings};
 
 /// A rank that keeps polling in vain oversleeps by this much more each time, as a real one may be
 /// descheduled. So a loop of polls gets through seconds of virtual time quickly.
@@ -153,8 +154,8 @@ impl Process {
         Ok(())
     }
 
-    /// Makes what a new node of this rank runs on. Its host and adapter are the world's to choose.
-    pub(crate) fn open_fabric(&self, settings: &Settings) -> Result<(Fabric, Box<dyn Sleeper>)> {
+    /// Opens a node for this rank. Its host and adapter are the world's to choose.
+    pub(crate) fn open_node(&self, settings: &Settings) -> Result<Node> {
         let mut scene = self.scene.lock();
         let (host, pose, station) =
             (scene.host_of(self.rank), scene.rank(self.rank).pose, scene.stations.len());
@@ -170,13 +171,14 @@ impl Process {
         drop(scene);
 
         let extension = Box::new(Extension { scene: self.scene.clone(), station });
-        let mut settings = settings.clone();
+        let mut own = settings.clone();
         // A simulated job leaves the user's key file alone.
-        if settings.secret.is_none() {
-            settings.set_secret("simulated");
+        if own.secret.is_none() {
+            own.set_secret("simulated");
         }
-        let fabric = Fabric::over(&settings, extension, Rail::new(adapter.into(), None)?)?;
-        Ok((fabric, Box::new(Bed { process: self.clone(), station })))
+        let fabric = Fabric::over(&own, extension, Rail::new(adapter.into(), None)?)?;
+        let bed = Box::new(Bed { process: self.clone(), station });
+        Ok(Node::new(Runner::simulated(Engine::new(fabric), bed), settings))
     }
 }
 

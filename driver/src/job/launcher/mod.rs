@@ -63,10 +63,6 @@ pub(crate) trait Launcher: Send {
 ///
 /// `timeout` bounds each call, so it has to allow for the slowest rank's arrival at a fence.
 pub(crate) fn detect(timeout: Duration) -> Result<Box<dyn Launcher>> {
-    #[cfg(feature = "sim")]
-    if let Some(process) = crate::sim::Process::current() {
-        return Ok(process.launcher(timeout));
-    }
     detect_in(&|name| std::env::var(name).ok(), timeout)
 }
 

@@ -7,10 +7,9 @@ use std::sync::Arc;
 
 use parking_lot::{Condvar, Mutex};
 
-use super::Job;
-use super::launcher::Exchange;
 use crate::error::error;
-use crate::{Error, Node, Result, Settings};
+use crate::job::launcher::Exchange;
+use crate::{Error, Job, Node, Result, Settings};
 
 #[derive(Default)]
 struct Board {
