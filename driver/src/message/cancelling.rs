@@ -1,4 +1,9 @@
 //! Ending an operation early: by cancelling it, by dropping its request, or by force.
+//!
+//! ```text
+//! sender ── Cancel(ticket) ───▶ receiver
+//!        ◀─ Cancelled(ticket)   if the header was still unmatched; otherwise Received, as usual
+//! ```
 
 use super::sending::{Stage, cancelled};
 use super::service::{Key, Messages, Operation};

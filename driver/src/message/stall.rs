@@ -4,6 +4,12 @@
 //! asks the receiver what its program waits for, then asks that rank, and so on. One rank that is
 //! computing, or in a wait that will time out, ends the inquiry: it may yet set the rest going. If
 //! all are blocked, nothing ever will, and the waiting call fails.
+//!
+//! ```text
+//! sender ── Question ─────────────────▶ the receiver, and then each rank that an answer names
+//!        ◀─ Answer: moving, or blocked on one rank, or on anyone
+//!        ── Stalled ──────────────────▶ the receiver, if the sender has no call here to fail
+//! ```
 
 use std::collections::BTreeSet;
 use std::time::Duration;

@@ -3,6 +3,11 @@
 //!
 //! The members tell each other in the rounds of a [fence](super::fence), but by notes, which the
 //! service passes on by itself. So a window that is only dropped waits for no other member.
+//!
+//! ```text
+//! first:     rank r ─── note: left ────────▶ every member that it is connected to
+//! round k:   rank r ─── note: leaving k ───▶ rank r + 2^k
+//! ```
 
 use super::members::Part;
 use super::service::{Note, Windows};
