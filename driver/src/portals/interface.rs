@@ -1,27 +1,15 @@
-//! The calls of an interface that do not wait.
+//! An interface, and the calls that make, change and free its objects.
 
 use std::sync::Arc;
 
 use super::state::Portals;
-use super::transfer::Request;
 use super::{
-    Ack, Action, Address, Count, Counter, Datatype, DescriptorHandle, EntryHandle, EventQueue, Fetch,
-    InterfaceKind, Limits, MatchEntry, MemoryDescriptor, Operation, Portal, PortalOptions, Refusals,
-    Transfer,
+    Address, Count, Counter, DescriptorHandle, EntryHandle, EventQueue, InterfaceKind, Limits, MatchEntry,
+    MemoryDescriptor, Portal, PortalOptions, Refusals,
 };
 #[cfg(doc)]
-use crate::ErrorKind::{Aborted, InUse, InvalidArgument, LimitReached, StaleHandle};
-use crate::fabric::Peer;
-use crate::inspect::Topic;
+use crate::ErrorKind::{InUse, InvalidArgument, LimitReached, StaleHandle};
 use crate::{Error, Node, ProcessId, Rank, Result};
-
-/// With more messages than this waiting for room to one peer, or more operations unanswered, a
-/// call that starts another waits.
-const MOST_BACKLOG: usize = 4096;
-const MOST_UNANSWERED: usize = 1 << 16;
-
-/// With more operations than this unanswered, a call that starts another looks for answers.
-const FEW_UNANSWERED: usize = 256;
 
 /// A Portals network interface: a portal table, and the objects that go with it.
 ///
@@ -237,122 +225,6 @@ impl Interface {
     /// [`StaleHandle`].
     pub fn set_count(&self, counter: Counter, count: Count) -> Result<()> {
         self.with(|portals| portals.set_count(counter, count))
-    }
-
-    /// Starts a put. What becomes of it shows in the descriptor's events, not here.
-    ///
-    /// The call waits only while 4,096 messages to that peer are waiting for room, or 65,536
-    /// operations for their responses. So do the three below.
-    ///
-    /// # Errors
-    ///
-    /// [`InvalidArgument`] for an unknown target, or a range beyond the descriptor or a limit;
-    /// [`StaleHandle`]; [`Aborted`] if it had to wait, and then the put has been started.
-    #[inline]
-    pub fn put(&self, transfer: &Transfer) -> Result<()> {
-        let sent =
-            transfer.ack == Ack::None && self.node.runner().lock().portals(self.kind).put_at_once(transfer);
-        if sent { Ok(()) } else { self.put_in_full(transfer) }
-    }
-
-    #[inline(never)]
-    fn put_in_full(&self, transfer: &Transfer) -> Result<()> {
-        self.issue(transfer, Request::Put)
-    }
-
-    /// Starts a get.
-    ///
-    /// # Errors
-    ///
-    /// As for [`Self::put`].
-    pub fn get(&self, transfer: &Transfer) -> Result<()> {
-        self.issue(transfer, Request::Get)
-    }
-
-    /// Starts an atomic, which combines each element with the one in the target's entry. It is
-    /// atomic against the other operations on the target's node, and not against its processors.
-    ///
-    /// # Errors
-    ///
-    /// As for [`Self::put`], and [`InvalidArgument`] for arithmetic that Portals does not define.
-    pub fn atomic(&self, transfer: &Transfer, operation: Operation, datatype: Datatype) -> Result<()> {
-        self.issue(transfer, Request::Atomic(operation, datatype))
-    }
-
-    /// Starts an atomic or a swap, and fetches the old values.
-    ///
-    /// # Errors
-    ///
-    /// As for [`Self::atomic`].
-    pub fn fetch(&self, transfer: &Transfer, fetch: &Fetch) -> Result<()> {
-        self.issue(transfer, Request::Fetch(fetch))
-    }
-
-    #[inline(always)]
-    fn issue(&self, transfer: &Transfer, request: Request<'_>) -> Result<()> {
-        let mut engine = self.node.runner().lock();
-        let mut portals = engine.portals(self.kind);
-        let peer = portals.issue(transfer, request)?;
-        if !portals.is_congested(peer, 0, FEW_UNANSWERED) {
-            return Ok(());
-        }
-        engine.poll();
-        drop(engine);
-        self.wait_for_room(peer)
-    }
-
-    #[cold]
-    fn wait_for_room(&self, peer: Peer) -> Result<()> {
-        self.wait_for_connection(peer);
-        let has_room = |portals: Portals<'_>| !portals.is_congested(peer, MOST_BACKLOG, MOST_UNANSWERED);
-        self.node
-            .runner()
-            .wait_on(|| Topic::Room(peer.0), None, |engine| has_room(engine.portals(self.kind)).then_some(()))
-            .map(drop)
-    }
-
-    /// Does `action` once the successes and failures of `counter` add up to `threshold`, with no
-    /// call from the application. If they already do, it is done now.
-    ///
-    /// ```
-    /// # use portcullis::portals::{Action, Count};
-    /// # let interface = portcullis::Job::join()?.interface()?;
-    /// let (parts, wholes) = (interface.create_counter()?, interface.create_counter()?);
-    /// interface.trigger(parts, 3, Action::Increment(wholes, Count::successes(1)))?;
-    /// interface.increment(parts, Count::successes(3))?;
-    /// assert_eq!(interface.wait_counter(wholes, 1, None)?, Count::successes(1));
-    /// # Ok::<(), portcullis::Error>(())
-    /// ```
-    ///
-    /// # Errors
-    ///
-    /// Those of the action's own call, and [`LimitReached`].
-    pub fn trigger(&self, counter: Counter, threshold: u64, action: Action) -> Result<()> {
-        self.node.runner().lock().portals(self.kind).trigger(counter, threshold, action)
-    }
-
-    /// As [`Self::trigger`], for [`Self::append`].
-    ///
-    /// # Errors
-    ///
-    /// As for [`Self::append`].
-    pub fn trigger_append(
-        &self,
-        counter: Counter,
-        threshold: u64,
-        portal: Portal,
-        entry: MatchEntry,
-    ) -> Result<EntryHandle> {
-        self.with(|portals| portals.trigger_append(counter, threshold, portal, entry))
-    }
-
-    /// Cancels the triggers that wait on a counter.
-    ///
-    /// # Errors
-    ///
-    /// [`StaleHandle`].
-    pub fn cancel_triggers(&self, counter: Counter) -> Result<()> {
-        self.with(|portals| portals.cancel_triggers(counter))
     }
 }
 

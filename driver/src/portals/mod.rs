@@ -17,8 +17,8 @@
 //! Matching and triggers run on the host's processor, in whichever thread is making progress.
 //! Everything starts from an [`Interface`].
 
-// The layout, for readers of the source: `interface`, `node` and `waiting` are the public calls.
-// They take the `engine`, and call methods of `Portals`, one file for each kind of object.
+// The layout, for readers of the source: `node`, `interface`, `starting` and `waiting` are the public
+// calls. They take the `engine`, and call methods of `Portals`, one file for each kind of object.
 // `initiator` and `target` are the two halves of the protocol, and `wire` is what they exchange.
 
 #![deny(unsafe_code)]
@@ -47,6 +47,7 @@ mod matching;
 pub(crate) mod node;
 mod portal;
 mod responses;
+mod starting;
 pub(crate) mod state;
 pub(crate) mod table;
 mod target;
