@@ -10,7 +10,11 @@
 //!
 //! In standby no alarm is armed, so an application that polls in a loop is never interrupted by
 //! its traffic, and keeps its lease. One that has polled but is not inside at the end of a period
-//! gets a glance soon after, so a program that mostly computes keeps the helper's periods short.
+//! gets a glance soon after, so a program that mostly computes is relieved early.
+//!
+//! How soon is the helper's patience. It is short while the helper finds work, and doubles each time
+//! the application comes back and there was none: one that watches memory between its calls only
+//! loses its core to the helper.
 
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
@@ -34,8 +38,9 @@ const LONGEST_PERIOD: Duration = Duration::from_millis(4);
 /// that the helper armed earns no such haste: it would arm the next, and so follow every message.
 const SECOND_LOOK: Duration = Duration::from_micros(30);
 
-/// The period after the application, which had polled, was found to be outside the library.
-const GLANCE: Duration = Duration::from_micros(100);
+/// The range of the helper's patience.
+const LEAST_PATIENCE: Duration = Duration::from_micros(100);
+const MOST_PATIENCE: Duration = Duration::from_millis(2);
 
 /// How long the helper looks for more work before it sleeps.
 const SPIN: Duration = Duration::from_micros(20);
@@ -46,7 +51,7 @@ pub(super) const NAP: Duration = Duration::from_millis(1);
 #[derive(Clone, Copy)]
 enum Posture {
     Standby(Duration),
-    /// A standby of one [`GLANCE`], and the period to go on with.
+    /// A standby as long as the patience, and the period to go on with.
     Glancing(Duration),
     Napping,
     Idle,
@@ -58,6 +63,9 @@ struct Helper<M> {
     /// The application's count of polls, when last looked at.
     polls: u32,
     deadline: Option<Duration>,
+    patience: Duration,
+    /// Whether the helper has found work since the application last came back.
+    was_needed: bool,
 }
 
 pub(super) fn spawn<M: Machine>(shared: Arc<Shared<M>>, alarms: Alarms) -> Result<JoinHandle<()>> {
@@ -67,7 +75,7 @@ pub(super) fn spawn<M: Machine>(shared: Arc<Shared<M>>, alarms: Alarms) -> Resul
         .into_iter()
         .for_each(|fault| blocked.remove(fault));
     let ours = blocked.thread_swap_mask(SigmaskHow::SIG_BLOCK).map_err(Error::system("block signals"))?;
-    let helper = Helper { shared, alarms, polls: 0, deadline: None };
+    let helper = Helper { shared, alarms, polls: 0, deadline: None, patience: LEAST_PATIENCE, was_needed: false };
     let spawned = thread::Builder::new().name("portcullis".into()).spawn(move || {
         // Without its helper the process would hang, and the panic has already said why.
         if std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| helper.run())).is_err() {
@@ -85,7 +93,7 @@ impl<M: Machine> Helper<M> {
         while !self.shared.stopping.load(Relaxed) {
             let timer = match posture {
                 Posture::Standby(period) => Some(period),
-                Posture::Glancing(_) => Some(GLANCE),
+                Posture::Glancing(_) => Some(self.patience),
                 _ if self.shared.mode == ProgressMode::Dedicated => Some(Duration::ZERO),
                 Posture::Napping => Some(NAP),
                 Posture::Idle => None,
@@ -128,13 +136,15 @@ impl<M: Machine> Helper<M> {
                 machine.attend();
             }
             // Some waits watch memory that peers write directly, which makes no news.
-            if machine.progress() || woken.traffic {
+            let worked = machine.progress();
+ if worked || woken.traffic {
                 machine.state().waiters.iter_mut().for_each(|waiter| waiter.seen = u64::MAX);
                 woke_a_waiter = !machine.state().waiters.is_empty();
             }
             let deadline = machine.deadline();
             drop(machine);
             self.deadline = deadline;
+            self.was_needed |= worked && !active;
         }
         match posture {
             Posture::Standby(period) if active && !woken.traffic => {
@@ -145,15 +155,24 @@ impl<M: Machine> Helper<M> {
                     Posture::Glancing(next)
                 }
             }
-            Posture::Glancing(next) if active && !woken.traffic => Posture::Standby(next),
+            Posture::Glancing(next) if active && !woken.traffic => self.stand_down(next),
             _ if woke_a_waiter => Posture::Standby(SHORTEST_PERIOD),
             Posture::Standby(_) | Posture::Glancing(_) if active => Posture::Standby(SECOND_LOOK),
-            _ if active => Posture::Standby(SHORTEST_PERIOD),
+            _ if active => self.stand_down(SHORTEST_PERIOD),
             Posture::Napping if !woken.traffic && !due && self.shared.mode == ProgressMode::Auto => {
                 self.go_idle()
             }
             _ => self.take_over(),
         }
+    }
+
+    /// The application is back.
+    fn stand_down(&mut self, period: Duration) -> Posture {
+        self.patience = match std::mem::take(&mut self.was_needed) {
+            true => LEAST_PATIENCE,
+            false => MOST_PATIENCE.min(self.patience * 2),
+        };
+        Posture::Standby(period.max(self.patience))
     }
 
     fn take_over(&mut self) -> Posture {
@@ -163,8 +182,10 @@ impl<M: Machine> Helper<M> {
             let worked = self.visit().progress();
             let now = clock::now();
             if self.application_is_active() {
-                return Posture::Standby(SHORTEST_PERIOD);
-            } else if now - start > LONGEST_PERIOD {
+                return self.stand_down(SHORTEST_PERIOD);
+            }
+            self.was_needed |= worked;
+            if now - start > LONGEST_PERIOD {
                 // A flood must not keep the side channel, the timers or a request to stop waiting.
                 return Posture::Standby(Duration::ZERO);
             } else if worked {

@@ -120,6 +120,7 @@ impl Stage<'_> {
         self.count(2, &names, |stage| {
             let entry = MatchEntry::new(&buffer).matching(1, 0).with(quiet);
             stage.step(names[0], || interface.append(portal, entry))?;
+            stage.meet();
             stage.step(names[1], || interface.put(black_box(&put)))?;
             interface.wait_event(events, None)?;
             stage.meet();
