@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use memmap2::{Advice, MmapMut};
 use portcullis::message::{ANY_SOURCE, Messenger, Request, Tag, wait_all};
 use portcullis::{Buffer, Rank};
 
@@ -12,6 +13,7 @@ const PING: Tag = Tag(0);
 const STREAM: Tag = Tag(1);
 const WINDOW_DONE: Tag = Tag(2);
 const FIRST_IDLE_TAG: u32 = 100;
+const HUGE_PAGE: usize = 2 << 20;
 
 /// A thread streams this many bytes, or this many windows if that is less, so that starting it hardly counts.
 const THREAD_BYTES: usize = 64 << 20;
@@ -24,18 +26,22 @@ const FLOOD_BATCH: u64 = 1000;
 
 fn ping_pong(run: &Run<'_>, messenger: &Messenger) -> Result<Samples> {
     let (peer, leads) = (run.peer(), run.leads());
-    let mut bytes = pattern(run.job.rank(), run.size);
+    // Huge pages make cross-memory attach faster, and the peers have them.
+    let mut pages = MmapMut::map_anon((run.size + 1).next_multiple_of(HUGE_PAGE))?;
+    let _ = pages.advise(Advice::HugePage);
+    let bytes = &mut pages[..run.size];
+    bytes.copy_from_slice(&pattern(run.job.rank(), run.size));
     let samples = run.time(2, || {
         if leads {
-            messenger.send(&bytes, peer, PING)?;
+            messenger.send(bytes, peer, PING)?;
         }
-        messenger.receive(&mut bytes, peer, PING)?;
+        messenger.receive(bytes, peer, PING)?;
         if !leads {
-            messenger.send(&bytes, peer, PING)?;
+            messenger.send(bytes, peer, PING)?;
         }
         Ok(())
     })?;
-    verify(&bytes, Rank(0)).map(|()| samples)
+    verify(bytes, Rank(0)).map(|()| samples)
 }
 
 pub fn tag_lat(run: &Run<'_>) -> Result<Samples> {

@@ -51,7 +51,7 @@ macro_rules! forward {
         }
     )*};
     ($(unsafe fn $method:ident($($argument:ident: $type:ty),*) -> $result:ty;)*) => {$(
-        #[inline]
+        #[inline(always)]
         unsafe fn $method(&self, $($argument: $type),*) -> $result {
             // SAFETY: the caller's promise is the one that the inner adapter needs.
             unsafe { dispatch!(self.$method($($argument),*)) }

@@ -243,7 +243,7 @@ impl<A: Adapter> QueuePair<A> {
     ///
     /// [`Error::QueueFull`] if the chain is longer than [`Self::room`], and nothing was posted.
     /// After any other error a part of it may have been, and the queue pair should be dropped.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn post(&mut self, chain: &mut [SendRequest]) -> Result<()> {
         if chain.len() > self.room() {
             return Err(Error::QueueFull);

@@ -51,6 +51,7 @@ pub use self::id::ProcessId;
 use self::inbound::Incoming;
 use self::links::Links;
 pub use self::memory::Buffer;
+pub(crate) use self::memory::Hold;
 pub(crate) use self::memory::Registered;
 pub(crate) use self::one_sided::{Local, Ticket, Work};
 pub(crate) use self::outbound::Handling;

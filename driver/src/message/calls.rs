@@ -56,7 +56,7 @@ impl Messenger {
     ///
     /// [`InvalidArgument`](ErrorKind::InvalidArgument) for a rank or a tag out of range. Other
     /// errors come from the request.
-    #[inline]
+    #[inline(always)]
     pub fn start_send<M: Memory>(&self, mut memory: M, target: Rank, tag: Tag) -> Result<Request<'_, M>> {
         let (target, bits) = self.address(target, tag)?;
         if self.try_send(target, bits, &mut memory) {

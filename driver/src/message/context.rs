@@ -166,7 +166,7 @@ impl Messenger {
 
     #[inline(always)]
     pub(super) fn shares_a_job_with(&self, other: &Self) -> bool {
-        std::ptr::eq(self.node().runner(), other.node().runner())
+        std::ptr::eq(self, other) || std::ptr::eq(self.node().runner(), other.node().runner())
     }
 
     #[inline(always)]

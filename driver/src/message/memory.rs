@@ -9,11 +9,13 @@
 #![allow(unsafe_code)]
 
 use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use self::sealed::{Lend, Seal};
 use crate::Buffer;
+use crate::fabric::Hold;
 use crate::portals::direct::LONGEST;
 
 /// What a request can own while its operation runs: a [`Buffer`], or a `Vec` of plain values.
@@ -31,6 +33,11 @@ pub(super) mod sealed {
     pub struct Seal(pub(in crate::message) ());
 
     pub trait Lend {
+        /// What keeps the bytes where they are. It fits two registers.
+        type Keeper: Send + 'static;
+
+        /// Whether that outlasts the call that it was made in.
+        const CAN_BE_KEPT: bool = true;
         /// The bytes, which stay where they are while `self` is moved and not used.
         fn view(&mut self, seal: Seal) -> Buffer;
 
@@ -42,14 +49,15 @@ pub(super) mod sealed {
 
         fn byte_length(&self) -> usize;
 
-        /// What keeps them there, if anything can.
-        fn keep(self, seal: Seal) -> Option<Box<dyn Send>>;
+        fn keep(self, seal: Seal) -> Self::Keeper;
     }
 }
 
 impl Memory for Buffer {}
 
 impl Lend for Buffer {
+    type Keeper = Hold;
+
     #[inline(always)]
     fn view(&mut self, _: Seal) -> Buffer {
         self.short_view(Seal(())).unwrap_or_else(|| self.clone())
@@ -68,14 +76,17 @@ impl Lend for Buffer {
         self.len()
     }
 
-    fn keep(self, _: Seal) -> Option<Box<dyn Send>> {
-        Some(Box::new(self))
+    #[inline(always)]
+    fn keep(self, _: Seal) -> Hold {
+        self.into_hold()
     }
 }
 
 impl<T: FromBytes + IntoBytes + Copy + Send + 'static> Memory for Vec<T> {}
 
 impl<T: FromBytes + IntoBytes + Copy + Send + 'static> Lend for Vec<T> {
+    type Keeper = Storage<T>;
+
     #[inline(always)]
     fn view(&mut self, _: Seal) -> Buffer {
         let length = self.byte_length();
@@ -89,8 +100,26 @@ impl<T: FromBytes + IntoBytes + Copy + Send + 'static> Lend for Vec<T> {
         self.len() * size_of::<T>()
     }
 
-    fn keep(self, _: Seal) -> Option<Box<dyn Send>> {
-        Some(Box::new(self))
+    #[inline(always)]
+    fn keep(self, _: Seal) -> Storage<T> {
+        let mut vector = ManuallyDrop::new(self);
+        Storage { start: vector.as_mut_ptr(), capacity: vector.capacity() }
+    }
+}
+
+/// The allocation of a vector whose elements need no dropping.
+pub struct Storage<T> {
+    start: *mut T,
+    capacity: usize,
+}
+
+// SAFETY: it owns the allocation, as the vector did.
+unsafe impl<T: Send> Send for Storage<T> {}
+
+impl<T> Drop for Storage<T> {
+    fn drop(&mut self) {
+        // SAFETY: the parts are those of a vector that was not dropped.
+        drop(unsafe { Vec::from_raw_parts(self.start, 0, self.capacity) });
     }
 }
 
@@ -118,6 +147,10 @@ impl<'a> Borrowed<'a> {
 impl Memory for Borrowed<'_> {}
 
 impl Lend for Borrowed<'_> {
+    type Keeper = ();
+
+    const CAN_BE_KEPT: bool = false;
+
     #[inline(always)]
     fn view(&mut self, _: Seal) -> Buffer {
         // SAFETY: the borrow outlasts the request, and the operation leaves the memory before that is gone.
@@ -129,7 +162,6 @@ impl Lend for Borrowed<'_> {
         self.length
     }
 
-    fn keep(self, _: Seal) -> Option<Box<dyn Send>> {
-        None
-    }
+    #[inline(always)]
+    fn keep(self, _: Seal) {}
 }

@@ -10,11 +10,11 @@ use super::memory::Memory;
 use super::memory::sealed::Seal;
 use super::service::{Key, Messages, Started, Summary};
 use super::waiting::BRIEF;
-use super::{Messenger, Status};
+use super::{Messenger, Status, Tag};
 use crate::error::error;
 use crate::inspect::Topic;
 use crate::portals::state::Portals;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Rank, Result};
 
 /// A send or a receive that has been started. It owns its memory, and gives it back at the end.
 ///
@@ -29,56 +29,68 @@ pub struct Request<'a, M: Memory> {
     messenger: &'a Messenger,
     /// `None` once it has been given back.
     memory: Option<M>,
-    state: State,
+    /// [`ENDED`] once its end has been seen. Plain words, unlike an enum, let a request move in registers.
+    key: Key,
+    status: Status,
+    failure: Option<Error>,
 }
 
-enum State {
-    Pending(Key),
-    Ended(Result<Status>),
-}
+const ENDED: Key = Key::MAX;
+
+const NO_STATUS: Status = Status { source: Rank(0), tag: Tag(0), length: 0 };
 
 #[cold]
-fn truncated(status: Status, room: usize) -> Error {
-    let Status { source, tag, length } = status;
+fn truncated(source: Rank, tag: Tag, length: usize, room: usize) -> Error {
     error!(
         Truncated,
         "the message from rank {source} with tag {tag} has {length} bytes, but the receive holds {room}"
     )
-    .with_detail(status)
+    .with_detail(Status { source, tag, length })
 }
 
 impl<'a, M: Memory> Request<'a, M> {
     #[inline(always)]
     pub(super) fn ended(messenger: &'a Messenger, memory: M, status: Status) -> Self {
-        Self { messenger, memory: Some(memory), state: State::Ended(Ok(status)) }
+        Self { messenger, memory: Some(memory), key: ENDED, status, failure: None }
     }
 
     #[inline(always)]
     pub(super) fn new(messenger: &'a Messenger, memory: M, started: Result<Started>) -> Self {
-        let state = match started {
-            Ok(Started::Pending(key)) => State::Pending(key),
-            Ok(Started::Done(summary)) => State::Ended(judge(messenger, &memory, summary)),
-            Err(cause) => State::Ended(Err(cause)),
-        };
-        Self { messenger, memory: Some(memory), state }
+        let mut request = Self::ended(messenger, memory, NO_STATUS);
+        match started {
+            Ok(Started::Pending(key)) => request.key = key,
+            Ok(Started::Done(summary)) => request.end(Ok(summary)),
+            Err(cause) => request.end(Err(cause)),
+        }
+        request
     }
 
     #[inline(always)]
     fn end(&mut self, outcome: Result<Summary>) {
-        let memory = self.memory.as_ref().expect("a pending request has its memory");
-        let ended = State::Ended(outcome.and_then(|summary| judge(self.messenger, memory, summary)));
+        self.key = ENDED;
+        let failure = match outcome {
+            Ok(summary) => {
+                let room = self.memory.as_ref().map_or(0, M::byte_length);
+                self.status = self.messenger.status(summary);
+                if summary.length <= room {
+                    return;
+                }
+                truncated(self.status.source, self.status.tag, summary.length, room)
+            }
+            Err(cause) => cause,
+        };
         // It was pending, so there is nothing to drop.
-        std::mem::forget(std::mem::replace(&mut self.state, ended));
+        std::mem::forget(self.failure.replace(failure));
     }
 
-    #[inline]
+    #[inline(always)]
     fn key(&self) -> Option<Key> {
-        if let State::Pending(key) = self.state { Some(key) } else { None }
+        (self.key != ENDED).then_some(self.key)
     }
 
-    #[inline]
+    #[inline(always)]
     fn outcome(&self) -> Option<Result<Status>> {
-        if let State::Ended(outcome) = &self.state { Some(outcome.clone()) } else { None }
+        (self.key == ENDED).then(|| self.failure.clone().map_or(Ok(self.status), Err))
     }
 
     /// Waits for the end, and fails only if the wait does.
@@ -140,10 +152,7 @@ impl<'a, M: Memory> Request<'a, M> {
     pub fn wait_timeout(&mut self, timeout: impl Into<Option<Duration>>) -> Result<Status> {
         let timeout = timeout.into();
         self.settle(timeout)?;
-        match &self.state {
-            State::Ended(outcome) => outcome.clone(),
-            &State::Pending(key) => Err(self.messenger.timed_out(timeout, Topic::Message(key))),
-        }
+        self.outcome().unwrap_or_else(|| Err(self.messenger.timed_out(timeout, Topic::Message(self.key))))
     }
 
     /// Cancels the operation if it has not been matched, and says whether that worked. Either way
@@ -163,7 +172,7 @@ impl<'a, M: Memory> Request<'a, M> {
                 |engine| engine.serve(|messages, _| self.collect(messages).then_some(())),
             )?;
         }
-        Ok(matches!(&self.state, State::Ended(Err(cause)) if cause.kind() == ErrorKind::Cancelled))
+        Ok(self.failure.as_ref().is_some_and(|cause| cause.kind() == ErrorKind::Cancelled))
     }
 
     /// Gives the memory back, if a test, a wait or a cancel has seen the operation end, well or badly.
@@ -176,7 +185,7 @@ impl<'a, M: Memory> Request<'a, M> {
         if self.key().is_none()
             && let Some(memory) = self.memory.take()
         {
-            if let State::Ended(Ok(_)) = self.state {
+            if self.failure.is_none() {
                 std::mem::forget(self);
             }
             Ok(memory)
@@ -186,29 +195,34 @@ impl<'a, M: Memory> Request<'a, M> {
     }
 
     /// The wait of a blocking call, after which the operation has ended, unless the node is aborted.
-    #[inline]
+    #[inline(always)]
     pub(super) fn wait_or_cancel(mut self, timeout: Option<Duration>) -> Result<Status> {
-        self.wait_timeout(timeout).or_else(|cause| self.give_up(cause))
+        match self.wait_timeout(timeout) {
+            Ok(status) => {
+                // It has ended well, and a blocking call's memory is borrowed.
+                std::mem::forget(self);
+                Ok(status)
+            }
+            Err(cause) => self.give_up(cause),
+        }
     }
 
     #[cold]
     fn give_up(&mut self, cause: Error) -> Result<Status> {
         if self.cancel()? { Err(cause) } else { self.outcome().unwrap_or(Err(cause)) }
     }
-
-    #[cold]
-    fn detach(&mut self, key: Key) {
-        let memory = self.memory.take().and_then(|memory| memory.keep(Seal(())));
-        if !self.messenger.node().runner().is_inherited() {
-            self.messenger.serve(|messages, portals| messages.detach(portals, key, memory));
-        }
-    }
 }
 
-#[inline(always)]
-fn judge(messenger: &Messenger, memory: &impl Memory, summary: Summary) -> Result<Status> {
-    let (status, room) = (messenger.status(summary), memory.byte_length());
-    if status.length <= room { Ok(status) } else { Err(truncated(status, room)) }
+/// Ends a request, which it takes by value and in parts, as a [`Hold`](crate::fabric::Hold) is dropped.
+#[inline(never)]
+fn let_go<M: Memory>(messenger: &Messenger, key: Key, keeper: Option<M::Keeper>, _: Option<Error>) {
+    if key == ENDED {
+        return;
+    }
+    let memory = keeper.filter(|_| M::CAN_BE_KEPT).map(|keeper| Box::new(keeper) as Box<dyn Send>);
+    if !messenger.node().runner().is_inherited() {
+        messenger.serve(|messages, portals| messages.detach(portals, key, memory));
+    }
 }
 
 /// Waits until every request has ended, with `timeout` for each in turn.
@@ -239,7 +253,7 @@ pub fn wait_all<M: Memory>(
             collect,
         )?;
     }
-    for request in requests.iter_mut().filter(|request| !matches!(request.state, State::Ended(Ok(_)))) {
+    for request in requests.iter_mut().filter(|request| request.key != ENDED || request.failure.is_some()) {
         match request.wait_timeout(timeout) {
             Ok(_) => {}
             Err(cause) if request.key().is_some() => return Err(cause),
@@ -298,17 +312,16 @@ impl<M: Memory> Future for Request<'_, M> {
 impl<M: Memory> Drop for Request<'_, M> {
     #[inline(always)]
     fn drop(&mut self) {
-        if let Some(key) = self.key() {
-            self.detach(key);
-        }
+        let keeper = self.memory.take().map(|memory| memory.keep(Seal(())));
+        let_go::<M>(self.messenger, self.key, keeper, self.failure.take());
     }
 }
 
 impl<M: Memory> fmt::Debug for Request<'_, M> {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.state {
-            State::Pending(_) => formatter.write_str("Request(pending)"),
-            State::Ended(outcome) => write!(formatter, "Request({outcome:?})"),
+        match self.outcome() {
+            None => formatter.write_str("Request(pending)"),
+            Some(outcome) => write!(formatter, "Request({outcome:?})"),
         }
     }
 }

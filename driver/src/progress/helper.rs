@@ -75,7 +75,8 @@ pub(super) fn spawn<M: Machine>(shared: Arc<Shared<M>>, alarms: Alarms) -> Resul
         .into_iter()
         .for_each(|fault| blocked.remove(fault));
     let ours = blocked.thread_swap_mask(SigmaskHow::SIG_BLOCK).map_err(Error::system("block signals"))?;
-    let helper = Helper { shared, alarms, polls: 0, deadline: None, patience: LEAST_PATIENCE, was_needed: false };
+    let helper =
+        Helper { shared, alarms, polls: 0, deadline: None, patience: LEAST_PATIENCE, was_needed: false };
     let spawned = thread::Builder::new().name("portcullis".into()).spawn(move || {
         // Without its helper the process would hang, and the panic has already said why.
         if std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| helper.run())).is_err() {
@@ -137,7 +138,7 @@ impl<M: Machine> Helper<M> {
             }
             // Some waits watch memory that peers write directly, which makes no news.
             let worked = machine.progress();
- if worked || woken.traffic {
+            if worked || woken.traffic {
                 machine.state().waiters.iter_mut().for_each(|waiter| waiter.seen = u64::MAX);
                 woke_a_waiter = !machine.state().waiters.is_empty();
             }

@@ -265,6 +265,8 @@ impl<M: Machine> Runner<M> {
                 if ready(&mut machine) {
                     return Ok(true);
                 }
+                // The peer may be copying for us on the other thread of this core.
+                std::hint::spin_loop();
                 if machine.is_wanted() {
                     drop(machine);
                     machine = self.lock_after_others();

@@ -163,7 +163,7 @@ impl Adapter for Hardware {
         unsafe { connect::disconnect(pointer(queue_pair)) }
     }
 
-    #[inline]
+    #[inline(always)]
     unsafe fn post_send(&self, queue_pair: Handle, chain: &[SendRequest]) -> Result<(), PostError> {
         // SAFETY: the trait's contract.
         unsafe { post::sends(self.provider(), pointer(queue_pair), chain) }

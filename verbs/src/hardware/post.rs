@@ -1,7 +1,7 @@
 //! The data path: requests become linked lists on the stack, and go to the provider.
 
 use std::mem::MaybeUninit;
-use std::ptr;
+use std::{io, ptr};
 
 use ibverbs_sys::{self as sys, ibv_send_flags as Flags, ibv_wr_opcode as Opcode};
 
@@ -21,8 +21,30 @@ struct Element<W> {
 
 /// Builds each piece of `chain` with `build`, which is given the addresses of the element's
 /// scatter-gather entry and of the next request, and hands its head to `post`.
-#[inline]
+#[inline(always)]
 fn post_chain<R, W>(
+    chain: &[R],
+    build: impl Fn(&R, *mut sys::ibv_sge, *mut W) -> Element<W>,
+    post: impl Fn(*mut W, &mut *mut W) -> Option<i32>,
+) -> Result<(), PostError> {
+    let [request] = chain else { return post_pieces(chain, build, post) };
+    let mut storage = MaybeUninit::<Element<W>>::uninit();
+    let element = storage.as_mut_ptr();
+    // SAFETY: it points to the storage.
+    unsafe { element.write(build(request, &raw mut (*element).slice, ptr::null_mut())) };
+    match post(element.cast(), &mut ptr::null_mut()) {
+        Some(0) => Ok(()),
+        code => Err(PostError { posted: 0, cause: refusal(code) }),
+    }
+}
+
+#[cold]
+fn refusal(code: Option<i32>) -> io::Error {
+    code.and_then(|code| checked(code).err()).unwrap_or_else(unsupported)
+}
+
+#[inline(never)]
+fn post_pieces<R, W>(
     chain: &[R],
     build: impl Fn(&R, *mut sys::ibv_sge, *mut W) -> Element<W>,
     post: impl Fn(*mut W, &mut *mut W) -> Option<i32>,
@@ -39,10 +61,11 @@ fn post_chain<R, W>(
             }
         }
         let mut refused = first.cast();
-        if let Err(cause) = post(first.cast(), &mut refused).map_or_else(|| Err(unsupported()), checked) {
+        let code = post(first.cast(), &mut refused);
+        if code != Some(0) {
             // A provider whose doorbell fails may name no request.
             let taken = refused.addr().saturating_sub(first.addr()) / size_of::<Element<W>>();
-            return Err(PostError { posted: number * CHAIN + taken.min(piece.len()), cause });
+            return Err(PostError { posted: number * CHAIN + taken.min(piece.len()), cause: refusal(code) });
         }
     }
     Ok(())
@@ -53,7 +76,7 @@ fn entry(local: LocalSlice) -> sys::ibv_sge {
     sys::ibv_sge { addr: local.address, length: local.length, lkey: local.key }
 }
 
-#[inline]
+#[inline(always)]
 fn send_element(
     request: &SendRequest,
     slice: *mut sys::ibv_sge,
@@ -106,7 +129,7 @@ fn set_atomic(work: &mut sys::ibv_send_wr, word: RemoteAddress, compare_or_add: 
 /// # Safety
 ///
 /// As for [`Adapter::post_send`](crate::Adapter::post_send).
-#[inline]
+#[inline(always)]
 pub(super) unsafe fn sends(
     provider: &sys::ibv_context_ops,
     queue_pair: *mut sys::ibv_qp,
@@ -121,7 +144,7 @@ pub(super) unsafe fn sends(
 /// # Safety
 ///
 /// As for [`Adapter::post_receive`](crate::Adapter::post_receive).
-#[inline]
+#[inline(always)]
 pub(super) unsafe fn receives(
     provider: &sys::ibv_context_ops,
     queue: ReceiveQueue,

@@ -5,6 +5,7 @@
 //! [`Buffer`], so the memory outlives the transfer whatever becomes of the user's own handle.
 
 mod allocation;
+mod backing;
 mod copy;
 mod mapping;
 mod racing;
@@ -16,6 +17,8 @@ use std::{fmt, ptr};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use self::allocation::Allocation;
+use self::backing::Backing;
+pub(crate) use self::backing::Hold;
 pub(super) use self::copy::order_stores;
 pub(crate) use self::registration::{Pinned, Registered, Registrar};
 use crate::Result;
@@ -38,16 +41,7 @@ pub struct Buffer {
     /// An address, or for gathered memory an offset into its parts.
     start: usize,
     length: usize,
-    backing: Backing,
-}
-
-#[derive(Clone, Default)]
-enum Backing {
-    /// Someone else keeps it alive.
-    #[default]
-    Foreign,
-    Allocated(Arc<Allocation>),
-    Gathered(Arc<Parts>),
+    hold: Hold,
 }
 
 /// Contiguous buffers, each with the offset at which it ends.
@@ -63,7 +57,7 @@ impl Parts {
 impl Buffer {
     /// A buffer of no bytes.
     pub const fn empty() -> Self {
-        Self { start: 0, length: 0, backing: Backing::Foreign }
+        Self { start: 0, length: 0, hold: Hold::new(Backing::Foreign) }
     }
 
     /// Allocates `length` zero bytes. They are registered with the adapter once, when first needed.
@@ -96,7 +90,7 @@ impl Buffer {
     /// conflicting references, until the operation has completed.
     #[inline]
     pub unsafe fn from_raw_parts(start: *mut u8, length: usize) -> Self {
-        Self { start: start.expose_provenance(), length, backing: Backing::Foreign }
+        Self { start: start.expose_provenance(), length, hold: Hold::new(Backing::Foreign) }
     }
 
     /// Joins buffers end to end without copying them: an I/O vector.
@@ -115,7 +109,7 @@ impl Buffer {
                 parts.push((length, part.part(offset, count)));
             });
         }
-        Ok(Self { start: 0, length, backing: Backing::Gathered(Arc::new(Parts(parts))) })
+        Ok(Self { start: 0, length, hold: Hold::new(Backing::Gathered(Arc::new(Parts(parts)))) })
     }
 
     /// Its length in bytes.
@@ -217,7 +211,7 @@ impl Buffer {
     #[inline]
     pub(crate) fn part(&self, offset: usize, length: usize) -> Self {
         assert!(self.covers(offset, length));
-        Self { start: self.start.wrapping_add(offset), length, backing: self.backing.clone() }
+        Self { start: self.start.wrapping_add(offset), length, hold: self.hold.clone() }
     }
 
     /// Zero bytes on the heap, for the library's own bounded needs.
@@ -234,37 +228,48 @@ impl Buffer {
     }
 
     fn owning(allocation: Allocation, length: usize) -> Self {
-        Self { start: allocation.address(), length, backing: Backing::Allocated(Arc::new(allocation)) }
+        Self {
+            start: allocation.address(),
+            length,
+            hold: Hold::new(Backing::Allocated(Arc::new(allocation))),
+        }
+    }
+
+    /// What keeps its memory alive.
+    #[inline(always)]
+    pub(crate) fn into_hold(self) -> Hold {
+        self.hold
     }
 
     /// Whether someone else keeps its memory, so that dropping it does nothing.
     #[inline(always)]
     pub(crate) fn is_foreign(&self) -> bool {
-        matches!(self.backing, Backing::Foreign)
+        matches!(self.hold.backing(), Backing::Foreign)
     }
 
     /// Where its bytes start, unless it is gathered.
     #[inline]
     pub(crate) fn contiguous(&self) -> Option<*mut u8> {
-        (!matches!(self.backing, Backing::Gathered(_))).then(|| ptr::with_exposed_provenance_mut(self.start))
+        (!matches!(self.hold.backing(), Backing::Gathered(_)))
+            .then(|| ptr::with_exposed_provenance_mut(self.start))
     }
 
     /// How many contiguous pieces it was gathered from.
     pub(crate) fn part_count(&self) -> usize {
-        if let Backing::Gathered(parts) = &self.backing { parts.0.len() } else { 1 }
+        if let Backing::Gathered(parts) = self.hold.backing() { parts.0.len() } else { 1 }
     }
 
     /// The address of the byte at `offset`, which may be past the end.
     #[inline(always)]
     pub(crate) fn address_of(&self, offset: usize) -> usize {
         let offset = self.start.wrapping_add(offset);
-        if let Backing::Gathered(parts) = &self.backing { parts.address_of(offset) } else { offset }
+        if let Backing::Gathered(parts) = self.hold.backing() { parts.address_of(offset) } else { offset }
     }
 
     /// Visits the contiguous pieces of a range, giving each one's buffer, the offset there, the
     /// bytes visited before it, and its length.
     fn each_part(&self, offset: usize, length: usize, mut visit: impl FnMut(&Buffer, usize, usize, usize)) {
-        let Backing::Gathered(parts) = &self.backing else { return visit(self, offset, 0, length) };
+        let Backing::Gathered(parts) = self.hold.backing() else { return visit(self, offset, 0, length) };
         let (first, mut done) = (self.start + offset, 0);
         for (end, part) in &parts.0[parts.0.partition_point(|(end, _)| *end <= first)..] {
             if done == length {

@@ -95,7 +95,7 @@ impl Registrar {
     /// Pins `buffer` for `access`, which is local writing or remote reading. `None` means that it
     /// must be copied instead: it is gathered, cannot be pinned, or would pass the memlock limit.
     pub(crate) fn pin(&self, buffer: &Buffer, access: Access) -> Option<Pinned> {
-        let Backing::Allocated(allocation) = &buffer.backing else {
+        let Backing::Allocated(allocation) = buffer.hold.backing() else {
             return self.register(buffer.contiguous()?, buffer.len(), access);
         };
         let mut registrations = allocation.registrations.lock().unwrap_or_else(PoisonError::into_inner);
@@ -154,6 +154,6 @@ impl Registrar {
 impl Buffer {
     /// Whether pinning it is paid for only once.
     pub(crate) fn stays_pinned(&self) -> bool {
-        matches!(self.backing, Backing::Allocated(_))
+        matches!(self.hold.backing(), Backing::Allocated(_))
     }
 }
