@@ -141,7 +141,7 @@ impl Engine {
         ))
     }
 
-    #[inline]
+    #[inline(never)]
     fn run_services(&mut self) {
         for place in 0..SERVICES {
             if self.states[PUBLIC + place].as_ref().is_some_and(|state| state.is_dirty) {
@@ -163,19 +163,19 @@ impl Engine {
     /// Handles what has come, and sends what that gives rise to.
     #[inline(never)]
     fn pass(&mut self, pace: Pace) -> bool {
-        let (mut worked, mut handled) = (self.fabric.do_chores(), 0);
+        let (mut worked, mut handled, mut stirred) = (self.fabric.do_chores(), 0, false);
         while let Some(notice) = self.fabric.next() {
-            self.dispatch(notice);
+            stirred |= self.dispatch(notice);
             handled += 1;
             if handled == PASS || (pace == Pace::Eager && self.fabric.is_at_last_known()) {
                 self.fabric.rotate();
                 break;
             }
         }
-        if handled > 0 {
+        if stirred {
             self.run_services();
-            worked = true;
         }
+        worked |= handled > 0;
         self.fabric.flush();
         if !worked && self.fabric.has_chores() {
             worked = self.fabric.catch_up();
@@ -184,11 +184,12 @@ impl Engine {
         worked
     }
 
+    /// Says whether a service may have to run.
     #[inline(always)]
-    fn dispatch(&mut self, notice: Notice) {
+    fn dispatch(&mut self, notice: Notice) -> bool {
         match notice {
             Notice::Arrived { peer, length } => {
-                self.deliver(&Arrival { peer, message: self.fabric.header(), length })
+                return self.deliver(&Arrival { peer, message: self.fabric.header(), length });
             }
             Notice::Done(token, succeeded) => {
                 if let Some((slot, id)) = wire::split_token(token)
@@ -200,20 +201,23 @@ impl Engine {
             Notice::Worked => {}
             Notice::Lost(peer) => self.mourn(peer),
         }
+        true
     }
 
     #[inline(always)]
-    fn deliver(&mut self, arrival: &Arrival) {
+    fn deliver(&mut self, arrival: &Arrival) -> bool {
         let slot = usize::from(arrival.message.slot);
         let Some(state) = self.states.get_mut(slot).and_then(Option::as_mut).filter(|state| state.users > 0)
         else {
-            return self.turn_away(arrival.peer, &arrival.message);
+            self.turn_away(arrival.peer, &arrival.message);
+            return false;
         };
         let mut portals = Portals { state, fabric: &mut self.fabric, agenda: &mut self.agenda };
         let service = self.services.get_mut(slot.wrapping_sub(PUBLIC)).and_then(Option::as_mut);
         if !service.is_some_and(|service| service.take_at_once(&mut portals, arrival)) {
             portals.receive(arrival);
         }
+        slot >= PUBLIC && portals.state.is_dirty
     }
 
     /// A message has come for an interface that is not open.

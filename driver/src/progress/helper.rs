@@ -112,6 +112,7 @@ impl<M: Machine> Helper<M> {
             is_helper: true,
         };
         guard.state().helper_is_idle = false;
+        guard.state().helper_has_been = true;
         guard
     }
 

@@ -120,6 +120,8 @@ struct State<M> {
     waiters: Vec<Waiter>,
     /// Whether the helper sleeps without its short timer.
     helper_is_idle: bool,
+    /// Whether the helper has made progress since a wait last found itself over from the start.
+    helper_has_been: bool,
     /// Polls with no time-out that have found nothing, in a row.
     vain_polls: u32,
     /// Whether the latest thread to spin found its core wanted. In a shared library, asking the thread would cost a call.
@@ -194,6 +196,7 @@ impl<M: Machine> Runner<M> {
                 machine,
                 waiters: Vec::new(),
                 helper_is_idle: false,
+                helper_has_been: false,
                 vain_polls: 0,
                 is_crowded: false,
                 deadline: None,

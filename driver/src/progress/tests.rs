@@ -78,3 +78,12 @@ fn a_future_sees_an_abort_that_comes_between_its_two_looks() {
     let outcome = runner.poll(&Context::from_waker(Waker::noop()), |_| None::<()>);
     assert_eq!(outcome.map_err(|cause| cause.kind()), Poll::Ready(Err(ErrorKind::Aborted)));
 }
+
+#[test]
+fn a_wait_that_the_helper_has_ended_still_shows_that_the_application_is_back() {
+    let (armed_again, heard) = channel();
+    let (runner, _fabric) = start(ProgressMode::Auto, armed_again, false);
+    heard.recv().unwrap();
+    assert!(runner.wait(None, |machine| machine.has_worked.then_some(())).unwrap().is_some());
+    assert_eq!(runner.shared.polls.load(Relaxed), 1);
+}

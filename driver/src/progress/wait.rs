@@ -109,6 +109,14 @@ impl<M: Machine> Drop for Blocked<'_, M> {
 }
 
 impl<M: Machine> Guard<'_, M> {
+    /// Polls though the wait is over. Otherwise a helper that ends every wait before it begins would
+    /// never see the application poll, and would go on being woken for each.
+    #[cold]
+    fn come_back(mut self) {
+        self.state().helper_has_been = false;
+        self.poll();
+    }
+
     /// A program that waits in a loop of its own polls, as Open MPI does, yields and nudges as a wait would.
     #[cold]
     fn rest(mut self, topic: impl FnOnce() -> Topic) {
@@ -139,7 +147,7 @@ impl<M: Machine> Guard<'_, M> {
 
 impl<M: Machine> Runner<M> {
     /// Makes progress until `ready` gives a value, or else `timeout` has passed. With a time-out of
-    /// zero it polls once. `ready` is asked first, so a wait that is already over costs no poll.
+    /// zero it polls once. `ready` is asked first, so a wait that is already over seldom polls.
     #[inline(always)]
     pub(crate) fn wait<T>(
         &self,
@@ -164,6 +172,9 @@ impl<M: Machine> Runner<M> {
         loop {
             if let Some(value) = ready(&mut machine) {
                 machine.state().vain_polls = 0;
+                if polls == 0 && machine.state.helper_has_been {
+                    machine.come_back();
+                }
                 return Ok(Some(value));
             }
             if polls > 0 {
