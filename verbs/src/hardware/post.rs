@@ -19,19 +19,43 @@ struct Element<W> {
     slice: sys::ibv_sge,
 }
 
-/// Builds each piece of `chain` with `build`, which is given the addresses of the element's
-/// scatter-gather entry and of the next request, and hands its head to `post`.
+impl<W: Default> Element<W> {
+    /// Makes an element where it will be used, for it points into itself.
+    ///
+    /// # Safety
+    ///
+    /// `place` must be valid for writes.
+    #[inline(always)]
+    unsafe fn make(place: *mut Self, build: impl FnOnce(&mut W, *mut sys::ibv_sge) -> LocalSlice) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let (work, slice) = (&raw mut (*place).work, &raw mut (*place).slice);
+            work.write(W::default());
+            let LocalSlice { address, length, key } = build(&mut *work, slice);
+            slice.write(sys::ibv_sge { addr: address, length, lkey: key });
+        }
+    }
+}
+
+/// Fills in each request of `chain` with `build`, which is given the addresses of its scatter-gather
+/// entry and of the next request, and returns its memory. The head of each piece goes to `post`.
 #[inline(always)]
-fn post_chain<R, W>(
+fn post_chain<R, W: Default>(
     chain: &[R],
-    build: impl Fn(&R, *mut sys::ibv_sge, *mut W) -> Element<W>,
+    build: impl Fn(&R, &mut W, *mut sys::ibv_sge, *mut W) -> LocalSlice,
     post: impl Fn(*mut W, &mut *mut W) -> Option<i32>,
 ) -> Result<(), PostError> {
     let [request] = chain else { return post_pieces(chain, build, post) };
     let mut storage = MaybeUninit::<Element<W>>::uninit();
     let element = storage.as_mut_ptr();
     // SAFETY: it points to the storage.
-    unsafe { element.write(build(request, &raw mut (*element).slice, ptr::null_mut())) };
+    unsafe {
+        Element::make(
+            element,
+            #[inline(always)]
+            |work, slice| build(request, work, slice, ptr::null_mut()),
+        )
+    };
     match post(element.cast(), &mut ptr::null_mut()) {
         Some(0) => Ok(()),
         code => Err(PostError { posted: 0, cause: refusal(code) }),
@@ -44,9 +68,9 @@ fn refusal(code: Option<i32>) -> io::Error {
 }
 
 #[inline(never)]
-fn post_pieces<R, W>(
+fn post_pieces<R, W: Default>(
     chain: &[R],
-    build: impl Fn(&R, *mut sys::ibv_sge, *mut W) -> Element<W>,
+    build: impl Fn(&R, &mut W, *mut sys::ibv_sge, *mut W) -> LocalSlice,
     post: impl Fn(*mut W, &mut *mut W) -> Option<i32>,
 ) -> Result<(), PostError> {
     let mut storage = MaybeUninit::<[Element<W>; CHAIN]>::uninit();
@@ -57,7 +81,7 @@ fn post_pieces<R, W>(
             unsafe {
                 let element = first.add(index);
                 let next = if index + 1 < piece.len() { element.add(1).cast() } else { ptr::null_mut() };
-                element.write(build(request, &raw mut (*element).slice, next));
+                Element::make(element, |work, slice| build(request, work, slice, next));
             }
         }
         let mut refused = first.cast();
@@ -71,29 +95,14 @@ fn post_pieces<R, W>(
     Ok(())
 }
 
-#[inline]
-fn entry(local: LocalSlice) -> sys::ibv_sge {
-    sys::ibv_sge { addr: local.address, length: local.length, lkey: local.key }
-}
-
 #[inline(always)]
-fn send_element(
-    request: &SendRequest,
-    slice: *mut sys::ibv_sge,
-    next: *mut sys::ibv_send_wr,
-) -> Element<sys::ibv_send_wr> {
+fn describe_send(request: &SendRequest, work: &mut sys::ibv_send_wr) {
     let flag = |set: bool, flag: Flags| if set { flag.0 } else { 0 };
-    let mut work = sys::ibv_send_wr {
-        wr_id: request.id,
-        next,
-        sg_list: slice,
-        // To some adapters an entry of length 0 means 2 GiB.
-        num_sge: (request.local.length != 0).into(),
-        send_flags: flag(request.signalled, Flags::IBV_SEND_SIGNALED)
-            | flag(request.inline, Flags::IBV_SEND_INLINE)
-            | flag(request.fenced, Flags::IBV_SEND_FENCE),
-        ..Default::default()
-    };
+    work.wr_id = request.id;
+    work.num_sge = entries(request.local);
+    work.send_flags = flag(request.signalled, Flags::IBV_SEND_SIGNALED)
+        | flag(request.inline, Flags::IBV_SEND_INLINE)
+        | flag(request.fenced, Flags::IBV_SEND_FENCE);
     let mut transfer = |opcode, remote: RemoteAddress| {
         (work.wr.rdma.remote_addr, work.wr.rdma.rkey) = (remote.address, remote.key);
         opcode
@@ -107,15 +116,20 @@ fn send_element(
             transfer(Opcode::IBV_WR_RDMA_WRITE_WITH_IMM, remote)
         }
         Operation::FetchAdd(word, addend) => {
-            set_atomic(&mut work, word, addend, 0);
+            set_atomic(work, word, addend, 0);
             Opcode::IBV_WR_ATOMIC_FETCH_AND_ADD
         }
         Operation::CompareSwap { word, expected, new } => {
-            set_atomic(&mut work, word, expected, new);
+            set_atomic(work, word, expected, new);
             Opcode::IBV_WR_ATOMIC_CMP_AND_SWP
         }
     };
-    Element { work, slice: entry(request.local) }
+}
+
+/// To some adapters an entry of length 0 means 2 GiB.
+#[inline(always)]
+fn entries(local: LocalSlice) -> i32 {
+    (local.length != 0).into()
 }
 
 #[inline]
@@ -135,10 +149,19 @@ pub(super) unsafe fn sends(
     queue_pair: *mut sys::ibv_qp,
     chain: &[SendRequest],
 ) -> Result<(), PostError> {
-    post_chain(chain, send_element, |head, refused| {
-        // SAFETY: the caller's promise, and the list lives until the call returns.
-        Some(unsafe { provider.post_send?(queue_pair, head, refused) })
-    })
+    post_chain(
+        chain,
+        #[inline(always)]
+        |request, work: &mut sys::ibv_send_wr, slice, next| {
+            (work.sg_list, work.next) = (slice, next);
+            describe_send(request, work);
+            request.local
+        },
+        |head, refused| {
+            // SAFETY: the caller's promise, and the list lives until the call returns.
+            Some(unsafe { provider.post_send?(queue_pair, head, refused) })
+        },
+    )
 }
 
 /// # Safety
@@ -150,14 +173,14 @@ pub(super) unsafe fn receives(
     queue: ReceiveQueue,
     chain: &[ReceiveRequest],
 ) -> Result<(), PostError> {
-    let build = |request: &ReceiveRequest, sg_list, next| Element {
-        work: sys::ibv_recv_wr {
+    let build = |request: &ReceiveRequest, work: &mut sys::ibv_recv_wr, sg_list, next| {
+        *work = sys::ibv_recv_wr {
             wr_id: request.completion_id(),
             next,
             sg_list,
-            num_sge: (request.local.length != 0).into(),
-        },
-        slice: entry(request.local),
+            num_sge: entries(request.local),
+        };
+        request.local
     };
     // SAFETY: the caller's promise, and the list lives until the call returns.
     post_chain(chain, build, |head, refused| unsafe {

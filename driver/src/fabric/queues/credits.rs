@@ -4,13 +4,18 @@
 //! their own once more than half a window is owed. The last credit is spent only on a packet that
 //! grants some, so two peers can never both be left without.
 //!
-//! A window starts small, and doubles when its sender says that it ran short.
+//! A window starts small, and doubles when its sender says that it ran short. That of a steady talker
+//! grows a little too, so that its receives are replaced several at a time.
 
 /// The window of a new connection.
 pub(super) const FIRST_WINDOW: u8 = 4;
 
 /// The widest window.
 pub(super) const WIDEST_WINDOW: u8 = 32;
+
+/// The window of a peer that has sent this many packets, though it never ran short.
+const STEADY_WINDOW: u8 = 16;
+const STEADY_AFTER: u8 = 64;
 
 /// Credits in the low bits, and [`HUNGRY`].
 pub(super) type Grant = u8;
@@ -27,12 +32,21 @@ pub(super) struct Credits {
     used: u8,
     window: u8,
     peer_is_hungry: bool,
+    /// Receives that have been replaced, as far as it counts.
+    replaced: u8,
 }
 
 impl Credits {
     /// The state once both sides have posted their first window.
     pub(super) fn new() -> Self {
-        Self { held: FIRST_WINDOW, owed: 0, used: 0, window: FIRST_WINDOW, peer_is_hungry: false }
+        Self {
+            held: FIRST_WINDOW,
+            owed: 0,
+            used: 0,
+            window: FIRST_WINDOW,
+            peer_is_hungry: false,
+            replaced: 0,
+        }
     }
 
     #[inline]
@@ -62,13 +76,16 @@ impl Credits {
         if self.used >= self.window / 4 { self.used } else { 0 }
     }
 
-    /// By how much the window should grow.
-    pub(super) fn growth(&self) -> u8 {
-        if self.peer_is_hungry { self.window.min(WIDEST_WINDOW - self.window) } else { 0 }
+    /// By how much the window should grow. Only a hungry peer gets the last of the spare receives.
+    #[inline]
+    pub(super) fn growth(&self, has_plenty: bool) -> u8 {
+        let is_steady = has_plenty && self.replaced >= STEADY_AFTER && self.window < STEADY_WINDOW;
+        if self.peer_is_hungry || is_steady { self.window.min(WIDEST_WINDOW - self.window) } else { 0 }
     }
 
     /// The receives that were [due](Self::due) have been posted, and `growth` more.
     pub(super) fn replenish(&mut self, growth: u8) {
+        self.replaced = self.replaced.saturating_add(self.used);
         self.owed += std::mem::take(&mut self.used) + growth;
         self.window += growth;
         self.peer_is_hungry = false;
@@ -114,7 +131,7 @@ mod tests {
                     let Some(grant) = wires[index].pop_front() else { continue };
                     assert!(credits.receive(grant), "overrun with seed {seed}");
                     if credits.due() > 0 {
-                        credits.replenish(if seed % 2 == 0 { credits.growth() } else { 0 });
+                        credits.replenish(if seed % 2 == 0 { credits.growth(true) } else { 0 });
                     }
                 } else if (*unsent > 0 && credits.can_spend()) || credits.should_grant() {
                     *unsent = unsent.saturating_sub(1);

@@ -19,6 +19,18 @@ pub(super) struct Prefix {
     pub kind: u8,
     /// In a packet's first frame, a [`Grant`](super::credits::Grant).
     pub grant: u8,
+    /// It leaves a payload aligned, so that a word of it takes one load.
+    _padding: u32,
+}
+
+impl Prefix {
+    /// Writes one at the start of `room`, and returns the place of its frame.
+    #[inline(always)]
+    pub(super) fn open(room: &mut [u8], (kind, length): (u8, usize), grant: u8) -> &mut [u8] {
+        let (prefix, frame) = room[..PREFIX + length].split_at_mut(PREFIX);
+        prefix.copy_from_slice(Self { length: length as u16, kind, grant, _padding: 0 }.as_bytes());
+        frame
+    }
 }
 
 /// Where a packet's grant lies.

@@ -76,7 +76,7 @@ impl Queues {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn next_in_packet(&mut self, happenings: &mut Happenings) -> Option<Frame> {
         let reading = self.reading.as_mut().filter(|reading| !reading.unread.is_empty())?;
         let link = &mut self.links[reading.link];
@@ -114,6 +114,7 @@ impl Queues {
         self.reading = Some(Reading { link: index, slot, unread: 0..length });
     }
 
+    #[inline(never)]
     fn retire(&mut self, index: usize, completion: &Completion, happenings: &mut Happenings) {
         let link = &mut self.links[index];
         if link.is_broken {
@@ -132,7 +133,7 @@ impl Queues {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn finish_packet(&mut self, happenings: &mut Happenings) {
         let Some(Reading { link: index, slot, .. }) = self.reading.take() else { return };
         self.receives.give_back(slot);
@@ -144,12 +145,14 @@ impl Queues {
         }
     }
 
+    #[inline(never)]
     fn replenish(&mut self, index: usize, happenings: &mut Happenings) {
         let link = &self.links[index];
         if link.is_broken {
             return;
         }
-        let (due, wanted) = (link.credits.due(), link.credits.growth());
+        let (due, wanted) =
+            (link.credits.due(), link.credits.growth(self.spare_receives > super::SPARE_RECEIVES / 2));
         let affordable =
             (1..=self.spare_receives).contains(&usize::from(wanted)) && self.stock_receives(wanted).is_ok();
         let growth = if affordable { wanted } else { 0 };

@@ -55,12 +55,16 @@ impl Link {
         self.queue_pair.posted() + self.unposted.len() as u64
     }
 
-    /// Counts one more packet or piece of work since the poll numbered `poll`, and says whether
-    /// that makes a burst.
-    #[inline]
-    pub(super) fn is_bursting(&mut self, poll: u64) -> bool {
-        self.burst = if self.burst_poll == poll { self.burst.saturating_add(1) } else { 1 };
-        self.burst_poll = poll;
+    /// How long the run of packets and work since the poll numbered `poll` would be, with one more.
+    #[inline(always)]
+    fn burst_after(&self, poll: u64) -> u32 {
+        if self.burst_poll == poll { self.burst.saturating_add(1) } else { 1 }
+    }
+
+    /// Counts that one more, and says whether it makes a burst.
+    #[inline(always)]
+    pub(super) fn note_packet(&mut self, poll: u64) -> bool {
+        (self.burst, self.burst_poll) = (self.burst_after(poll), poll);
         self.burst > BURST
     }
 
@@ -134,16 +138,14 @@ impl Queues {
         if hold
             || PREFIX + length > link.queue_pair.max_inline().min(LONE_PACKET)
             || !(link.is_clear() && link.credits.can_spend())
-            || link.burst_poll == self.flushes && link.burst >= BURST
+            || link.burst_after(self.flushes) > BURST
         {
             return self.pack(index, (kind, length), hold, happenings, fill);
         }
-        link.is_bursting(self.flushes);
-        let mut packet = [0; LONE_PACKET];
-        let (prefix, frame) = packet[..PREFIX + length].split_at_mut(PREFIX);
-        prefix
-            .copy_from_slice(Prefix { length: length as u16, kind, grant: link.credits.spend() }.as_bytes());
-        fill(frame);
+        link.note_packet(self.flushes);
+        let mut words = [0_u64; LONE_PACKET / 8];
+        let packet = words.as_mut_bytes();
+        fill(Prefix::open(packet, (kind, length), link.credits.spend()));
         link.post_inline(&packet[..PREFIX + length], happenings);
         true
     }
@@ -175,13 +177,11 @@ impl Queues {
             };
         // SAFETY: a packet is not posted while it is being filled.
         let bytes = unsafe { self.sends.bytes(filling.slot) };
-        let (prefix, frame) = bytes[filling.used..][..PREFIX + length].split_at_mut(PREFIX);
-        prefix.copy_from_slice(Prefix { length: length as u16, kind, grant }.as_bytes());
-        fill(frame);
+        fill(Prefix::open(&mut bytes[filling.used..], (kind, length), grant));
         filling.used += PREFIX + length;
 
         link.filling = Some(filling);
-        if link.is_bursting(self.flushes) || hold || !link.is_clear() {
+        if link.note_packet(self.flushes) || hold || !link.is_clear() {
             self.defer(index);
         } else {
             link.post(&mut self.sends, happenings);

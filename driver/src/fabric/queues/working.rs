@@ -31,7 +31,7 @@ impl Queues {
     ) -> u64 {
         let link = &mut self.links[index];
         link.seal(&self.sends);
-        let at_once = !link.is_bursting(self.flushes) && !hold && link.is_clear();
+        let at_once = !link.note_packet(self.flushes) && !hold && link.is_clear();
         let request = |offset, local| SendRequest {
             fenced: fenced && offset == 0,
             ..SendRequest::new(advanced(operation, offset), local)

@@ -61,28 +61,22 @@ fn record_size(length: usize) -> usize {
     (WORD + length + LINE - 1) & !(LINE - 1)
 }
 
-/// Takes a line from the reader's cache now, so that a later write does not wait for it.
-#[inline(always)]
-fn prefetch_for_writing(word: &AtomicU64) {
-    // SAFETY: a prefetch changes nothing that a program can see.
-    unsafe {
+/// Asks for a word's line now, with the given x86-64 instruction, so that a later use does not wait for it.
+macro_rules! prefetch {
+    ($instruction:literal, $word:expr) => {{
+        let _word: &AtomicU64 = $word;
+        // SAFETY: a prefetch changes nothing that a program can see.
         #[cfg(target_arch = "x86_64")]
-        std::arch::asm!("prefetchw [{}]", in(reg) word, options(nostack, preserves_flags, readonly));
-        #[cfg(not(target_arch = "x86_64"))]
-        std::arch::asm!("/* {} */", in(reg) word, options(nostack, preserves_flags, readonly));
-    }
+        unsafe {
+            std::arch::asm!(concat!($instruction, " [{}]"), in(reg) _word, options(nostack, preserves_flags, readonly))
+        }
+    }};
 }
 
-/// Asks for a line now, so that a later read does not wait for it.
+/// Takes a line from the reader's cache.
 #[inline(always)]
-fn prefetch_for_reading(word: &AtomicU64) {
-    // SAFETY: a prefetch changes nothing that a program can see.
-    unsafe {
-        #[cfg(target_arch = "x86_64")]
-        std::arch::asm!("prefetcht0 [{}]", in(reg) word, options(nostack, preserves_flags, readonly));
-        #[cfg(not(target_arch = "x86_64"))]
-        std::arch::asm!("/* {} */", in(reg) word, options(nostack, preserves_flags, readonly));
-    }
+fn prefetch_for_writing(word: &AtomicU64) {
+    prefetch!("prefetchw", word)
 }
 
 /// The writer's private state.
@@ -195,7 +189,7 @@ impl Reader {
             }
             self.position += record_size(length);
             // The next poll looks there, and its line can travel while this frame is handled.
-            prefetch_for_reading(ring.word(self.position));
+            prefetch!("prefetcht0", ring.word(self.position));
             // SAFETY: the record ends within the ring, and the writer leaves it alone until it is released.
             return Ok(Some((kind, unsafe { slice::from_raw_parts(ring.body(start), length) })));
         }
