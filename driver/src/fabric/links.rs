@@ -132,8 +132,8 @@ impl Links {
     /// Ends a pass that did not get to every link, and lets others go first in the next.
     #[inline(always)]
     pub(super) fn rotate(&mut self) {
-        self.release();
-        self.shared.pass_turn();
+        self.frame = NO_FRAME;
+        self.shared.leave();
         if let Some(queues) = &mut self.queues {
             self.queues_go_first = !self.queues_go_first;
             queues.release(&mut self.happenings);

@@ -108,6 +108,7 @@ impl<T: FromBytes + IntoBytes + Copy + Send + 'static> Lend for Vec<T> {
 }
 
 /// The allocation of a vector whose elements need no dropping.
+#[derive(Debug)]
 pub struct Storage<T> {
     start: *mut T,
     capacity: usize,

@@ -95,6 +95,11 @@ impl Link {
     }
 
     #[inline(always)]
+    pub(super) fn prepare_to_write(&self) {
+        self.writer.prepare(&self.theirs().inbox);
+    }
+
+    #[inline(always)]
     fn wake(&self, reason: u32) {
         if self.theirs().wake_for.includes(reason, self.needs_fence) {
             self.ring_if_asleep();

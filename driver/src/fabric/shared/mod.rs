@@ -12,6 +12,7 @@ use std::sync::atomic::{Ordering::SeqCst, fence};
 
 pub(super) use self::link::{End, Link, Neighbour};
 pub(super) use self::segment::create_file;
+use super::Peer;
 use super::links::{Frame, Happening, Happenings};
 
 /// Creates the memory for one [`Link`].
@@ -62,30 +63,29 @@ impl SharedLinks {
     /// The next frame of any link. It stays valid until the next call that takes `&mut self`, writes aside.
     #[inline(always)]
     pub(super) fn read(&mut self, happenings: &mut Happenings) -> Option<Frame> {
-        if let Some(link) = self.links.get_mut(self.turn)? {
-            let peer = link.neighbour.peer;
-            if let Ok(Some((kind, bytes))) = link.read() {
-                self.reading = true;
-                return Some(Frame { peer, kind, bytes });
-            }
+        if self.links.is_empty() {
+            return None;
         }
-        self.read_in_turns(happenings)
+        self.read_turn().ok().flatten().or_else(|| self.read_in_turns(happenings))
+    }
+
+    #[inline(always)]
+    fn read_turn(&mut self) -> Result<Option<Frame>, Peer> {
+        let Some(Some(link)) = self.links.get_mut(self.turn) else { return Ok(None) };
+        let peer = link.neighbour.peer;
+        let Some((kind, bytes)) = link.read().map_err(|_| peer)? else { return Ok(None) };
+        self.reading = true;
+        Ok(Some(Frame { peer, kind, bytes }))
     }
 
     #[inline(never)]
     fn read_in_turns(&mut self, happenings: &mut Happenings) -> Option<Frame> {
         for _ in 0..self.links.len() {
-            if let Some(Some(link)) = self.links.get_mut(self.turn) {
-                let peer = link.neighbour.peer;
-                match link.read() {
-                    Ok(Some((kind, bytes))) => {
-                        self.reading = true;
-                        return Some(Frame { peer, kind, bytes });
-                    }
-                    Ok(None) => {}
-                    Err(_) => {
-                        happenings.push_back(Happening::Broken(peer, "its shared memory is corrupt".into()))
-                    }
+            match self.read_turn() {
+                Ok(None) => {}
+                Ok(frame) => return frame,
+                Err(peer) => {
+                    happenings.push_back(Happening::Broken(peer, "its shared memory is corrupt".into()))
                 }
             }
             self.pass_turn();
@@ -107,9 +107,24 @@ impl SharedLinks {
         }
     }
 
+    /// Gives the latest frame back, and lets the next link go first.
+    ///
+    /// A lone frame is often answered, and its writer spins on the line for the answer. Fetching that line
+    /// takes about as long as the way out to the program and back, so it starts now. Much earlier, and the
+    /// spinning peer would take it back.
+    #[inline(always)]
+    pub(super) fn leave(&mut self) {
+        if std::mem::take(&mut self.reading) {
+            let link = &self[self.turn];
+            link.prepare_to_write();
+            link.release();
+        }
+        self.pass_turn();
+    }
+
     /// Lets the next link go first, so that a busy one starves nobody. No frame may be held.
     #[inline]
-    pub(super) fn pass_turn(&mut self) {
+    fn pass_turn(&mut self) {
         self.turn = if self.turn + 1 < self.links.len() { self.turn + 1 } else { 0 };
     }
 

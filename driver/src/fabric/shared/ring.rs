@@ -147,6 +147,12 @@ impl Writer {
         self.position + size <= self.limit
     }
 
+    /// Asks for the line of the next record, which the reader may be spinning on.
+    #[inline(always)]
+    pub(super) fn prepare(&self, ring: &Ring) {
+        prefetch_for_writing(ring.word(self.position));
+    }
+
     /// The position after the latest record, if the reader has yet to get there.
     pub(super) fn unread_until(&self, ring: &Ring) -> Option<usize> {
         (ring.consumed.load(Relaxed) != self.position as u64).then_some(self.position)
