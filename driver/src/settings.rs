@@ -64,6 +64,10 @@ pub struct Settings {
     pub address: Option<Ipv4Addr>,
     /// The [`ProcessId::port`](crate::ProcessId::port) to take. By default, any free one.
     pub port: Option<u16>,
+    /// `PORTCULLIS_TRAFFIC_CLASS`: the traffic class of RDMA packets. On RoCE v2 it is four times the DSCP.
+    pub traffic_class: u8,
+    /// `PORTCULLIS_SERVICE_LEVEL`: their InfiniBand service level, from 0 to 15.
+    pub service_level: u8,
     /// `PORTCULLIS_PROGRESS`: who makes progress while the program computes.
     pub progress: ProgressMode,
     /// `PORTCULLIS_TIMEOUT`: how long a host or a link may be silent before its peers have failed.
@@ -103,6 +107,8 @@ impl Default for Settings {
             device: None,
             address: None,
             port: None,
+            traffic_class: 0,
+            service_level: 0,
             progress: ProgressMode::Auto,
             timeout: Duration::from_secs(10),
             explain_after: Some(EXPLAIN_AFTER),
@@ -137,6 +143,12 @@ const VARIABLES: &[(&str, &str, Store)] = &[
     }),
     ("ADDRESS", "an IPv4 address of this host", |settings, text| {
         text.parse().ok().map(|address| settings.address = Some(address))
+    }),
+    ("TRAFFIC_CLASS", "a number from 0 to 255, such as 104 for DSCP 26", |settings, text| {
+        byte(text).map(|class| settings.traffic_class = class)
+    }),
+    ("SERVICE_LEVEL", "a number from 0 to 15", |settings, text| {
+        byte(text).filter(|&level| level < 16).map(|level| settings.service_level = level)
     }),
     ("PROGRESS", "auto, dedicated or manual", |settings, text| {
         use ProgressMode::{Auto, Dedicated, Manual};
@@ -180,6 +192,14 @@ fn switch(text: &str) -> Option<bool> {
     let among = |names: [&str; 5]| names.iter().any(|name| name.eq_ignore_ascii_case(text));
     let on = among(["1", "on", "yes", "y", "true"]);
     (on || among(["0", "off", "no", "n", "false"])).then_some(on)
+}
+
+/// Switches' manuals often give a traffic class in hexadecimal.
+fn byte(text: &str) -> Option<u8> {
+    match text.to_ascii_lowercase().strip_prefix("0x") {
+        Some(digits) => u8::from_str_radix(digits, 16).ok(),
+        None => text.parse().ok(),
+    }
 }
 
 /// A bare number is seconds.
@@ -273,6 +293,10 @@ mod tests {
         assert_eq!(read("PORTCULLIS_FABRIC", " SHM ").unwrap().fabric, Some(FabricKind::SharedMemory));
         assert_eq!(read("PORTCULLIS_FABRIC", "").unwrap().fabric, None);
         assert!(read("PORTCULLIS_STATS", "ON").unwrap().stats);
+        for text in ["104", "0x68"] {
+            assert_eq!(read("PORTCULLIS_TRAFFIC_CLASS", text).unwrap().traffic_class, 104);
+        }
+        assert_eq!(read("PORTCULLIS_SERVICE_LEVEL", "15").unwrap().service_level, 15);
         for text in ["64k", "64K", "64 KiB", "64kb", "65536", "0.0625M"] {
             assert_eq!(read("PORTCULLIS_OVERFLOW", text).unwrap().overflow_size, 64 << 10, "{text}");
         }
@@ -291,6 +315,8 @@ mod tests {
     fn a_wrong_value_is_refused_with_the_right_ones() {
         let error = read("PORTCULLIS_FABRIC", "tcp").unwrap_err();
         assert_eq!(error.to_string(), "PORTCULLIS_FABRIC is \"tcp\", but takes auto, verbs or shm");
+        assert!(read("PORTCULLIS_TRAFFIC_CLASS", "256").is_err());
+        assert!(read("PORTCULLIS_SERVICE_LEVEL", "16").is_err());
     }
 
     #[test]

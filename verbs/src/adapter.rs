@@ -64,6 +64,10 @@ pub struct Path {
     pub lid: u16,
     /// The local GID's index and the peer's GID, where packets carry a global route header.
     pub global: Option<(u8, Ipv6Addr)>,
+    /// The traffic class in that header.
+    pub traffic_class: u8,
+    /// The service level, below 16.
+    pub service_level: u8,
     /// The peer's queue pair.
     pub number: u32,
     /// The first packet sequence number that we send.

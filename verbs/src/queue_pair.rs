@@ -31,6 +31,10 @@ pub struct QueuePairOptions<'a, A: Adapter> {
     pub shared_receives: Option<&'a SharedReceiveQueue<A>>,
     /// Its first packet sequence number. A random one keeps an old connection's packets out.
     pub sequence: u32,
+    /// The traffic class of its packets, where they carry a global route header, as on RoCE.
+    pub traffic_class: u8,
+    /// Their service level, below 16.
+    pub service_level: u8,
 }
 
 /// What a peer must know to connect to a queue pair.
@@ -62,6 +66,8 @@ pub struct QueuePair<A: Adapter> {
     endpoint: Endpoint,
     port: u8,
     gid_index: u8,
+    traffic_class: u8,
+    service_level: u8,
     inline: u32,
     depth: u64,
     posted: u64,
@@ -133,6 +139,8 @@ impl<A: Adapter> QueuePair<A> {
             },
             port: port.number,
             gid_index: gid.index,
+            traffic_class: options.traffic_class,
+            service_level: options.service_level,
             inline: shape.inline,
             depth: shape.send_depth.into(),
             posted: 0,
@@ -177,6 +185,8 @@ impl<A: Adapter> QueuePair<A> {
             port: self.port,
             lid: peer.lid,
             global: (ours.global || peer.global || other_subnet).then_some((self.gid_index, peer.gid)),
+            traffic_class: self.traffic_class,
+            service_level: self.service_level,
             number: peer.number,
             send_sequence: ours.sequence,
             receive_sequence: peer.sequence,

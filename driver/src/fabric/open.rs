@@ -41,7 +41,7 @@ impl Fabric {
     /// Opens a fabric on a given adapter and side channel, with no shared memory.
     #[cfg(feature = "sim")]
     pub(crate) fn over(settings: &Settings, switchboard: Box<dyn Switchboard>, rail: Rail) -> Result<Self> {
-        Ok(Self::assemble(settings, switchboard, Some(Queues::new(rail, None)?), None))
+        Ok(Self::assemble(settings, switchboard, Some(Queues::new(rail, None, settings)?), None))
     }
 
     fn assemble(
@@ -90,7 +90,7 @@ fn open_adapter(settings: &Settings) -> Result<Option<Queues>> {
         return Ok(None);
     }
     match Rail::choose(settings.device.as_deref()) {
-        Ok(rail) => Queues::new(rail, Some(Locality::here())).map(Some),
+        Ok(rail) => Queues::new(rail, Some(Locality::here()), settings).map(Some),
         Err(cause) if settings.device.is_none() && required => {
             Err(error!(Device, "the verbs fabric was asked for, but {cause}"))
         }

@@ -3,9 +3,11 @@
 //! The ranks' own lines use the guests' second link, which no fault touches. `TEST_FAULT` chooses by name.
 
 use std::net::{TcpListener, TcpStream};
+use std::os::fd::AsRawFd;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
+use nix::sys::socket::{AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, recv, socket};
 use portcullis::message::Messenger;
 use portcullis::{Error, ErrorKind, FabricKind, Job, Node, Rank, Result};
 
@@ -74,6 +76,23 @@ fn loss_and_reordering_lose_nothing(crew: &Crew) -> Result<()> {
         Some(FabricKind::Verbs)
     );
     mend(crew);
+    Ok(())
+}
+
+/// A raw socket gets a copy of each datagram that comes to this guest.
+fn packets_carry_the_traffic_class(crew: &Crew) -> Result<()> {
+    const ROCE_PORT: [u8; 2] = 4791_u16.to_be_bytes();
+    let tap = socket(AddressFamily::Inet, SockType::Raw, SockFlag::SOCK_NONBLOCK, SockProtocol::Udp).unwrap();
+    let mut settings = settings(None);
+    (settings.traffic_class, settings.service_level) = (104, 3);
+    let (station, ids) = Station::each(crew, &settings, 8)?;
+    station.visit(ids[opposite(crew).0 as usize], 8)?;
+    let (mut headers, mut classes) = ([0; 28], Vec::new());
+    while recv(tap.as_raw_fd(), &mut headers, MsgFlags::empty()).is_ok() {
+        classes.extend((headers[22..24] == ROCE_PORT).then_some(headers[1]));
+    }
+    assert!(!classes.is_empty() && classes.iter().all(|&class| class == 104), "{classes:?}");
+    crew.meet();
     Ok(())
 }
 
@@ -179,6 +198,7 @@ fn a_guest_suffers_each_fault() {
     let first = if std::env::var("GUEST").expect("this runs under tools/vm --each") == "1" { 0 } else { 2 };
     let listener = (first == 0).then(|| TcpListener::bind(MEETING_PLACE).unwrap());
     let stories: [(&str, Story); _] = [
+        ("the traffic class", packets_carry_the_traffic_class),
         ("loss and reordering", loss_and_reordering_lose_nothing),
         ("a brief outage", a_brief_outage_loses_nothing),
         ("a silent adapter", a_silent_adapter_is_noticed_though_the_side_channel_lives),

@@ -1,7 +1,7 @@
 //! The driver on each kind of adapter.
 
 use portcullis::sim::{Pose, Process, World};
-use portcullis::{ErrorKind, Node, Settings};
+use portcullis::{ErrorKind, Job, Node, Settings};
 
 use crate::member::{Member, pattern};
 
@@ -60,4 +60,18 @@ fn a_memlock_limit_too_low_to_start_is_named_with_its_cure() {
         assert!(["64 KiB", "ulimit -l"].iter().all(|part| error.to_string().contains(part)), "{error}");
     });
     assert_eq!(run.unwrap().ranks[0].counts.pinned_bytes, 0);
+}
+
+#[test]
+fn the_traffic_class_and_the_service_level_reach_both_ends_of_a_connection() {
+    let run = World::new(2, 0).run(|process| {
+        let mut settings = Settings::default();
+        (settings.traffic_class, settings.service_level) = (104, 3);
+        Job::join_with(&settings).unwrap().barrier().unwrap();
+        let path = process.adapter().latest_path().unwrap();
+        assert_eq!((path.traffic_class, path.service_level), (104, 3));
+        settings.service_level = 16;
+        assert_eq!(Node::open(&settings).unwrap_err().kind(), ErrorKind::Setting);
+    });
+    run.unwrap();
 }

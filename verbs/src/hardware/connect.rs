@@ -68,12 +68,18 @@ pub(super) unsafe fn create(shape: &QueuePairShape, atomics: Atomics) -> io::Res
 ///
 /// The queue pair must be alive.
 pub(super) unsafe fn connect(queue_pair: *mut sys::ibv_qp, path: &Path) -> io::Result<()> {
-    let mut address = sys::ibv_ah_attr { dlid: path.lid, port_num: path.port, ..Default::default() };
+    let mut address = sys::ibv_ah_attr {
+        dlid: path.lid,
+        sl: path.service_level,
+        port_num: path.port,
+        ..Default::default()
+    };
     if let Some((index, gid)) = path.global {
         address.is_global = 1;
         address.grh.dgid.raw = gid.octets();
         address.grh.sgid_index = index;
         address.grh.hop_limit = HOP_LIMIT;
+        address.grh.traffic_class = path.traffic_class;
     }
     let receive = sys::ibv_qp_attr {
         qp_state: State::IBV_QPS_RTR,

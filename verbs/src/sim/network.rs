@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::memory::DeviceRange;
 use super::state::{Device, State, nanoseconds};
 use super::{Pose, Simulated, Unmetered, Violation};
-use crate::{AsyncEvent, Status};
+use crate::{AsyncEvent, Path, Status};
 
 /// A network of simulated devices. Clones share it.
 #[derive(Clone)]
@@ -115,6 +115,11 @@ impl Node {
     /// What it has done so far.
     pub fn counts(&self) -> Counts {
         self.with(|device| device.counts)
+    }
+
+    /// How its latest queue pair was connected.
+    pub fn latest_path(&self) -> Option<Path> {
+        self.with(|device| device.latest_path)
     }
 
     /// Stops it for good, as when its process is killed. An idle peer learns nothing.

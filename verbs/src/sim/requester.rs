@@ -161,6 +161,7 @@ impl State {
         } else {
             self.pair(id).path = Some(*path);
             self.devices[device].counts.connections += 1;
+            self.devices[device].latest_path = Some(*path);
             return Ok(());
         };
         self.violate(device, broken, format!("the port or the device cannot serve {path:?}"));

@@ -11,7 +11,7 @@ use super::memory::{DeviceRange, Region};
 use super::queues::{CompletionQueue, Receives};
 use super::requester::QueuePair;
 use super::{Counts, Pose, Rule, Violation};
-use crate::{AsyncEvent, Port, Status};
+use crate::{AsyncEvent, Path, Port, Status};
 
 /// Virtual time, in nanoseconds.
 pub(super) type Time = u64;
@@ -58,6 +58,7 @@ pub(super) struct Device {
     pub pose: Pose,
     pub port: Port,
     pub counts: Counts,
+    pub latest_path: Option<Path>,
     pub events: VecDeque<AsyncEvent>,
     /// Whether it is in [`State::notified`].
     pub notified: bool,
@@ -83,6 +84,7 @@ impl Device {
             pose,
             port,
             counts: Counts::default(),
+            latest_path: None,
             events: VecDeque::new(),
             notified: false,
             dead: false,

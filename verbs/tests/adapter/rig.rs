@@ -132,6 +132,8 @@ impl Host {
             receive_depth: DEPTH,
             shared_receives,
             sequence: 0x1234_5678,
+            traffic_class: 0,
+            service_level: 0,
         };
         QueuePair::new(&self.domain, &mut self.completions, &options).unwrap()
     }

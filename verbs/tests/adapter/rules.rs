@@ -43,6 +43,8 @@ impl Bare {
         let port = &peer.adapter.description().ports[0];
         let gid = port.gid_towards(None).unwrap();
         Path {
+            traffic_class: 0,
+            service_level: 0,
             port: 1,
             lid: port.lid,
             global: port.needs_global_route.then_some((gid.index, gid.address)),
@@ -251,6 +253,8 @@ fn a_completion_queue_that_cannot_grow_starts_as_large_as_the_memlock_limit_allo
         receive_depth: 32,
         shared_receives: None,
         sequence: 0,
+        traffic_class: 0,
+        service_level: 0,
     };
     let made: Vec<_> =
         (0..820).map(|_| QueuePair::new(&host.domain, &mut host.completions, &options)).collect();

@@ -34,7 +34,8 @@ use self::software::Vigil;
 use super::Peer;
 use super::links::{Happening, Happenings};
 use super::memory::Registrar;
-use crate::Result;
+use crate::error::error;
+use crate::{Result, Settings};
 
 const SEND_DEPTH: u32 = 128;
 const SHARED_RECEIVE_DEPTH: u32 = 4096;
@@ -99,6 +100,8 @@ pub(super) struct Queues {
     /// Links with something to post at the next flush.
     deferred: Vec<usize>,
     flushes: u64,
+    traffic_class: u8,
+    service_level: u8,
     pub registrar: Registrar,
     pub channel: Channel<AnyAdapter>,
     pub domain: Domain<AnyAdapter>,
@@ -106,7 +109,11 @@ pub(super) struct Queues {
 }
 
 impl Queues {
-    pub(super) fn new(rail: Rail, locality: Option<Locality>) -> Result<Self> {
+    pub(super) fn new(rail: Rail, locality: Option<Locality>, settings: &Settings) -> Result<Self> {
+        let &Settings { traffic_class, service_level, .. } = settings;
+        if service_level > 15 {
+            return Err(error!(Setting, "the service level is {service_level}, but must be from 0 to 15"));
+        }
         let domain = Domain::new(&rail.device)?;
         let channel = Channel::new(&rail.device)?;
         let mut sends = Pool::new(domain.clone(), None)?;
@@ -129,6 +136,8 @@ impl Queues {
             next_round: None,
             deferred: Vec::new(),
             flushes: 0,
+            traffic_class,
+            service_level,
             registrar: Registrar::new(domain.clone()),
             channel,
             domain,
@@ -150,6 +159,8 @@ impl Queues {
             receive_depth: WIDEST_WINDOW.into(),
             shared_receives,
             sequence,
+            traffic_class: self.traffic_class,
+            service_level: self.service_level,
         };
         let queue_pair = QueuePair::new(&self.domain, &mut self.queue, &options)?;
         self.stock_receives(FIRST_WINDOW)?;
