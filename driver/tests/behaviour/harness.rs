@@ -106,6 +106,8 @@ impl Fabric {
         // Shown if the test fails, in the world or after it.
         println!("on a simulated {name} adapter; replay with SIM_SEEDS={seed}..{}", seed + 1);
         let world = World::new(ranks, seed).with_pose(pose);
+        // Soft-RoCE is special only between hosts.
+        let world = if pose.is_software { world.with_ranks_per_host(1) } else { world };
         let outcome = world.run(|_| body(&Job::join_with(settings).unwrap()).unwrap()).unwrap();
         assert_eq!(outcome.abort, None);
         outcome.ranks.into_iter().filter_map(|rank| rank.value).collect()

@@ -1,4 +1,4 @@
-//! Faults of the link and the device, between two guests with two ranks each. `make test-links` runs it.
+//! Faults of the link and the device, between two guests with two ranks each. `make test-hosts` runs it.
 //!
 //! The ranks' own lines use the guests' second link, which no fault touches. `TEST_FAULT` chooses by name.
 

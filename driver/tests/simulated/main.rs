@@ -8,6 +8,7 @@ mod jobs;
 mod member;
 mod messages;
 mod seeds;
+mod soft_roce;
 mod window_timeouts;
 mod windows;
 mod world;

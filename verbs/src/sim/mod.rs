@@ -18,6 +18,12 @@
 //!
 //! It allows its users none. A broken [`Rule`] is recorded as a [`Violation`], and then fails as it
 //! would on hardware.
+//!
+//! # Soft-RoCE
+//!
+//! A queue pair of that [`Pose`] that tries for ever is taken to be on a lossy network, under Linux 6.12. A request of
+//! several packets breaks a rule. An atomic that is posted behind an unfinished send or write may
+//! succeed, and leave its result unwritten.
 
 mod adapter;
 mod memory;

@@ -153,6 +153,11 @@ impl Node {
         self.with(|device| device.failing_request = Some((after, status)));
     }
 
+    /// Makes its atomics succeed from now on with their results unwritten, as soft-RoCE's can.
+    pub fn lose_atomic_results(&self) {
+        self.with(|device| device.loses_atomic_results = true);
+    }
+
     /// Replaces one byte of a message on its way. Messages are numbered as [`Counts::messages`] counts them.
     pub fn damage(&self, message: u64, offset: usize, byte: u8) {
         self.with(|device| device.damage.push((message, offset, byte)));

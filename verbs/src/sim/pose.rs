@@ -13,6 +13,8 @@ pub struct Pose {
     pub max_inline: u32,
     /// Whether it can resize a completion queue.
     pub resizes: bool,
+    /// Whether it is soft-RoCE, which can try for ever, and then has [faults of its own](super#soft-roce).
+    pub is_software: bool,
     /// What its port is cabled to.
     pub link_layer: LinkLayer,
     /// Whether its InfiniBand port needs a global route header.
@@ -41,6 +43,7 @@ impl Default for Pose {
             },
             max_inline: 512,
             resizes: true,
+            is_software: false,
             link_layer: LinkLayer::Ethernet,
             needs_global_route: false,
             unroutable_first_gid: false,
@@ -52,7 +55,7 @@ impl Default for Pose {
 
 impl Pose {
     /// The devices that portable code must cope with, by name. The first is the default.
-    pub fn catalogue() -> [(&'static str, Self); 8] {
+    pub fn catalogue() -> [(&'static str, Self); 9] {
         let roce = Self::default();
         let infiniband = Self { link_layer: LinkLayer::InfiniBand, ..roce };
         let with = |capabilities| Self { capabilities, ..roce };
@@ -65,6 +68,7 @@ impl Pose {
             ("infiniband", infiniband),
             ("infiniband-grh", Self { needs_global_route: true, ..infiniband }),
             ("unroutable-first-gid", Self { unroutable_first_gid: true, ..roce }),
+            ("soft-roce", Self { is_software: true, mtu: 1024, ..roce }),
         ]
     }
 
@@ -106,7 +110,7 @@ impl Pose {
         Description {
             name: "sim0".into(),
             guid,
-            is_software: false,
+            is_software: self.is_software,
             capabilities: self.capabilities,
             ports: vec![port],
         }

@@ -33,6 +33,7 @@ pub(super) struct Work {
     /// Whether the responder is done with it.
     pub served: bool,
     pub status: Status,
+    pub loses_result: bool,
     answered: bool,
 }
 
@@ -96,6 +97,12 @@ impl State {
         self.queue_pairs
             .get(&id)
             .is_some_and(|pair| request >= pair.completed && !self.devices[pair.device].dead)
+    }
+
+    /// Whether a queue pair is soft-RoCE's, and tries for ever.
+    pub fn is_tireless(&self, id: Id) -> bool {
+        let pair = &self.queue_pairs[&id];
+        self.devices[pair.device].pose.is_software && pair.path.is_some_and(|path| path.retries == 7)
     }
 
     pub fn create_queue_pair(&mut self, device: usize, shape: &QueuePairShape) -> io::Result<Id> {
@@ -215,8 +222,14 @@ impl State {
             tries: 0,
             served: false,
             status: Status::SUCCESS,
+            loses_result: false,
             answered: false,
         };
+        work.loses_result = work.is_atomic()
+            && (self.devices[device].loses_atomic_results
+                || self.is_tireless(id)
+                    && self.pair(id).outstanding.iter().any(|earlier| !earlier.fetches())
+                    && self.random.bool());
         if let Some((rule, detail)) = self.objection(id, &work) {
             self.violate(device, rule, detail);
             return Err(if rule == Rule::SendQueueOverrun { libc::ENOMEM } else { libc::EINVAL });
@@ -246,6 +259,8 @@ impl State {
             )
         } else if length > device.port.max_message {
             (Rule::Unsupported, format!("a message of {length} bytes is too long for the port"))
+        } else if self.is_tireless(id) && pair.path.is_some_and(|path| length > path.mtu.into()) {
+            (Rule::Unsupported, format!("soft-RoCE cannot safely repeat a request of {length} bytes"))
         } else if work.is_atomic() && device.pose.capabilities.atomics == Atomics::None {
             (Rule::Unsupported, "the device has no atomics".into())
         } else if work.is_atomic() && length != 8 {

@@ -87,12 +87,13 @@ impl State {
 
     fn suffer(&mut self, setback: Setback, stage: Stage, id: Id, number: u64) {
         let path = self.pair(id).path.expect("only a connected queue pair launches");
+        let is_tireless = self.is_tireless(id);
         let work = self.work(id, number);
         match setback {
             Setback::NotReady => self.schedule(NOT_READY_DELAY, stage, id, number),
             Setback::Failed(status) => self.finish(id, number, status),
-            Setback::Silence if work.tries < path.retries => {
-                work.tries += 1;
+            Setback::Silence if work.tries < path.retries || is_tireless => {
+                work.tries = work.tries.saturating_add(1);
                 self.schedule(4096 << path.timeout_exponent, stage, id, number);
             }
             Setback::Silence => {
@@ -295,7 +296,9 @@ impl State {
         // SAFETY: `open` and `meet` found both ends registered for writing.
         unsafe {
             self.store(target, address, new.to_ne_bytes().into());
-            self.store(origin, request.local.address, old);
+            if !self.work(requester, number).loses_result {
+                self.store(origin, request.local.address, old);
+            }
         }
         Ok(true)
     }

@@ -69,6 +69,7 @@ pub(super) struct Device {
     pub failing_posts: Option<(u64, i32)>,
     /// How many more requests it carries out, and the status of the one after.
     pub failing_request: Option<(u64, Status)>,
+    pub loses_atomic_results: bool,
     /// Bytes to replace in what it sends: the number of the message, the offset and the value.
     pub damage: Vec<(u64, usize, u8)>,
     /// When its link has sent all that it was given.
@@ -92,6 +93,7 @@ impl Device {
             delay: 0,
             failing_posts: None,
             failing_request: None,
+            loses_atomic_results: false,
             damage: Vec::new(),
             link_free: 0,
             atomic_holder: None,

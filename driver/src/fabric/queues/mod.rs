@@ -7,6 +7,7 @@
 mod choose;
 mod credits;
 mod packet;
+mod pieces;
 mod pool;
 mod receiving;
 mod sending;
@@ -27,6 +28,8 @@ use slab::Slab;
 
 pub(crate) use self::choose::Rail;
 use self::credits::{Credits, FIRST_WINDOW, WIDEST_WINDOW};
+use self::packet::PACKET;
+use self::pieces::Pieces;
 use self::pool::{Pool, Slot};
 use self::receiving::Reading;
 use self::sending::{Filling, Held};
@@ -68,8 +71,11 @@ struct Link {
     /// Whether it is listed in [`Queues::deferred`].
     is_deferred: bool,
     is_broken: bool,
+    /// The most bytes that one send may carry.
+    longest_packet: usize,
+    pieces: Pieces,
     /// Only for soft-RoCE to another host.
-    vigil: Option<Vigil>,
+    vigil: Option<Box<Vigil>>,
 }
 
 /// All the links through one adapter.
@@ -178,6 +184,8 @@ impl Queues {
             burst_poll: 0,
             is_deferred: false,
             is_broken: false,
+            longest_packet: PACKET,
+            pieces: Pieces::default(),
             vigil: None,
         });
         if let Err(cause) = self.post_receives(index, FIRST_WINDOW) {

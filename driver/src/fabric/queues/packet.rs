@@ -9,7 +9,7 @@ pub(super) const PREFIX: usize = size_of::<Prefix>();
 /// The size of a packet buffer.
 pub(super) const PACKET: usize = (PREFIX + MAX_FRAME).next_multiple_of(64);
 
-/// The kind of a frame that exists only to carry credits.
+/// The kind of a frame that exists only to carry credits, or a [piece](super::pieces) of another.
 pub(super) const CREDITS_ONLY: u8 = 0;
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]

@@ -43,7 +43,11 @@ impl Queues {
         loop {
             if self.reading.is_some() {
                 match self.next_in_packet(happenings) {
-                    Some(frame) if frame.kind == CREDITS_ONLY => {}
+                    Some(frame) if frame.kind == CREDITS_ONLY => {
+                        if let whole @ Some(_) = self.join(&frame, happenings) {
+                            return whole;
+                        }
+                    }
                     Some(frame) => return Some(frame),
                     None => self.finish_packet(happenings),
                 }
@@ -117,7 +121,7 @@ impl Queues {
     #[inline(never)]
     fn retire(&mut self, index: usize, completion: &Completion, happenings: &mut Happenings) {
         let link = &mut self.links[index];
-        if link.is_broken {
+        if link.is_broken || link.has_lost_a_result(happenings) {
             return;
         }
         if link.queue_pair.retired() < link.awaited {

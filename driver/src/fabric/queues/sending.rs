@@ -7,7 +7,7 @@
 use portcullis_verbs::{LocalSlice, Operation, RemoteAddress, SendRequest};
 use zerocopy::IntoBytes;
 
-use super::packet::{CREDITS_ONLY, PACKET, PREFIX, Prefix};
+use super::packet::{CREDITS_ONLY, PREFIX, Prefix};
 use super::pool::{Pool, Slot};
 use super::{Link, Queues};
 use crate::fabric::links::{Happening, Happenings, Pull};
@@ -152,7 +152,7 @@ impl Queues {
 
     /// Adds a frame to the packet that is being filled, or starts one in a buffer.
     #[inline(always)]
-    fn pack(
+    pub(super) fn pack(
         &mut self,
         index: usize,
         (kind, length): (u8, usize),
@@ -162,8 +162,11 @@ impl Queues {
     ) -> bool {
         let link = &mut self.links[index];
         let (mut filling, grant) =
-            match link.filling.take_if(|filling| filling.used + PREFIX + length <= PACKET) {
+            match link.filling.take_if(|filling| filling.used + PREFIX + length <= link.longest_packet) {
                 Some(filling) => (filling, 0),
+                None if PREFIX + length > link.longest_packet || link.has_unsent_pieces() => {
+                    return self.cut(index, (kind, length), hold, happenings, fill);
+                }
                 None => {
                     if !link.credits.can_spend() || link.is_broken {
                         return false;
@@ -198,7 +201,7 @@ impl Queues {
         pull: Pull,
     ) {
         let link = &mut self.links[index];
-        let longest = link.longest(Operation::Read(source), &self.rail.port);
+        let longest = link.longest(&self.rail.port);
         let length = pull.target.len();
         for offset in (0..length).step_by(longest) {
             let start = std::ptr::with_exposed_provenance(pull.target.address_of(offset));
@@ -235,6 +238,9 @@ impl Queues {
     fn flush_deferred(&mut self, happenings: &mut Happenings) {
         for position in 0..self.deferred.len() {
             let index = self.deferred[position];
+            if self.links[index].has_unsent_pieces() {
+                self.send_pieces(index, true, happenings);
+            }
             let link = &mut self.links[index];
             if link.credits.should_grant() {
                 link.seal(&self.sends);
@@ -245,7 +251,7 @@ impl Queues {
         // A grant that found no buffer is tried again. Requests that found no slot wait for a completion.
         self.deferred.retain(|&index| {
             let link = &mut self.links[index];
-            link.is_deferred = link.credits.should_grant() && !link.is_broken;
+            link.is_deferred = (link.credits.should_grant() || link.has_unsent_pieces()) && !link.is_broken;
             link.is_deferred
         });
     }
@@ -254,10 +260,10 @@ impl Queues {
     /// would say so, an empty write asks for one.
     pub(in crate::fabric) fn confirm(&mut self, index: usize) -> bool {
         let link = &mut self.links[index];
-        let idle = link.filling.is_none() && link.unposted.is_empty();
+        let idle = link.filling.is_none() && link.unposted.is_empty() && !link.has_unsent_pieces();
         let must_ask = idle && !link.queue_pair.last_is_signalled();
         // A completion that nobody awaits is no news, and would leave the caller asleep.
-        link.awaited = link.next_number() + u64::from(must_ask);
+        link.awaited = link.next_number() + u64::from(must_ask || link.has_unsent_pieces());
         if must_ask {
             let nothing = Operation::Write(RemoteAddress::default());
             link.unposted.push(SendRequest::new(nothing, LocalSlice::default()).signalled());

@@ -1,7 +1,12 @@
-//! Soft-RoCE between hosts, where an ordinary network loses and reorders packets.
+//! Soft-RoCE between hosts, where an ordinary network loses and reorders packets. Linux 6.12 gets
+//! several things wrong when it sends again, and these links keep clear of each.
 //!
-//! - A read is asked for one packet at a time. If a late packet of a longer read arrives after the
-//!   retry, Linux 6.12 reports success for the unfinished read, and breaks the queue pair.
+//! - Every request is one packet, and longer frames go in [`pieces`](super::pieces). A longer read
+//!   can succeed unfinished. A longer send or write that is acknowledged while it is being repeated
+//!   can stay unfinished, or shift the numbers of all later packets, which are then carried out twice.
+//! - An atomic whose result is wanted waits until all before it is done. The plain acknowledgement
+//!   of a repeated send or write can pass for the atomic's, which then succeeds with no result. A
+//!   very late repeat could still do that, so the result's place is marked, and looked at afterwards.
 //! - Every request is signalled, so that no empty write has to ask for a completion. After one,
 //!   that kernel fails a read that it is asked for again.
 //! - A fenced request is held back here until all before it are done. In the kernel, one that must
@@ -10,6 +15,8 @@
 //!   make each lost packet cost a second. Soft-RoCE can try for ever, so it does that at a short
 //!   pause, and a [`Vigil`] gives up for it.
 
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use portcullis_verbs::{Endpoint, Operation, Port};
@@ -18,6 +25,7 @@ use super::receiving::UNANSWERED;
 use super::{Link, Queues};
 use crate::Result;
 use crate::fabric::links::Happenings;
+use crate::fabric::memory::Registered;
 
 const PAUSE: Duration = Duration::from_millis(35);
 
@@ -25,25 +33,54 @@ const PAUSE: Duration = Duration::from_millis(35);
 /// process may itself be stopped.
 const ROUNDS: u32 = 8;
 
-/// Each piece of a write completes, so that a slow link does not pass for a silent one.
-const LONGEST_WRITE: usize = 64 << 10;
+/// Plus a request's number, what its result's place holds until then. Any arbitrary word would do.
+const NO_RESULT: u64 = 0xc3a5_c85c_97cb_3127;
 
-/// Whether a link's requests still complete.
+const RESULT_LOST: &str = "soft-RoCE lost the result of an atomic operation, as it can when the network both repeats and reorders packets";
+
+/// Whether a link's requests still complete, and with their results.
+#[derive(Default)]
 pub(super) struct Vigil {
-    mtu: u16,
     retired: u64,
     vain_rounds: u32,
+    /// The atomics whose results are wanted, oldest first: the request's number, and the place.
+    results: VecDeque<(u64, Registered, usize)>,
 }
 
 impl Link {
     /// The most bytes of a read or a write that one request moves.
     #[inline]
-    pub(super) fn longest(&self, operation: Operation, port: &Port) -> usize {
-        match (&self.vigil, operation) {
-            (None, _) => port.max_message.clamp(1, 1 << 30) as usize,
-            (Some(vigil), Operation::Read(_)) => vigil.mtu.into(),
-            (Some(_), _) => LONGEST_WRITE,
+    pub(super) fn longest(&self, port: &Port) -> usize {
+        if self.vigil.is_some() { self.longest_packet } else { port.max_message.clamp(1, 1 << 30) as usize }
+    }
+
+    /// Prepares for the next request, whose local end is at `offset` of `memory`, and says whether it needs a fence.
+    #[inline]
+    pub(super) fn guard_result(&mut self, operation: Operation, memory: &Registered, offset: usize) -> bool {
+        let number = self.next_number();
+        let (Some(vigil), Operation::FetchAdd(..) | Operation::CompareSwap { .. }) =
+            (&mut self.vigil, operation)
+        else {
+            return false;
+        };
+        memory.buffer().word(offset).store(NO_RESULT.wrapping_add(number), SeqCst);
+        vigil.results.push_back((number, memory.clone(), offset));
+        true
+    }
+
+    /// Breaks the link if the request that has just completed is an atomic whose result has not come.
+    #[inline]
+    pub(super) fn has_lost_a_result(&mut self, happenings: &mut Happenings) -> bool {
+        let Some(vigil) = &mut self.vigil else { return false };
+        // These links signal every request, so each completion ends one.
+        let ended = vigil.results.pop_front_if(|(number, ..)| *number == self.queue_pair.retired());
+        let is_lost = ended.is_some_and(|(number, memory, offset)| {
+            memory.buffer().word(offset).load(SeqCst) == NO_RESULT.wrapping_add(number)
+        });
+        if is_lost {
+            self.break_off(RESULT_LOST.to_owned(), happenings);
         }
+        is_lost
     }
 
     /// How many of the first `count` unposted requests may be posted now.
@@ -59,8 +96,8 @@ impl Queues {
     pub(super) fn connect_across(&mut self, index: usize, peer: &Endpoint) -> Result<()> {
         let link = &mut self.links[index];
         link.queue_pair.connect_tirelessly(peer, PAUSE)?;
-        let mtu = 1 << link.queue_pair.endpoint().mtu.min(peer.mtu).max(256).ilog2();
-        link.vigil = Some(Vigil { mtu, retired: 0, vain_rounds: 0 });
+        link.longest_packet = 1 << link.queue_pair.endpoint().mtu.min(peer.mtu).clamp(256, 4096).ilog2();
+        link.vigil = Some(Box::default());
         self.next_round.get_or_insert(Duration::ZERO);
         Ok(())
     }

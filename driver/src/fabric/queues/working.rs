@@ -55,20 +55,30 @@ impl Queues {
                     // SAFETY: the buffer was free, so no request names it.
                     let buffer = unsafe { self.sends.bytes(slot) };
                     buffer[..piece.len()].copy_from_slice(piece);
-                    let local = LocalSlice { length: piece.len() as u32, ..self.sends.slice(slot) };
-                    let inline = piece.len() <= link.queue_pair.max_inline();
-                    link.held.push_back((link.next_number(), Held::Packet(slot)));
-                    link.unposted.push(SendRequest { inline, ..request(offset, local) });
+                    let (whole, inline) =
+                        (self.sends.slice(slot), piece.len() <= link.queue_pair.max_inline());
+                    for start in (0..piece.len().max(1)).step_by(link.longest_packet) {
+                        let length = (piece.len() - start).min(link.longest_packet) as u32;
+                        let local = LocalSlice { address: whole.address + start as u64, length, ..whole };
+                        link.unposted.push(SendRequest { inline, ..request(offset + start, local) });
+                    }
+                    link.held.push_back((link.next_number() - 1, Held::Packet(slot)));
                 }
             }
             Local::Registered(memory, start, length) => {
-                let longest = link.longest(operation, &self.rail.port);
+                let longest = link.longest(&self.rail.port);
+                let is_guarded = link.guard_result(operation, memory, start);
                 let inline = matches!(operation, Operation::Write(_))
                     && memory.is_readable_here()
                     && length <= link.queue_pair.max_inline();
                 for offset in (0..length.max(1)).step_by(longest) {
                     let local = memory.local(start + offset, (length - offset).min(longest));
-                    link.unposted.push(SendRequest { inline, ..request(offset, local) });
+                    let request = request(offset, local);
+                    link.unposted.push(SendRequest {
+                        inline,
+                        fenced: request.fenced || is_guarded,
+                        ..request
+                    });
                 }
                 link.held.push_back((link.next_number() - 1, Held::Memory(memory.clone())));
             }
