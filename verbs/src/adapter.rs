@@ -3,6 +3,7 @@
 use std::io;
 use std::net::Ipv6Addr;
 use std::os::fd::RawFd;
+use std::time::Duration;
 
 use crate::{Completion, Description, Keys, ReceiveRequest, Registration, SendRequest};
 
@@ -111,6 +112,8 @@ pub enum AsyncEvent {
         /// The device's words.
         cause: String,
     },
+    /// The queue pair of this number is in the error state, and every shared receive that it took has completed.
+    LastReceiveReached(u32),
     /// A completion queue or a shared receive queue died, in the device's words.
     QueueFailed(String),
     /// Something that needs no action, in the device's words.
@@ -188,4 +191,7 @@ pub trait Adapter: Send + Sync + 'static {
 
     /// `ibv_get_async_event`, acknowledged. Never blocks.
     fn next_event(&self) -> Option<AsyncEvent>;
+
+    /// Sleeps until [`Self::next_event`] may have something, or else for `patience`, and says which it was.
+    fn await_event(&self, patience: Duration) -> bool;
 }

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::RawFd;
+use std::time::Duration;
 
 #[cfg(feature = "sim")]
 use crate::sim::Simulated;
@@ -67,6 +68,7 @@ impl Adapter for AnyAdapter {
         fn create_channel() -> io::Result<(Handle, Option<RawFd>)>;
         fn event_descriptor() -> Option<RawFd>;
         fn next_event() -> Option<AsyncEvent>;
+        fn await_event(patience: Duration) -> bool;
     }
 
     forward! {

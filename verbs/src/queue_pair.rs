@@ -201,7 +201,8 @@ impl<A: Adapter> QueuePair<A> {
             .map_err(|cause| Error::call("ibv_modify_qp", cause))
     }
 
-    /// Stops all traffic. Outstanding requests complete as flushed.
+    /// Stops all traffic. Outstanding requests complete as flushed. With a shared receive queue, keep it until
+    /// [`LastReceiveReached`](crate::AsyncEvent::LastReceiveReached), or a receive that it has taken may be lost.
     ///
     /// # Errors
     ///

@@ -11,6 +11,7 @@ mod survey;
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 use std::ptr::{self, NonNull};
+use std::time::Duration;
 
 use ibverbs_sys as sys;
 
@@ -198,5 +199,9 @@ impl Adapter for Hardware {
 
     fn next_event(&self) -> Option<AsyncEvent> {
         events::next(&self.context)
+    }
+
+    fn await_event(&self, patience: Duration) -> bool {
+        self.event_descriptor().is_some_and(|descriptor| events::await_readable(descriptor, patience))
     }
 }

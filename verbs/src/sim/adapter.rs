@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::RawFd;
+use std::time::Duration;
 
 use super::state::{Id, State, refusal};
 use super::{Node, Unmetered};
@@ -97,7 +98,9 @@ impl Adapter for Simulated {
     }
 
     unsafe fn disconnect(&self, queue_pair: Handle) -> io::Result<()> {
-        self.state().fail(id(queue_pair));
+        let mut state = self.state();
+        state.pair(id(queue_pair)).disconnected = true;
+        state.fail(id(queue_pair));
         Ok(())
     }
 
@@ -129,5 +132,10 @@ impl Adapter for Simulated {
 
     fn next_event(&self) -> Option<AsyncEvent> {
         self.node.with(|device| device.events.pop_front())
+    }
+
+    fn await_event(&self, _: Duration) -> bool {
+        self.state().drain(self.node.index);
+        self.node.with(|device| !device.events.is_empty())
     }
 }

@@ -13,6 +13,7 @@
 //! - An atomic loads and later stores, so it loses a processor's update in between.
 //! - A send slot is free only once a later signalled completion has been polled.
 //! - Destroying a queue pair may or may not remove its completions from their queue.
+//! - A failed queue pair keeps the shared receive that it has taken, until its user waits for the event.
 //! - What is written to [device memory](Node::mark_device_memory) stays out of sight until the
 //!   adapter reads that memory.
 //!

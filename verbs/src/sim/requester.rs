@@ -15,8 +15,8 @@ use super::memory::{Claim, Key, whole_pages};
 use super::queues::Frees;
 use super::state::{Id, Stage, State, Time, refusal};
 use crate::{
-    Access, Atomics, Completion, Operation, Path, PostError, QueuePairShape, ReceiveRequest, SendRequest,
-    Status,
+    Access, AsyncEvent, Atomics, Completion, Operation, Path, PostError, QueuePairShape, ReceiveRequest,
+    SendRequest, Status,
 };
 
 /// A send-queue slot is made of blocks of this size: one, and room for inline data.
@@ -68,6 +68,8 @@ pub(super) struct QueuePair {
     /// Whether its path has been checked against the peer's.
     pub vetted: bool,
     pub failed: bool,
+    /// Whether its user has asked for the error state.
+    pub disconnected: bool,
     /// The receive that a message is landing in.
     pub landing: Option<ReceiveRequest>,
     depth: u64,
@@ -134,6 +136,7 @@ impl State {
             path: None,
             vetted: false,
             failed: false,
+            disconnected: false,
             landing: None,
             depth,
             inline: shape.inline,
@@ -176,6 +179,11 @@ impl State {
     }
 
     pub fn destroy_queue_pair(&mut self, id: Id) {
+        let QueuePair { device, disconnected, .. } = *self.pair(id);
+        if self.devices[device].draining.extract_if(.., |&mut it| it == id).count() > 0 && disconnected {
+            let detail = format!("queue pair {id} may still have held a shared receive");
+            self.violate(device, Rule::DestroyedTooSoon, detail);
+        }
         while self.take_oldest(id).is_some() {}
         let pair = self.queue_pairs.remove(&id).expect("a live queue pair");
         if self.random.bool() {
@@ -338,11 +346,25 @@ impl State {
 
     /// Enters the error state, in which everything is flushed, signalled or not.
     pub fn fail(&mut self, id: Id) {
+        let QueuePair { device, receives, failed, .. } = *self.pair(id);
         self.pair(id).failed = true;
         while let Some(work) = self.take_oldest(id) {
             self.report(id, &work, Status::FLUSHED);
         }
-        self.end_receive(id, Status::FLUSHED, 0, None);
-        self.flush_receives(id);
+        if receives == id {
+            self.end_receive(id, Status::FLUSHED, 0, None);
+            self.flush_receives(id);
+        } else if !failed {
+            self.devices[device].draining.push(id);
+        }
+    }
+
+    /// Gives back the shared receives that failed queue pairs hold. It is left until the device's
+    /// user waits for it, which is as late as it can be.
+    pub fn drain(&mut self, device: usize) {
+        for id in std::mem::take(&mut self.devices[device].draining) {
+            self.end_receive(id, Status::FLUSHED, 0, None);
+            self.devices[device].events.push_back(AsyncEvent::LastReceiveReached(id));
+        }
     }
 }

@@ -70,6 +70,8 @@ pub(super) struct Device {
     /// How many more requests it carries out, and the status of the one after.
     pub failing_request: Option<(u64, Status)>,
     pub loses_atomic_results: bool,
+    /// Failed queue pairs that may still hold a shared receive.
+    pub draining: Vec<Id>,
     /// Bytes to replace in what it sends: the number of the message, the offset and the value.
     pub damage: Vec<(u64, usize, u8)>,
     /// When its link has sent all that it was given.
@@ -94,6 +96,7 @@ impl Device {
             failing_posts: None,
             failing_request: None,
             loses_atomic_results: false,
+            draining: Vec::new(),
             damage: Vec::new(),
             link_free: 0,
             atomic_holder: None,

@@ -19,6 +19,8 @@ pub enum Rule {
     RegionInUse,
     /// Memory was unmapped before its region was deregistered.
     UnmappedWhileRegistered,
+    /// A disconnected queue pair of a shared receive queue was destroyed before its last receive was reached.
+    DestroyedTooSoon,
     /// A message found no receive.
     ReceiverNotReady,
     /// A message was longer than its receive.

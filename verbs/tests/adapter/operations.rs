@@ -23,6 +23,7 @@ on_every_adapter!(
     slots_come_back_though_no_request_asks_for_a_completion,
     the_completion_queue_grows_and_keeps_its_entries,
     disconnecting_flushes_the_receives,
+    disconnecting_from_a_shared_receive_queue_is_announced,
 );
 
 fn a_send_lands_in_the_next_receive(rig: &Rig) {
@@ -224,6 +225,16 @@ fn disconnecting_flushes_the_receives(rig: &Rig) {
     a.queue_pair.disconnect().unwrap();
     let flushed = a.next();
     assert_eq!((flushed.status(), flushed.receive_id()), (Status::FLUSHED, Some(5)));
+}
+
+fn disconnecting_from_a_shared_receive_queue_is_announced(rig: &Rig) {
+    let mut host = rig.host(1, Pose::default());
+    let shared = SharedReceiveQueue::new(&host.domain, 8).unwrap();
+    let mut queue_pair = host.queue_pair(shared.as_ref());
+    queue_pair.disconnect().unwrap();
+    let (device, number) = (host.domain.device(), queue_pair.endpoint().number);
+    assert!(device.await_event(10 * PATIENCE));
+    assert_eq!(device.next_event(), Some(AsyncEvent::LastReceiveReached(number)));
 }
 
 #[test]

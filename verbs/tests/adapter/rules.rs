@@ -261,3 +261,12 @@ fn a_completion_queue_that_cannot_grow_starts_as_large_as_the_memlock_limit_allo
     assert!(made[..819].iter().all(Result::is_ok));
     assert!(matches!(made[819], Err(Error::CompletionQueueFull { limit: 131_071 })));
 }
+
+#[test]
+fn a_queue_pair_of_a_shared_receive_queue_must_reach_its_last_receive_before_it_goes() {
+    let rig = Rig::simulated(0);
+    let mut host = rig.host(1, Pose::default());
+    let shared = SharedReceiveQueue::new(&host.domain, 8).unwrap();
+    host.queue_pair(shared.as_ref()).disconnect().unwrap();
+    rig.expect_broken(Rule::DestroyedTooSoon);
+}

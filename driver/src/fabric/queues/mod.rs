@@ -6,6 +6,7 @@
 
 mod choose;
 mod credits;
+mod ending;
 mod packet;
 mod pieces;
 mod pool;
@@ -20,8 +21,8 @@ use std::time::Duration;
 
 use portcullis_topology::Locality;
 use portcullis_verbs::{
-    AnyAdapter, AsyncEvent, Channel, Completion, CompletionQueue, Domain, Endpoint, QueuePair,
-    QueuePairOptions, ReceiveRequest, SendRequest, SharedReceiveQueue,
+    AnyAdapter, Channel, Completion, CompletionQueue, Domain, Endpoint, QueuePair, QueuePairOptions,
+    ReceiveRequest, SendRequest, SharedReceiveQueue,
 };
 use rustc_hash::FxHashMap;
 use slab::Slab;
@@ -35,7 +36,7 @@ use self::receiving::Reading;
 use self::sending::{Filling, Held};
 use self::software::Vigil;
 use super::Peer;
-use super::links::{Happening, Happenings};
+use super::links::Happenings;
 use super::memory::Registrar;
 use crate::error::error;
 use crate::{Result, Settings};
@@ -46,9 +47,6 @@ const FIRST_COMPLETION_DEPTH: u32 = 1023;
 
 /// Receive buffers that busy peers share, beyond each one's first window.
 const SPARE_RECEIVES: usize = 256;
-
-/// The most of them that may stand in for receives which are [written off](Queues::write_off_receive).
-const MOST_WRITTEN_OFF: usize = SPARE_RECEIVES / 2;
 
 struct Link {
     /// Declared first: once it is gone, the adapter touches none of the memory below.
@@ -71,6 +69,8 @@ struct Link {
     /// Whether it is listed in [`Queues::deferred`].
     is_deferred: bool,
     is_broken: bool,
+    /// Whether the device has said that it holds no shared receive any more.
+    is_drained: bool,
     /// The most bytes that one send may carry.
     longest_packet: usize,
     pieces: Pieces,
@@ -99,6 +99,8 @@ pub(super) struct Queues {
     orphaned_receives: usize,
     spare_receives: usize,
     written_off: usize,
+    /// Whether the device is still expected to say when a link is drained.
+    reports_draining: bool,
     /// What the device has last said is wrong with it, or with our port.
     outage: Option<String>,
     /// When the links with a [`Vigil`] are next looked at.
@@ -138,6 +140,7 @@ impl Queues {
             orphaned_receives: 0,
             spare_receives: SPARE_RECEIVES,
             written_off: 0,
+            reports_draining: true,
             outage: None,
             next_round: None,
             deferred: Vec::new(),
@@ -184,6 +187,7 @@ impl Queues {
             burst_poll: 0,
             is_deferred: false,
             is_broken: false,
+            is_drained: false,
             longest_packet: PACKET,
             pieces: Pieces::default(),
             vigil: None,
@@ -204,100 +208,11 @@ impl Queues {
         Ok(link.queue_pair.connect(peer, patience)?)
     }
 
-    /// Destroys a link. What it had in flight ends as failed.
-    pub(super) fn remove(&mut self, index: usize, happenings: &mut Happenings) {
-        if let Some(reading) = self.reading.take_if(|reading| reading.link == index) {
-            self.receives.give_back(reading.slot);
-        }
-        let mut link = self.links.remove(index);
-        let number = link.queue_pair.endpoint().number;
-        self.by_number.remove(&number);
-        self.deferred.retain(|&deferred| deferred != index);
-        // Some providers drop a destroyed queue pair's completions, and others leave them behind
-        // for a successor with the same number. So they are collected both before and after.
-        let _ = link.queue_pair.disconnect();
-        self.collect();
-        drop(link.queue_pair);
-        self.collect();
-        let used = self.forget_completions_of(number);
-
-        self.spare_receives += usize::from(link.credits.window() - FIRST_WINDOW);
-        let freed = match link.own_receives {
-            Some(posted) => posted.into(),
-            None => {
-                self.orphaned_receives += usize::from(link.credits.posted());
-                self.orphaned_receives = self.orphaned_receives.saturating_sub(used.len());
-                used
-            }
-        };
-        freed.into_iter().for_each(|slot| self.receives.give_back(slot));
-        link.filling.into_iter().for_each(|filling| self.sends.give_back(filling.slot));
-        link.held.into_iter().for_each(|(_, held)| held.release(false, &mut self.sends, happenings));
-    }
-
-    /// A link is about to be removed, perhaps in the middle of a packet. The shared receive that such a
-    /// packet has taken may never complete, so it is not counted on: a spare one takes its place.
-    pub(super) fn write_off_receive(&mut self, index: usize) {
-        let link = &mut self.links[index];
-        if link.own_receives.is_none()
-            && link.credits.posted() > 0
-            && self.written_off < MOST_WRITTEN_OFF
-            && self.spare_receives > 0
-        {
-            link.credits.receive(0);
-            (self.written_off, self.spare_receives) = (self.written_off + 1, self.spare_receives - 1);
-        }
-    }
-
-    pub(super) fn outage(&self) -> Option<&str> {
-        self.outage.as_deref()
-    }
-
     /// Asks for the channel to announce the next completion.
     pub(super) fn arm(&mut self, happenings: &mut Happenings) {
         if let Err(cause) = self.queue.arm() {
             self.break_all(&cause.to_string(), happenings);
         }
-    }
-
-    /// Reads the device's asynchronous events.
-    pub(super) fn attend(&mut self, happenings: &mut Happenings) {
-        while let Some(event) = self.rail.device.next_event() {
-            let name = self.rail.device.description().name.clone();
-            match event {
-                AsyncEvent::DeviceFailed => {
-                    let cause = format!("our adapter {name} failed or was removed");
-                    if self.outage.replace(cause.clone()).as_ref() != Some(&cause) {
-                        tracing::error!("{cause}");
-                    }
-                    return self.break_all(&cause, happenings);
-                }
-                AsyncEvent::QueueFailed(cause) => {
-                    self.break_all(&format!("our adapter {name} reports: {cause}"), happenings)
-                }
-                AsyncEvent::QueuePairFailed { number, cause } => {
-                    if let Some(&index) = self.by_number.get(&number) {
-                        self.links[index]
-                            .break_off(format!("our adapter {name} reports: {cause}"), happenings);
-                    }
-                }
-                AsyncEvent::PortDown(port) | AsyncEvent::PortUp(port) if port != self.rail.port.number => {}
-                AsyncEvent::PortDown(port) => {
-                    tracing::warn!("the link of {name}:{port} went down");
-                    self.outage = Some(format!("the link of our adapter {name}:{port} is down"));
-                }
-                AsyncEvent::PortUp(port) => {
-                    tracing::info!("the link of {name}:{port} came up");
-                    self.outage = None;
-                }
-                AsyncEvent::Notice(words) => tracing::debug!("{name} reports: {words}"),
-            }
-        }
-    }
-
-    #[cold]
-    fn break_all(&mut self, cause: &str, happenings: &mut Happenings) {
-        self.links.iter_mut().for_each(|(_, link)| link.break_off(cause.to_owned(), happenings));
     }
 
     /// Bytes that are pinned for packets and for users' memory.
@@ -308,15 +223,5 @@ impl Queues {
     /// How many packets a link may send now.
     pub(super) fn credits(&self, index: usize) -> u8 {
         self.links[index].credits.held()
-    }
-}
-
-impl Link {
-    /// Reports the link as broken, once.
-    #[cold]
-    fn break_off(&mut self, cause: String, happenings: &mut Happenings) {
-        if !std::mem::replace(&mut self.is_broken, true) {
-            happenings.push_back(Happening::Broken(self.peer, cause));
-        }
     }
 }
