@@ -26,6 +26,8 @@ impl Status {
     pub const REMOTE_INVALID_REQUEST: Self = Self(9);
     /// The remote key does not cover the memory.
     pub const REMOTE_ACCESS: Self = Self(10);
+    /// The peer could not finish the request, as when the memory of its receive is gone.
+    pub const REMOTE_OPERATION: Self = Self(11);
     /// The peer did not answer.
     pub const RETRIES_EXCEEDED: Self = Self(12);
 }

@@ -66,9 +66,7 @@ impl Plot<'_> {
         let name = format!("rank {} (pid {pid} on {}, ", self.victim, host.display());
         let is_unmet = ["no such process", "no process is listening"].iter().any(|it| text.contains(it));
         let is_named = text.contains(&name) || text.contains(&format!("rank {} (1", self.victim));
-        // A dying process loses its registered memory before its sockets, and the adapter may say so first.
-        let is_refused = self.fabric == FabricKind::Verbs && text.contains("our adapter reports");
-        assert!(is_named && (is_unmet || is_refused || text.contains("its process died")), "{error:?}");
+        assert!(is_named && (is_unmet || text.contains("its process died")), "{error:?}");
         assert_eq!(error.kind(), ErrorKind::PeerFailed, "{error}");
         assert!(delay < Duration::from_secs(2) * self.slowness().min(5), "after {delay:?}: {error}");
         eprintln!("rank {} heard after {delay:.1?}: {error}", self.crew.rank);

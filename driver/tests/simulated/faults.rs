@@ -56,6 +56,18 @@ fn a_fault_at_any_request_of_a_transfer_ends_it_at_the_initiator() {
     }
 }
 
+/// A dying process loses its registered memory before its sockets.
+#[test]
+fn a_peer_whose_memory_is_gone_is_said_to_have_died() {
+    for status in [Status::REMOTE_ACCESS, Status::REMOTE_OPERATION] {
+        with_a_connected_peer(0, |process, member| {
+            process.adapter().fail_request(0, status);
+            assert_eq!(member.put(1, 8).failure, UNDELIVERABLE);
+            assert!(member.failure_of(1).ends_with("because its process died"), "{}", member.failure_of(1));
+        });
+    }
+}
+
 #[test]
 fn a_peer_that_dies_at_any_moment_of_a_large_get_ends_it() {
     let failed = std::cell::Cell::new(0);

@@ -14,8 +14,6 @@ use crate::{
 const NOT_READY_DELAY: Time = 640_000;
 /// The longest time between two pieces of a message, or an atomic's load and its store.
 const GAP: Time = 200;
-/// `IBV_WC_REM_OP_ERR`.
-const REMOTE_OPERATION: Status = Status(11);
 
 /// A request, and the queue pairs and devices at its two ends.
 #[derive(Clone, Copy)]
@@ -336,7 +334,7 @@ impl State {
             self.violate(origin, Rule::ReceiveTooShort, detail);
             (Status::LOCAL_LENGTH, Status::REMOTE_INVALID_REQUEST)
         } else if !self.admits(responder, claim, target) {
-            (Status::LOCAL_PROTECTION, REMOTE_OPERATION)
+            (Status::LOCAL_PROTECTION, Status::REMOTE_OPERATION)
         } else {
             return Ok(buffer.address);
         };

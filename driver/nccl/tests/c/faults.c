@@ -108,7 +108,7 @@ static void stream_until_death(void) {
            !(code = finish(send, NULL)) && !(code = finish(receive, NULL))) {}
     CHECK(rank == 0 && code == REMOTE_ERROR && was_warned("the peer (pid"));
     /* A dying process loses its registered memory before its sockets, and the adapter may say so first. */
-    CHECK(was_warned("its process died") || was_warned("our adapter reports"));
+    CHECK(was_warned("its process died"));
     release(out);
     release(in);
     unlink_ring(link);

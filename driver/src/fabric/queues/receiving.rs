@@ -245,7 +245,7 @@ fn explain(status: Status) -> String {
     match status {
         Status::RETRIES_EXCEEDED => UNANSWERED.to_owned(),
         // The kernel revokes a dying process's keys before it closes its sockets.
-        Status::REMOTE_ACCESS => {
+        Status::REMOTE_ACCESS | Status::REMOTE_OPERATION => {
             format!("its memory is gone ({status}), most likely because its process died")
         }
         _ => format!("our adapter reports: {status}"),
