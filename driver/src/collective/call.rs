@@ -24,6 +24,8 @@ pub(super) mod kind {
     /// The sender wants to hear when we leave.
     pub const WATCH: u8 = 5;
     pub const LEFT: u8 = 6;
+    /// The sender waits for us, perhaps because of a [disagreement](crate::collective::disagreement).
+    pub const INQUIRY: u8 = 7;
 }
 
 /// One collective, among all of the job's.

@@ -6,8 +6,22 @@ use super::operation::{Operation, Phase};
 use crate::Rank;
 use crate::inspect::{Item, LISTED_ON_REQUEST, Report, Section, ranks};
 
+/// Ascending ranks, as in `0-3, 8`.
+fn runs_of(members: &[Rank]) -> String {
+    let mut runs = members.chunk_by(|one, next| one.0 + 1 == next.0);
+    let name = |run: &[Rank]| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    };
+    let first = runs.by_ref().take(LISTED_ON_REQUEST).map(name).collect::<Vec<_>>().join(", ");
+    match runs.flatten().count() {
+        0 => first,
+        more => format!("{first} and {more} more"),
+    }
+}
+
 impl Collectives {
-    fn awaited(&self, operation: &Operation) -> Vec<Rank> {
+    pub(super) fn awaited(&self, operation: &Operation) -> Vec<Rank> {
         let stage = self.teams[operation.team].plan.stages_of(operation.call.kind).get(operation.stage);
         match (stage, &operation.pipeline) {
             _ if operation.phase != Phase::Running => Vec::new(),
@@ -18,20 +32,24 @@ impl Collectives {
         }
     }
 
+    /// What an operation that has been called is, with the members that this rank believes in.
+    pub(super) fn title(&self, key: usize) -> String {
+        let Operation { call, name, team, .. } = self.operations[key];
+        let members = runs_of(&self.teams[team].plan.members);
+        format!("{call}, collective {} of the group [{members}]", name.number)
+    }
+
     /// What an operation that has been called is, and whom it waits for.
     pub(super) fn describe(&self, key: usize) -> Option<String> {
         let operation = self.operations.get(key).filter(|operation| operation.phase != Phase::Uncalled)?;
-        let (awaited, size) = (self.awaited(operation), self.teams[operation.team].plan.members.len());
+        let awaited = self.awaited(operation);
         let elsewhere = awaited.iter().find_map(|&rank| self.call_elsewhere(rank, operation.name.group));
         let whom = if awaited.is_empty() {
             "its data to be taken".into()
         } else {
             ranks(awaited) + &elsewhere.unwrap_or_default()
         };
-        Some(format!(
-            "{}, collective {} of a group of {size}, waits for {whom}",
-            operation.call, operation.name.number
-        ))
+        Some(format!("{}, waits for {whom}", self.title(key)))
     }
 
     pub(super) fn explain_operations(&self, report: &mut Report) {
@@ -52,8 +70,12 @@ impl Collectives {
                 let (call, number) = (first.call, operation.name.number);
                 report.add(Section::Collectives, || {
                     let others = ranks(operation.arrivals.iter().map(|arrival| arrival.source));
+                    let group = match self.teams_by_id.get(&operation.name.group) {
+                        Some(&team) => format!("the group [{}]", runs_of(&self.teams[team].plan.members)),
+                        None => "a group that this rank has not made".into(),
+                    };
                     let text = format!(
-                        "{call}, collective {number} of its group, was begun by {others}, but not here"
+                        "{call}, collective {number} of {group}, was begun by {others}, but not here"
                     );
                     item(text, &[])
                 });

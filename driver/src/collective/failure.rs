@@ -7,13 +7,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::Collectives;
 use super::call::{Call, Name, kind};
 use super::operation::{Operation, Phase};
+use super::{Collectives, WORLD};
 use crate::error::error;
 use crate::fabric::Peer;
 use crate::portals::engine::Engine;
-use crate::portals::mailbox::Note;
+use crate::portals::mailbox::{Note, Words};
 use crate::portals::state::Portals;
 use crate::{Error, ErrorKind, ProcessId, Rank};
 
@@ -45,6 +45,12 @@ impl Roll {
     }
 }
 
+/// The words of a note that fails a collective. Its data is the cause's text.
+pub(super) fn failure_note(name: Name, cause: &Error) -> Words {
+    let code = KINDS.iter().position(|&kind| kind == cause.kind()).unwrap_or(0);
+    Call { detail: code as u32, ..Call::plain(kind::FAILED) }.to_words(name)
+}
+
 /// The error that a note of the kind [`kind::FAILED`] carries.
 pub(super) fn reported_failure(call: Call, text: &[u8]) -> Error {
     Error::new(*KINDS.get(call.detail as usize).unwrap_or(&KINDS[0]), String::from_utf8_lossy(text))
@@ -52,11 +58,16 @@ pub(super) fn reported_failure(call: Call, text: &[u8]) -> Error {
 
 impl Collectives {
     pub(super) fn watch_neighbours(&mut self, portals: &mut Portals<'_>, team: usize, in_pipeline: bool) {
-        let team = &mut self.teams[team];
-        team.is_watching = true;
+        let (is_world, team) = (team == WORLD, &mut self.teams[team]);
+        // The neighbours in a group's first collective hear its name, in case they have no such group.
+        let is_news = !std::mem::replace(&mut team.is_watching, true) && !is_world;
+        let words =
+            Call::plain(kind::WATCH).to_words(Name { group: team.id, number: team.next.wrapping_sub(1) });
         for rank in team.plan.neighbours().chain(team.plan.binary.all().filter(|_| in_pipeline)) {
-            if let Some(peer) = self.roll.peer_of(portals, rank).filter(|_| self.roll.watched.insert(rank)) {
-                portals.send_note(peer, Call::plain(kind::WATCH).to_words(Name::default()), &[]);
+            if let Some(peer) =
+                self.roll.peer_of(portals, rank).filter(|_| self.roll.watched.insert(rank) || is_news)
+            {
+                portals.send_note(peer, words, &[]);
             }
         }
     }
@@ -80,6 +91,7 @@ impl Collectives {
             say_left(portals, note.peer);
         } else {
             self.roll.watchers.insert(note.source, note.peer);
+            self.doubt(portals, Call::from_words(note.words).0);
         }
     }
 
@@ -167,9 +179,7 @@ impl Collectives {
         let plan = &self.teams[team].plan;
         let neighbours: BTreeSet<Rank> =
             plan.neighbours().chain(plan.binary.all().filter(|_| pipeline.is_some())).collect();
-        let code = KINDS.iter().position(|&kind| kind == cause.kind()).unwrap_or(0);
-        let (words, text) =
-            (Call { detail: code as u32, ..Call::plain(kind::FAILED) }.to_words(name), cause.to_string());
+        let (words, text) = (failure_note(name, &cause), cause.to_string());
         for rank in neighbours {
             if let Some(peer) = self.roll.peer_of(portals, rank) {
                 portals.send_note(peer, words, text.as_bytes());

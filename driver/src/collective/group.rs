@@ -38,7 +38,8 @@ use crate::{Buffer, Job, Node, Pending, ProcessId, Rank, Result};
 /// A collective fails on every member with
 ///
 /// - [`InvalidArgument`] if they disagree on its kind, length, datatype, operation or root, or if
-///   the arguments of one are wrong. The group can be used again.
+///   the arguments of one are wrong. The group can be used again. Also if they disagree on who the
+///   members are, once they have blocked on each other for [`Settings::timeout`](crate::Settings::timeout).
 /// - [`PeerFailed`] if one has died, or has left the job without doing its part.
 /// - [`LimitReached`] if one has 65,536 in flight.
 /// - [`Aborted`].

@@ -13,6 +13,7 @@
 
 mod agreement;
 mod call;
+mod disagreement;
 mod exchange;
 mod explain;
 mod failure;
@@ -31,6 +32,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use self::call::{Call, Name, SHORT, kind};
+use self::disagreement::Doubts;
 use self::failure::Roll;
 pub use self::group::Group;
 use self::open::Open;
@@ -69,6 +71,7 @@ pub(crate) struct Collectives {
     /// Operations that have been called and not claimed.
     in_flight: usize,
     roll: Roll,
+    doubts: Doubts,
     /// Where pipelines report.
     events: EventQueue,
     pipelines: u32,
@@ -100,6 +103,7 @@ impl Collectives {
                 open: Open::default(),
                 in_flight: 0,
                 roll: Roll::default(),
+                doubts: Doubts::default(),
                 events,
                 pipelines: 0,
                 mail: Mail::default(),
@@ -119,6 +123,7 @@ impl Collectives {
     /// The place of the team of `members`, which ascend, and have this rank among them.
     fn team_of(&mut self, members: Arc<[Rank]>) -> usize {
         let id = call::group_id(&members);
+        self.doubts.unmade.retain(|name| name.group != id);
         *self.teams_by_id.entry(id).or_insert_with(|| {
             let plan = Plan::new(members, self.rank, |rank| self.processes[rank.0 as usize].host);
             self.teams.push(Team { id, plan, next: 0, is_watching: false });
@@ -149,6 +154,8 @@ impl Collectives {
         let (name, call) = Call::from_words(note.words);
         if matches!(call.kind, kind::WATCH | kind::LEFT) {
             return self.read_about_peer(portals, note, call.kind);
+        } else if call.kind == kind::INQUIRY {
+            return self.read_inquiry(portals, name, data);
         }
         let key = match self.open.get(name) {
             Some(key) => key,
@@ -196,6 +203,9 @@ impl Service for Collectives {
         self.mail = mail;
         if !self.roll.doomed.is_empty() {
             self.end_the_doomed(portals);
+        }
+        if !self.doubts.unmade.is_empty() {
+            self.look_into_doubts(portals);
         }
     }
 

@@ -1,6 +1,7 @@
 //! How connections end: a peer leaves or fails, or this node closes.
 
 use std::io::Write;
+use std::time::Duration;
 
 use super::contact::Step;
 use super::links::Route;
@@ -10,6 +11,11 @@ use crate::Error;
 use crate::error::error;
 
 impl Fabric {
+    /// How long a peer may be silent.
+    pub(crate) fn patience(&self) -> Duration {
+        self.patience
+    }
+
     /// Gives a peer up at once. Nothing of ours is touched on its behalf afterwards.
     #[cold]
     pub(crate) fn lose(&mut self, peer: Peer, cause: &str) {

@@ -311,6 +311,9 @@ impl Machine for Engine {
     }
 
     fn observe(&mut self, topic: Topic, sighting: Sighting) {
+        if let Topic::Collective(key) = topic {
+            self.agenda.collective = matches!(sighting, Sighting::Waiting).then_some(key);
+        }
         self.note_wait(topic, sighting);
     }
 

@@ -145,6 +145,8 @@ pub(crate) struct Agenda {
     pub(super) aborted: Option<Error>,
     /// How many threads sleep in a wait with no time-out, and when that last changed.
     pub(super) blocked: (usize, Duration),
+    /// The key of the collective that a thread is in a slow wait for.
+    pub(super) collective: Option<usize>,
 }
 
 /// One interface with the node's fabric: what every Portals operation is a method of. None blocks.
@@ -164,6 +166,10 @@ impl Portals<'_> {
     /// How many threads sleep in a wait with no time-out, and when that last changed.
     pub(crate) fn blocked_waits(&self) -> (usize, Duration) {
         self.agenda.blocked
+    }
+
+    pub(crate) fn awaited_collective(&self) -> Option<usize> {
+        self.agenda.collective
     }
 
     /// Ends every wait of the node with `cause`, from now on.

@@ -105,7 +105,7 @@ on_every_fabric! {
             assert_eq!(barrier.test()?, None);
             let error = barrier.wait_timeout(Duration::from_millis(1)).unwrap_err();
             assert_eq!(error.kind(), ErrorKind::TimedOut);
-            assert_eq!(error.to_string(), "after 1ms, a barrier, collective 0 of a group of 2, waits for rank 1");
+            assert_eq!(error.to_string(), "after 1ms, a barrier, collective 0 of the group [0-1], waits for rank 1");
             drop(job.start_tagged_broadcast(0, &[])?);
             barrier.wait_timeout(PATIENCE)?;
             assert_eq!(barrier.test().unwrap_err().kind(), ErrorKind::StaleHandle);

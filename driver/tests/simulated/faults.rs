@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use portcullis::portals::{Ack, EventKind, Failure};
 use portcullis::sim::{Process, Status, World};
-use portcullis::{Job, Rank};
+use portcullis::{ErrorKind, Job, Rank};
 use portcullis_verbs::AsyncEvent;
 
 use crate::member::Member;
@@ -182,4 +182,42 @@ fn ranks_that_disagree_on_a_groups_members_are_told_by_a_time_out() {
     });
     run.unwrap();
     assert!(told.get() > 0);
+}
+
+#[test]
+fn ranks_that_disagree_on_a_groups_members_and_block_fail_with_both_groups() {
+    for seed in seeds(60) {
+        let size = 3 + seed as u32 % 4 * 3;
+        let run = World::new(size, seed).with_ranks_per_host(1 + seed as u32 % 3).run(|process| {
+            let job = Job::join_with(&Default::default()).unwrap();
+            // One rank leaves the last out.
+            let is_odd = process.rank() == seed as u32 / 4 % (size - 1);
+            let group = job.group(&Vec::from_iter((0..size - u32::from(is_odd)).map(Rank))).unwrap();
+            let error = group.barrier().unwrap_err();
+            let text = error.to_string();
+            // Those who hear only through the odd one are told when it leaves.
+            if is_odd || !text.contains("has left the job") && !text.contains("closed its node") {
+                assert_eq!(error.kind(), ErrorKind::InvalidArgument, "{text}");
+                assert!(
+                    [size - 1, size - 2].iter().all(|last| text.contains(&format!("[0-{last}]"))),
+                    "{text}"
+                );
+            }
+        });
+        run.unwrap();
+    }
+}
+
+#[test]
+fn a_group_that_is_made_late_behind_a_slow_rank_is_no_disagreement() {
+    let run = World::new(3, 0).run(|process| {
+        let job = Job::join_with(&Default::default()).unwrap();
+        let barrier = |members: [u32; 2]| job.group(&members.map(Rank)).unwrap().barrier().unwrap();
+        if process.rank() == 2 {
+            process.spend(Duration::from_secs(100));
+        }
+        [[1, 2], [0, 1]].into_iter().filter(|members| members.contains(&process.rank())).for_each(barrier);
+        process.rendezvous();
+    });
+    run.unwrap();
 }
