@@ -299,7 +299,8 @@ static void invalid_atomics_and_ranges_are_refused(void)
     INVALID(PtlPut(md, 60, 8, PTL_NO_ACK_REQ, peer, 0, 0, 0, NULL, 0));
     INVALID(PtlGet(md, PTL_SIZE_MAX, 8, peer, 0, 0, 0, NULL));
     INVALID(PtlPut(md, 8, PTL_SIZE_MAX, PTL_NO_ACK_REQ, peer, 0, 0, 0, NULL, 0));
-    ptl_handle_md_t fleeting = bind_memory(malloc(1 << 20), 1 << 20, PTL_MD_VOLATILE);
+    static char large[1 << 20];
+    ptl_handle_md_t fleeting = bind_memory(large, 1 << 20, PTL_MD_VOLATILE);
     INVALID(PtlPut(fleeting, 0, 1 << 20, PTL_NO_ACK_REQ, peer, 0, 0, 0, NULL, 0));
     INVALID(PtlEQPoll(&queue, 0, 0, &event, &number));
     still_works();

@@ -112,18 +112,22 @@ static void vectors_gather_and_scatter(void)
             memset(stored, 0, size);
             OK(PtlGet(md, 0, size, peer, 0, i, 0, NULL));
             expect(PTL_EVENT_REPLY);
+            OK(PtlMDRelease(md));
         } else {
             ptl_me_t entry = entry_over(pieces, 3);
             entry.options |= PTL_IOVEC;
             entry.match_bits = i;
-            append(entry);
+            ptl_handle_me_t me = append(entry);
             meet();
             expect(PTL_EVENT_PUT);
             expect(PTL_EVENT_GET);
+            OK(PtlMEUnlink(me));
         }
         memcpy(whole, stored + tail, head);
         memcpy(whole + head, stored, tail);
         CHECK(is_filled(whole, size, i));
+        free(whole);
+        free(stored);
     }
 }
 

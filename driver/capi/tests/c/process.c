@@ -4,6 +4,7 @@
 #include <stdatomic.h>
 #include <sys/wait.h>
 #include <unistd.h>
+#include <valgrind/valgrind.h>
 
 #include "check.h"
 
@@ -137,6 +138,14 @@ static void threads_open_and_close_at_once(void)
     join(threads);
 }
 
+/* A child must abandon its copy of the parent's library, so it alone is not checked for leaks. */
+static pid_t fork_with_library(void)
+{
+    pid_t child = fork();
+    if (child == 0) VALGRIND_CLO_CHANGE("--leak-check=no");
+    return child;
+}
+
 static void reap(pid_t child)
 {
     int status;
@@ -147,7 +156,7 @@ static void reap(pid_t child)
 static void transfers_go_on_after_a_fork(void)
 {
     enum { SIZE = 300000 };
-    char *out = malloc(SIZE), *in = malloc(SIZE);
+    static char out[SIZE], in[SIZE];
     open_interface();
     ptl_me_t entry = entry_over(in, SIZE);
     entry.options |= PTL_ME_EVENT_COMM_DISABLE;
@@ -158,7 +167,7 @@ static void transfers_go_on_after_a_fork(void)
         int gate[2], size = round % 2 ? SIZE : 100;
         EQUAL(pipe(gate), 0);
         fill(out, SIZE, 50);
-        pid_t child = fork();
+        pid_t child = fork_with_library();
         if (child == 0) {
             close(gate[1]);
             EQUAL(read(gate[0], &(char){0}, 1), 0);
@@ -183,7 +192,7 @@ static void a_forked_child_opens_an_interface_of_its_own(void)
     open_interface();
     append(entry_over(inbox, sizeof inbox));
     ptl_process_t parent = self;
-    pid_t child = fork();
+    pid_t child = fork_with_library();
     if (child == 0) {
         open_interface();
         CHECK(self.phys.pid != parent.phys.pid);
