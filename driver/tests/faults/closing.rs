@@ -57,8 +57,8 @@ on_real_fabrics! {
                 until(|| server.interface.peer_failure(id).is_some());
             }
         };
-        // The server remembers its latest 128 callers.
-        let (warm_up, allowance) = if cycles > 1000 { (200, 32 << 10) } else { (20, 128 << 10) };
+        // The server remembers its latest 128 callers. Their hash table may double once more, by 3 KiB.
+        let (warm_up, allowance) = if cycles > 1000 { (200, 8 << 10) } else { (20, 128 << 10) };
         run(warm_up);
         let before = (holdings(), memory());
         run(cycles);
