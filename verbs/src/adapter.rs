@@ -81,7 +81,7 @@ pub struct Path {
     pub reads_issued: u8,
     /// Reads and atomics that the peer may have outstanding.
     pub reads_served: u8,
-    /// A packet is sent again after 4.096 µs times two to this power.
+    /// A packet is sent again after 4.096 µs times two to this power. At 0 it never is.
     pub timeout_exponent: u8,
     /// How often it is sent again before the request fails.
     pub retries: u8,

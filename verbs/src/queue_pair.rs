@@ -162,7 +162,16 @@ impl<A: Adapter> QueuePair<A> {
     ///
     /// If the peer's address cannot be resolved, or the device refuses.
     pub fn connect(&mut self, peer: &Endpoint, patience: Duration) -> Result<()> {
-        self.connect_with(peer, patience / u32::from(RETRIES + 1), RETRIES)
+        self.connect_with(peer, Some(patience / u32::from(RETRIES + 1)), RETRIES)
+    }
+
+    /// Connects to a `peer` that no packet can fail to reach. Nothing is sent again, and nothing times out.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Self::connect`].
+    pub fn connect_untimed(&mut self, peer: &Endpoint) -> Result<()> {
+        self.connect_with(peer, None, RETRIES)
     }
 
     /// Connects to `peer`, and sends again after at most `pause` of silence. Soft-RoCE then never
@@ -174,13 +183,12 @@ impl<A: Adapter> QueuePair<A> {
     /// As for [`Self::connect`].
     pub fn connect_tirelessly(&mut self, peer: &Endpoint, pause: Duration) -> Result<()> {
         self.signal_every = 1;
-        self.connect_with(peer, pause, RETRIES + 1)
+        self.connect_with(peer, Some(pause), RETRIES + 1)
     }
 
-    fn connect_with(&mut self, peer: &Endpoint, pause: Duration, retries: u8) -> Result<()> {
+    fn connect_with(&mut self, peer: &Endpoint, pause: Option<Duration>, retries: u8) -> Result<()> {
         let (ours, capabilities) = (&self.endpoint, self.owned.device.description().capabilities);
         let other_subnet = ours.gid.octets()[..8] != peer.gid.octets()[..8];
-        let units_per_try = pause.as_nanos() / 4096;
         let path = Path {
             port: self.port,
             lid: peer.lid,
@@ -193,7 +201,7 @@ impl<A: Adapter> QueuePair<A> {
             mtu: ours.mtu.min(peer.mtu),
             reads_issued: capabilities.max_reads_issued.min(peer.reads_served),
             reads_served: ours.reads_served,
-            timeout_exponent: units_per_try.max(2).ilog2().min(31) as u8,
+            timeout_exponent: pause.map_or(0, |pause| (pause.as_nanos() / 4096).max(2).ilog2().min(31) as u8),
             retries,
         };
         // SAFETY: the queue pair is alive, and `&mut self` keeps other threads out.

@@ -1,4 +1,4 @@
-//! What soft-RoCE gets wrong between hosts ends in right data or in an error, and never in silence.
+//! What soft-RoCE gets wrong ends in right data or in an error, and never in silence.
 
 use std::time::Duration;
 
@@ -23,7 +23,7 @@ fn world(ranks: u32, seed: u64) -> World {
 #[test]
 fn locks_and_fetches_behind_unfinished_writes_get_their_results() {
     for seed in seeds(10) {
-        let run = world(3, seed).run(|_| {
+        let run = world(3, seed).with_ranks_per_host(1 + seed as u32 % 3).run(|_| {
             let job = Job::join_with(&Settings::default()).unwrap();
             let window = Window::allocate(&job.world(), 64).unwrap();
             let add = |_| {

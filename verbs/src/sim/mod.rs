@@ -24,7 +24,7 @@
 //!
 //! A queue pair of that [`Pose`] that tries for ever is taken to be on a lossy network, under Linux 6.12. A request of
 //! several packets breaks a rule. An atomic that is posted behind an unfinished send or write may
-//! succeed, and leave its result unwritten.
+//! succeed, and leave its result unwritten. A fenced read or atomic breaks a rule wherever there is a timer.
 
 mod adapter;
 mod memory;

@@ -269,6 +269,12 @@ impl State {
             (Rule::Unsupported, format!("a message of {length} bytes is too long for the port"))
         } else if self.is_tireless(id) && pair.path.is_some_and(|path| length > path.mtu.into()) {
             (Rule::Unsupported, format!("soft-RoCE cannot safely repeat a request of {length} bytes"))
+        } else if device.pose.is_software
+            && work.request.fenced
+            && work.fetches()
+            && pair.path.is_some_and(|path| path.timeout_exponent > 0)
+        {
+            (Rule::Unsupported, "soft-RoCE's timer can make a fenced read or atomic wait for itself".into())
         } else if work.is_atomic() && device.pose.capabilities.atomics == Atomics::None {
             (Rule::Unsupported, "the device has no atomics".into())
         } else if work.is_atomic() && length != 8 {

@@ -12,6 +12,7 @@ use crate::{
 };
 
 const NOT_READY_DELAY: Time = 640_000;
+const HELD_UP: Time = 30_000_000;
 /// The longest time between two pieces of a message, or an atomic's load and its store.
 const GAP: Time = 200;
 
@@ -90,6 +91,11 @@ impl State {
         match setback {
             Setback::NotReady => self.schedule(NOT_READY_DELAY, stage, id, number),
             Setback::Failed(status) => self.finish(id, number, status),
+            // A path with no timer is for where nothing is lost, so a silence only holds its packets up.
+            Setback::Silence if path.timeout_exponent == 0 => {
+                work.tries = 1;
+                self.schedule(HELD_UP, stage, id, number);
+            }
             Setback::Silence if work.tries < path.retries || is_tireless => {
                 work.tries = work.tries.saturating_add(1);
                 self.schedule(4096 << path.timeout_exponent, stage, id, number);

@@ -201,11 +201,10 @@ impl Queues {
     }
 
     pub(super) fn connect(&mut self, index: usize, peer: &Endpoint, patience: Duration) -> Result<()> {
-        let link = &mut self.links[index];
-        if self.rail.device.description().is_software && peer.gid != link.queue_pair.endpoint().gid {
-            return self.connect_across(index, peer);
+        if self.rail.device.description().is_software {
+            return self.connect_in_software(index, peer);
         }
-        Ok(link.queue_pair.connect(peer, patience)?)
+        Ok(self.links[index].queue_pair.connect(peer, patience)?)
     }
 
     /// Asks for the channel to announce the next completion.

@@ -1,5 +1,8 @@
-//! Soft-RoCE between hosts, where an ordinary network loses and reorders packets. Linux 6.12 gets
-//! several things wrong when it sends again, and these links keep clear of each.
+//! Soft-RoCE, which under Linux 6.12 gets several things wrong when it sends a packet again.
+//!
+//! Within a host it loses none, but its timer can go off just as a request starts, and have that sent
+//! again. So there it gets no timer, and the side channel alone reports a peer's end. Between hosts
+//! an ordinary network loses and reorders packets, and the links keep clear of each fault:
 //!
 //! - Every request is one packet, and longer frames go in [`pieces`](super::pieces). A longer read
 //!   can succeed unfinished. A longer send or write that is acknowledged while it is being repeated
@@ -93,8 +96,11 @@ impl Link {
 }
 
 impl Queues {
-    pub(super) fn connect_across(&mut self, index: usize, peer: &Endpoint) -> Result<()> {
+    pub(super) fn connect_in_software(&mut self, index: usize, peer: &Endpoint) -> Result<()> {
         let link = &mut self.links[index];
+        if peer.gid == link.queue_pair.endpoint().gid {
+            return Ok(link.queue_pair.connect_untimed(peer)?);
+        }
         link.queue_pair.connect_tirelessly(peer, PAUSE)?;
         link.longest_packet = 1 << link.queue_pair.endpoint().mtu.min(peer.mtu).clamp(256, 4096).ilog2();
         link.vigil = Some(Box::default());
