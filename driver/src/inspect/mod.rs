@@ -54,16 +54,21 @@ impl Inspection {
         }
     }
 
-    /// Logs the explanation of a long wait. Where nobody has set a log up, standard error gets it.
+    /// Warns with the explanation of a long wait.
     pub(crate) fn announce(&self, waited: Duration, report: &Report) {
         let text = format!(
             "a wait has lasted {:.1} s, and goes on (PORTCULLIS_EXPLAIN_AFTER changes or ends this notice)\n{report}",
             waited.as_secs_f64()
         );
+        self.warn(text.trim_end());
+    }
+
+    /// Logs what a user must not miss. Where nobody has set a log up, standard error gets it.
+    pub(crate) fn warn(&self, text: &str) {
         if self.has_log_level || tracing::enabled!(tracing::Level::WARN) {
-            tracing::warn!("{}", text.trim_end());
+            tracing::warn!("{text}");
         } else {
-            let _ = std::io::stderr().write_all(format!("portcullis: {text}").as_bytes());
+            let _ = std::io::stderr().write_all(format!("portcullis: {text}\n").as_bytes());
         }
     }
 }

@@ -229,7 +229,7 @@ impl Drop for Inner {
             runner.wait_on(topic, Some(self.node.settings().timeout), |engine| engine.serve(is_over))
         {
             let lines = runner.lock().serve(|messages: &mut Messages, portals| messages.summary(portals));
-            tracing::warn!("closing with messages undelivered: {}", lines.join("; "));
+            runner.lock().warn(&format!("closing with messages undelivered: {}", lines.join("; ")));
         }
     }
 }

@@ -175,9 +175,8 @@ impl Drop for Inner {
         let topic = || Topic::Other("what it has sent to leave, before it closes");
         let has_left = matches!(self.runner.wait_on(topic, self.linger(), leave), Ok(Some(())));
         let mut engine = self.runner.lock();
-        let fabric = &mut engine.fabric;
-        if !has_left && let Some(peer) = fabric.unflushed() {
-            tracing::warn!("closing with messages undelivered to {}", fabric.describe(peer));
+        if !has_left && let Some(peer) = engine.fabric.unflushed() {
+            engine.warn(&format!("closing with messages undelivered to {}", engine.fabric.describe(peer)));
         }
         if self.settings.stats {
             let line = format!("portcullis: {} {}\n", self.id, engine.report(0).totals);

@@ -1,13 +1,16 @@
 //! Connecting and closing leave nothing behind. `TEST_CYCLES` sets how often they are repeated.
 
+use std::io::Read;
 use std::pin::pin;
 use std::sync::{Arc, Mutex, mpsc};
 use std::task::{Context, Wake, Waker};
+use std::time::Duration;
 
+use portcullis::message::{Messenger, Tag};
 use portcullis::portals::{MemoryDescriptor, Transfer};
-use portcullis::{Buffer, FabricKind};
+use portcullis::{Buffer, FabricKind, Rank};
 
-use crate::crew::{PATIENCE, settings, until};
+use crate::crew::{PATIENCE, in_processes, settings, until};
 use crate::deaths::pinned_by_kernel;
 use crate::station::Station;
 
@@ -87,4 +90,27 @@ on_real_fabrics! {
         assert_eq!(thread.recv_timeout(PATIENCE / 4).unwrap(), "portcullis");
         receiver.interface.wait_counter(receiver.arrived, 1, PATIENCE).unwrap();
     }
+}
+
+#[test]
+fn a_messenger_that_gives_up_on_its_sends_says_so_with_no_log() {
+    crate::alone::alone(|| {
+        let (mut errors, writer) = std::io::pipe().unwrap();
+        in_processes(2, |crew| {
+            nix::unistd::dup2_stderr(&writer).unwrap();
+            let mut settings = settings(FabricKind::SharedMemory);
+            settings.timeout = Duration::from_secs(1);
+            let job = crew.join(&settings)?;
+            let messenger = Messenger::new(&job)?;
+            if crew.rank == 0 {
+                drop(messenger.start_send_synchronous(vec![7_u8], Rank(1), Tag(42))?);
+                drop(messenger);
+            }
+            job.barrier()
+        });
+        drop(writer);
+        let mut text = String::new();
+        errors.read_to_string(&mut text).unwrap();
+        assert!(text.contains("closing with messages undelivered") && text.contains("tag 42"), "{text}");
+    });
 }

@@ -34,6 +34,14 @@ impl Engine {
         }
     }
 
+    /// Says what a user must not miss, even with no log. A simulated node only logs it.
+    pub(crate) fn warn(&self, text: &str) {
+        match &self.inspection {
+            Some(inspection) => inspection.warn(text),
+            None => tracing::warn!("{text}"),
+        }
+    }
+
     pub(super) fn note_wait(&mut self, topic: Topic, sighting: Sighting) {
         let (Some(inspection), fabric) = (&mut self.inspection, &self.fabric) else { return };
         let alarm = inspection.waits.alarm();
