@@ -11,8 +11,14 @@ SCRIPTS = $(shell grep -rlE '^.!/.*sh$$' .ci benches driver tools)
 .PHONY: install uninstall dist package deny test-install test-surface surface
 .NOTPARALLEL:
 
+# What a target needs beyond its prerequisites. They ask for it too, so that all missing packages are named at once.
+demo-rxe: NEEDS = guest
+test test-c: NEEDS = openmpi
+compare: NEEDS = guest peers test openmpi
+dist: NEEDS = dist
+
 build:
-	@tools/setup build
+	@tools/setup build $(NEEDS)
 	cargo build --release
 
 # The ring, on an adapter if there is one, else on shared memory.
@@ -24,7 +30,7 @@ demo-rxe: ring
 	tools/vm "$(RELEASE)/portcullis" run -n 4 --fabric verbs $(RING)
 
 ring:
-	@tools/setup build
+	@tools/setup build $(NEEDS)
 	cargo build --release -p portcullis-tools -p portcullis --bin portcullis --example ring
 
 # The guests spend much of their time waiting, so the release is built meanwhile, with what they leave.
@@ -75,15 +81,15 @@ test-c: openmpi setup
 ROUNDS := 6
 
 compare: openmpi
-	@tools/setup guest peers test
 	cargo build --release --workspace --bin portcullis-compare
 	benches/compare/run "$(TARGET)" shm --sweep --rounds $(ROUNDS)
 	benches/compare/run "$(TARGET)" verbs --sweep --rounds $(ROUNDS)
 
-# The instructions in each step of a put and a message, on soft-RoCE.
+# The instructions in each step of an operation, on shared memory and on soft-RoCE.
 instructions:
 	@tools/setup build guest test
 	cargo build --release --workspace --example instructions
+	PORTCULLIS_FABRIC=shm "$(RELEASE)/examples/instructions" "$(TARGET)/compare/shm-profiles"
 	cd "$(TARGET)" && PORTCULLIS_FABRIC=verbs "$(CURDIR)/tools/vm" release/examples/instructions compare/verbs-profiles
 
 # The NCCL plugin, driven as NCCL drives it, in the guest.
@@ -126,7 +132,6 @@ uninstall:
 
 # A Debian package and a tarball.
 dist: build
-	@tools/setup dist
 	tools/dist "$(RELEASE)" "$(TARGET)/dist"
 
 test-install: build setup
@@ -154,4 +159,4 @@ fuzz:
 	tools/fuzz $(FUZZ_SECONDS)
 
 setup:
-	@tools/setup build guest test
+	@tools/setup build guest test $(NEEDS)
