@@ -36,6 +36,31 @@ fn one_thread_at_a_time_has_the_value() {
     contend(Flaw::None);
 }
 
+/// The holder may be delayed anywhere in an entry, while another thread earns the lease.
+#[test]
+fn a_former_holder_does_not_disturb_its_successor() {
+    check(Flaw::None, 2, || {
+        let lease = Rc::new(Lease::new(Tally::new(0)));
+        while !lease.enter().is_leased() {}
+        let successor = thread::spawn({
+            let lease = Rc::clone(&lease);
+            move || {
+                drop(lease.enter());
+                // Trying every order of the turns that earn the lease would show nothing new.
+                loom::stop_exploring();
+                while !lease.enter().is_leased() {}
+                loom::explore();
+                add_one(lease.enter());
+            }
+        });
+        add_one(lease.enter());
+        add_one(lease.visit());
+        successor.join().unwrap();
+        // SAFETY: as in `add_one`.
+        assert_eq!(lease.enter().with(|tally| unsafe { *tally }), 3);
+    });
+}
+
 #[test]
 #[should_panic = "Causality violation"]
 fn the_holder_needs_its_barrier() {

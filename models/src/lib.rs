@@ -41,6 +41,17 @@ mod barrier {
     }
 }
 
+/// Every lease lasts long enough, so its price stays low.
+mod clock {
+    use std::cell::Cell;
+    use std::time::Duration;
+
+    pub fn now() -> Duration {
+        thread_local!(static SECONDS: Cell<u64> = const { Cell::new(0) });
+        Duration::from_secs(SECONDS.replace(SECONDS.get() + 1))
+    }
+}
+
 mod fabric {
     pub mod frame {
         /// Far longer than the driver's, so that a few frames fill the ring.

@@ -4,37 +4,64 @@
 //! enters by setting a flag and checking that the lease is still its own. Any other thread takes
 //! the mutex, ends the lease, runs a heavy [`barrier`], and waits for the flag to clear.
 //!
-//! Only one thread ever holds the lease. A second could have its flag cleared by the first, which
-//! may be delayed for any time between its two checks.
+//! One thread at a time holds the lease, and each has a [`Seat`] of its own for good. With one flag for
+//! all, a former holder could clear its successor's: it may be delayed for any time between its two checks.
 
 use std::cell::UnsafeCell;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::Duration;
 
-use crate::barrier;
 pub use crate::sync::this_thread;
 use crate::sync::{AtomicBool, AtomicUsize, Mutex, MutexGuard, yield_now};
+use crate::{barrier, clock};
 
 const NOBODY: usize = 0;
 
-/// Turns in a row that earn the lease. Each time another application thread ends it, the price doubles.
+/// Turns in a row that earn the lease. The price doubles each time another application thread ends a
+/// lease that has yet to pay for the barrier, and starts over after one that has.
 const FIRST_PRICE: u32 = 64;
 const HIGHEST_PRICE: u32 = 1 << 16;
+const PAID_FOR: Duration = Duration::from_micros(200);
+
+/// How many different threads can ever hold the lease.
+const SEATS: usize = 8;
 
 pub(super) struct Lease<T> {
-    holder: AtomicUsize,
-    /// Whether the holder is using the value. Nobody else writes this.
-    inside: AtomicBool,
+    seats: [Seat; SEATS],
     turns: Mutex<Turns>,
     value: UnsafeCell<T>,
+}
+
+struct Seat {
+    /// Its owner, while that holds the lease.
+    holder: AtomicUsize,
+    /// Whether its owner is using the value. Nobody else writes this.
+    inside: AtomicBool,
+}
+
+impl Seat {
+    #[inline(always)]
+    fn admits(&self, thread: usize) -> bool {
+        if self.holder.load(Relaxed) == thread && !self.inside.load(Relaxed) {
+            self.inside.store(true, Relaxed);
+            barrier::light();
+            if self.holder.load(Acquire) == thread {
+                return true;
+            }
+            self.inside.store(false, Release);
+        }
+        false
+    }
 }
 
 struct Turns {
     latest: usize,
     in_a_row: u32,
     price: u32,
-    /// The one thread that may hold the lease.
-    favourite: usize,
+    owners: [usize; SEATS],
+    /// The seat that has the lease, and since when.
+    granted: Option<(usize, Duration)>,
 }
 
 // SAFETY: a guard gives one thread at a time the value.
@@ -42,51 +69,50 @@ unsafe impl<T: Send> Sync for Lease<T> {}
 
 impl<T> Lease<T> {
     pub(super) fn new(value: T) -> Self {
-        let turns = Turns { latest: NOBODY, in_a_row: 0, price: FIRST_PRICE, favourite: NOBODY };
-        Self {
-            holder: AtomicUsize::new(NOBODY),
-            inside: AtomicBool::new(false),
-            turns: Mutex::new(turns),
-            value: UnsafeCell::new(value),
-        }
+        let turns =
+            Turns { latest: NOBODY, in_a_row: 0, price: FIRST_PRICE, owners: [NOBODY; _], granted: None };
+        let seat = |_| Seat { holder: AtomicUsize::new(NOBODY), inside: AtomicBool::new(false) };
+        Self { seats: std::array::from_fn(seat), turns: Mutex::new(turns), value: UnsafeCell::new(value) }
     }
 
     /// Enters on behalf of the application.
     #[inline(always)]
     pub(super) fn enter(&self) -> Guard<'_, T> {
-        let thread = this_thread();
-        if self.holder.load(Relaxed) == thread && !self.inside.load(Relaxed) {
-            self.inside.store(true, Relaxed);
-            barrier::light();
-            if self.holder.load(Acquire) == thread {
-                return Guard { lease: self, is_leased: true };
-            }
-            self.inside.store(false, Release);
+        let (thread, seat) = (this_thread(), &self.seats[0]);
+        if seat.admits(thread) {
+            Guard { lease: self, seat: Some(seat) }
+        } else {
+            self.enter_otherwise(thread)
         }
-        self.enter_in_turn(thread)
     }
 
     #[cold]
-    fn enter_in_turn(&self, thread: usize) -> Guard<'_, T> {
-        let (mut turns, ended_a_lease) = self.take_turn(thread);
-        if ended_a_lease {
-            turns.price = (turns.price * 2).min(HIGHEST_PRICE);
+    fn enter_otherwise(&self, thread: usize) -> Guard<'_, T> {
+        if let seat @ Some(_) = self.seats[1..].iter().find(|seat| seat.admits(thread)) {
+            return Guard { lease: self, seat };
         }
-        if turns.in_a_row < turns.price
-            || ![NOBODY, thread].contains(&turns.favourite)
-            || !barrier::available()
-        {
+        let (mut turns, ended) = self.take_turn(thread);
+        if let Some(since) = ended {
+            let has_paid = clock::now() - since >= PAID_FOR;
+            turns.price = if has_paid { FIRST_PRICE } else { HIGHEST_PRICE.min(turns.price * 2) };
+        }
+        if turns.in_a_row < turns.price || !barrier::available() {
             return self.guard_with(turns);
         }
-        turns.favourite = thread;
-        self.inside.store(true, Relaxed);
-        self.holder.store(thread, Relaxed);
-        Guard { lease: self, is_leased: true }
+        // Seats are taken in order, so a thread's own comes before any that is free.
+        let Some(place) = turns.owners.iter().position(|owner| [thread, NOBODY].contains(owner)) else {
+            return self.guard_with(turns);
+        };
+        (turns.owners[place], turns.granted) = (thread, Some((place, clock::now())));
+        let seat = &self.seats[place];
+        seat.inside.store(true, Relaxed);
+        seat.holder.store(thread, Relaxed);
+        Guard { lease: self, seat: Some(seat) }
     }
 
     /// Whether the holder of the lease was using the value a moment ago.
     pub(super) fn is_in_use(&self) -> bool {
-        self.inside.load(Relaxed)
+        self.seats.iter().any(|seat| seat.inside.load(Relaxed))
     }
 
     /// Enters without ever earning the lease, as the helper thread does.
@@ -97,7 +123,7 @@ impl<T> Lease<T> {
     /// The mutex stays locked until the guard is dropped. Holding no `MutexGuard` keeps that guard in registers.
     fn guard_with(&self, turns: MutexGuard<'_, Turns>) -> Guard<'_, T> {
         std::mem::forget(turns);
-        Guard { lease: self, is_leased: false }
+        Guard { lease: self, seat: None }
     }
 
     /// # Safety
@@ -109,27 +135,32 @@ impl<T> Lease<T> {
         unsafe { self.turns.force_unlock() }
     }
 
-    fn take_turn(&self, thread: usize) -> (MutexGuard<'_, Turns>, bool) {
+    /// Takes the mutex, and ends the lease if there is one. It then returns when that was granted.
+    fn take_turn(&self, thread: usize) -> (MutexGuard<'_, Turns>, Option<Duration>) {
         let mut turns = self.turns.lock();
-        let holder = self.holder.load(Relaxed);
-        assert!(holder != thread || !self.inside.load(Relaxed), "Portcullis was called from inside itself");
-        if holder != NOBODY {
-            self.holder.store(NOBODY, Relaxed);
+        if let Some((place, _)) = turns.granted {
+            let seat = &self.seats[place];
+            assert!(
+                turns.owners[place] != thread || !seat.inside.load(Relaxed),
+                "Portcullis was called from inside itself"
+            );
+            seat.holder.store(NOBODY, Relaxed);
             barrier::heavy_in_process();
-            while self.inside.load(Acquire) {
+            while seat.inside.load(Acquire) {
                 yield_now();
             }
         }
         turns.in_a_row = if turns.latest == thread { turns.in_a_row.saturating_add(1) } else { 1 };
         turns.latest = thread;
-        (turns, holder != NOBODY)
+        let ended = turns.granted.take().map(|(_, since)| since);
+        (turns, ended)
     }
 }
 
 pub(super) struct Guard<'a, T> {
     lease: &'a Lease<T>,
-    /// Whether it entered by the lease, and not by the mutex.
-    is_leased: bool,
+    /// `None` if it entered by the mutex.
+    seat: Option<&'a Seat>,
 }
 
 // SAFETY: sharing a guard shares the value. Without this, `T: Send` would be enough.
@@ -138,13 +169,13 @@ unsafe impl<T: Sync> Sync for Guard<'_, T> {}
 impl<T> Guard<'_, T> {
     #[inline(always)]
     pub(super) fn is_leased(&self) -> bool {
-        self.is_leased
+        self.seat.is_some()
     }
 
     /// Whether another thread may be waiting to enter. Only the holder of the lease can know that none is.
     #[inline]
     pub(super) fn is_wanted(&self) -> bool {
-        self.lease.holder.load(Relaxed) == NOBODY
+        self.seat.is_none_or(|seat| seat.holder.load(Relaxed) == NOBODY)
     }
 }
 
@@ -169,8 +200,8 @@ impl<T> DerefMut for Guard<'_, T> {
 impl<T> Drop for Guard<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
-        if self.is_leased {
-            self.lease.inside.store(false, Release);
+        if let Some(seat) = self.seat {
+            seat.inside.store(false, Release);
         } else {
             // SAFETY: every other guard comes from `guard_with`.
             unsafe { self.lease.unlock() }
@@ -183,6 +214,16 @@ mod tests {
     use super::*;
 
     #[test]
+    fn the_lease_passes_to_whichever_thread_keeps_entering() {
+        let lease = Lease::new(());
+        let earns = || (0..=HIGHEST_PRICE).any(|_| lease.enter().is_leased());
+        for _ in 0..3 {
+            assert_eq!(earns(), barrier::available());
+            assert_eq!(std::thread::scope(|scope| scope.spawn(earns).join().unwrap()), barrier::available());
+        }
+    }
+
+    #[test]
     fn no_update_is_lost_while_the_lease_is_earned_and_ended() {
         let (lease, done) = (Lease::new(0_u64), AtomicBool::new(false));
         let add_one = |mut guard: Guard<'_, u64>| *guard = std::hint::black_box(*guard) + 1;
@@ -191,7 +232,7 @@ mod tests {
                 (0_u64..).take_while(|_| !done.load(Relaxed)).map(|_| add_one(lease.enter())).count()
             });
             for _ in 0..300 {
-                while barrier::available() && lease.holder.load(Relaxed) == NOBODY {
+                while barrier::available() && lease.seats[0].holder.load(Relaxed) == NOBODY {
                     std::thread::yield_now();
                 }
                 add_one(lease.visit());
