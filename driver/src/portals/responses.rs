@@ -4,7 +4,7 @@ use super::initiator::{Awaited, Transit, Wanted};
 use super::state::{Portals, State};
 use super::table::Id;
 use super::wire::{self, Message, outcome};
-use super::{Ack, DescriptorHandle, DescriptorOptions, Event, EventKind, Failure};
+use super::{Ack, DescriptorHandle, DescriptorOptions, EntryHandle, Event, EventKind, Failure};
 use crate::Buffer;
 use crate::fabric::{Fabric, Handling, Header, Peer};
 
@@ -94,6 +94,18 @@ impl Portals<'_> {
             None => {}
         }
         self.fire();
+    }
+
+    /// Gives up on every peer whose operation is still moving an entry's data. They end at the next poll.
+    #[cold]
+    pub(crate) fn evict(&mut self, entry: EntryHandle, cause: &str) {
+        for (_, transit) in self.state.transits.iter() {
+            if let Transit::Visiting(visit, _) = transit
+                && visit.entry == Some(entry.0)
+            {
+                self.fabric.lose(visit.peer, cause);
+            }
+        }
     }
 
     /// Fails every operation that a lost peer has yet to answer.

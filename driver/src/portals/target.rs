@@ -33,7 +33,7 @@ pub(super) struct Visit {
     /// The initiator's ticket, or 0 if it wants no response.
     ticket: u32,
     /// The entry that admitted it. The visit keeps it busy.
-    entry: Option<Id>,
+    pub entry: Option<Id>,
     /// Where in the entry it works.
     offset: usize,
     /// Its unexpected header, if it left one.

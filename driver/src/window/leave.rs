@@ -122,7 +122,14 @@ impl Drop for Window {
                 context.state.openings[Part::Data as usize].close(context.portals).then_some(())
             };
             let topic = || Topic::Other("other members to finish with the memory of a window that it drops");
-            let _ = runner.wait_on(topic, None, |engine| self.within(engine, close));
+            while runner.wait_on(topic, None, |engine| self.within(engine, close)).is_err() {
+                // The node is aborted, so each wait only polls.
+                self.with(|context| {
+                    if let Some(entry) = context.state.openings[Part::Data as usize].entry {
+                        context.portals.evict(entry, "it was using a window that was dropped after an abort");
+                    }
+                });
+            }
         }
         runner.lock().serve(|windows: &mut Windows, portals| {
             let state = &mut windows.states[self.place];

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use portcullis::window::{Assertions, LockKind, Window};
-use portcullis::{ErrorKind, ProgressMode, Rank};
+use portcullis::{Buffer, ErrorKind, ProgressMode, Rank};
 
 use crate::harness::{assert_refused, compute};
 
@@ -32,6 +32,30 @@ on_every_fabric! {
             exposure.wait()?;
             assert_eq!(window.memory().get::<u64>(0)?, 7);
             window.free()
+        });
+    }
+
+    fn nothing_lands_in_the_callers_memory_once_its_window_is_dropped_after_an_abort(fabric) {
+        const LENGTH: usize = 1 << 20;
+        fabric.run_with(2, &fabric.settings(), |job| {
+            let mut bytes = vec![0_u8; LENGTH];
+            // SAFETY: the vector outlives the window, and is reached only through the buffer.
+            let memory = unsafe { Buffer::from_raw_parts(bytes.as_mut_ptr(), LENGTH) };
+            let window = Window::over(&job.world(), &memory)?;
+            if job.rank() == Rank(1) {
+                let (epoch, ones) = (window.lock_all(Assertions::NO_CHECK)?, vec![1_u8; LENGTH]);
+                while epoch.put(Rank(0), 0, &ones).and_then(|()| epoch.flush(Rank(0))).is_ok() {}
+                return Ok(());
+            }
+            while memory.get::<u8>(0)? == 0 {
+                compute(Duration::from_micros(10));
+            }
+            job.node().abort();
+            drop(window);
+            memory.write(0, &vec![0_u8; LENGTH])?;
+            (0..100).for_each(|_| job.node().progress());
+            assert!(!memory.to_vec::<u8>().contains(&1));
+            Ok(())
         });
     }
 
