@@ -10,7 +10,6 @@ use tracing::level_filters::LevelFilter;
 
 use crate::Result;
 use crate::error::error;
-use crate::fabric::FlushMode;
 
 /// A way of moving bytes between two processes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -43,6 +42,18 @@ pub enum ProgressMode {
     Dedicated,
     /// Nobody. There is no helper thread.
     Manual,
+}
+
+/// How data that was received into device memory is made visible there.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum FlushMode {
+    /// By CUDA's own flush where it has one, and otherwise by a read.
+    #[default]
+    Auto,
+    /// By a read.
+    Read,
+    /// It is not.
+    Off,
 }
 
 /// How a [`Node`](crate::Node) is opened. The defaults suit nearly everyone.

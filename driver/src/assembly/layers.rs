@@ -18,9 +18,6 @@ const LAYERS: [&[&str]; 11] = [
     &["channel", "message", "window"],
 ];
 
-/// One setting's type is declared beside the code that obeys it.
-const EXCEPTION: (&str, &str) = ("settings", "fabric");
-
 fn files(path: PathBuf) -> Vec<PathBuf> {
     let Ok(entries) = fs::read_dir(&path) else { return vec![path] };
     entries.flat_map(|entry| files(entry.unwrap().path())).collect()
@@ -71,7 +68,7 @@ fn imports_point_one_way() {
             let used = used.map_or(name, |words| words[0]);
             if layer(used) < layer(user) {
                 downward += 1;
-            } else if used != user && (user, used) != EXCEPTION {
+            } else if used != user {
                 upward.push(format!("{file} uses {name}"));
             }
         }

@@ -35,8 +35,9 @@ pub use self::memory::{Memory, Span};
 use self::switch::Switch;
 pub use self::wire::Handle;
 use crate::fabric::Fabric;
-pub use crate::fabric::{FlushMode, Placement};
+pub use crate::fabric::Placement;
 use crate::inspect::Topic;
+pub use crate::settings::FlushMode;
 use crate::{FabricKind, Node, ProgressMode, Result, Settings};
 
 /// The most buffers in one receive.

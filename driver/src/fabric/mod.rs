@@ -44,7 +44,7 @@ pub(crate) use self::alarms::{Alarms, Bell, Woken};
 use self::connect::Call;
 use self::contact::{Line, Secrets, Switchboard};
 use self::device::Flushes;
-pub use self::device::{FlushMode, Placement};
+pub use self::device::Placement;
 pub(crate) use self::device::{FlushTicket, Remedy};
 pub(crate) use self::frame::{Header, WHOLE_PAYLOAD};
 pub use self::id::ProcessId;

@@ -105,6 +105,7 @@ impl Fabric {
         length: usize,
         fill: impl FnOnce(&mut [u8]),
     ) -> bool {
+        // Through `Links::write`, the header would be stored for the adapter's sake on either route.
         let (links, size) = (&mut self.links, HEADER + length);
         let written = match (self.peers[peer].clear_route, &mut links.queues) {
             _ if length > WHOLE_PAYLOAD => false,

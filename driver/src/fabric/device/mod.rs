@@ -18,6 +18,7 @@ use self::cuda::Gpu;
 pub(crate) use self::flush::FlushTicket;
 pub(super) use self::flush::Flushes;
 use super::{Buffer, Rail};
+use crate::settings::FlushMode;
 
 /// What shows that a module for registering GPU memory by its address is loaded.
 const PEER_MEMORY_MODULES: [&str; 3] = [
@@ -25,18 +26,6 @@ const PEER_MEMORY_MODULES: [&str; 3] = [
     "/sys/kernel/mm/memory_peers/nv_mem/version",
     "/sys/kernel/mm/memory_peers/nv_mem_nc/version",
 ];
-
-/// How data that was received into device memory is made visible there.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum FlushMode {
-    /// By CUDA's own flush where it has one, and otherwise by a read.
-    #[default]
-    Auto,
-    /// By a read.
-    Read,
-    /// It is not.
-    Off,
-}
 
 /// Where memory lives.
 #[derive(Clone, Copy, Debug)]
