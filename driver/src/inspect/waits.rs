@@ -1,10 +1,12 @@
-//! Which threads wait, for what, and since when.
+//! Which threads and tasks wait, for what, and since when.
 //!
 //! To its caller, a wait that times out and is begun again at once is one wait, and so is a loop of
 //! polls while nothing comes or goes. Both count as one here.
 
 use std::cell::Cell;
 use std::time::Duration;
+
+use slab::Slab;
 
 /// A wait that has timed out goes on if it is begun again within this time.
 const PAUSE: Duration = Duration::from_millis(250);
@@ -80,7 +82,8 @@ pub(crate) struct Moment {
 }
 
 pub(crate) struct Wait {
-    pub thread: i32,
+    /// `None` for a future.
+    pub thread: Option<i32>,
     pub topic: Topic,
     pub since: Duration,
     pub is_polling: bool,
@@ -97,6 +100,7 @@ impl Wait {
 
 pub(crate) struct Waits {
     waits: Vec<Wait>,
+    futures: Slab<Wait>,
     /// The node's polls are counted together, so it has one run of them at most.
     polling: Option<Wait>,
     patience: Option<Duration>,
@@ -109,6 +113,7 @@ impl Waits {
     pub(super) fn new(patience: Option<Duration>) -> Self {
         Self {
             waits: Vec::with_capacity(4),
+            futures: Slab::new(),
             polling: None,
             patience,
             alarm: None,
@@ -132,7 +137,7 @@ impl Waits {
 
     /// Notes what the calling thread is doing. The end of a wait does not ask for the time.
     pub(crate) fn note(&mut self, topic: Topic, sighting: Sighting, now: impl FnOnce() -> Moment) {
-        let thread = self.thread();
+        let thread = Some(self.thread());
         let is_ours = |wait: &Wait| wait.thread == thread && wait.topic == topic;
         let new =
             |since, is_polling| Wait { thread, topic, since, is_polling, seen: None, is_explained: false };
@@ -170,14 +175,28 @@ impl Waits {
         self.alarm = self.alarm.into_iter().chain(wait.and_then(|wait| self.due(wait))).min();
     }
 
+    /// Notes a future that is pending, until its key is [given back](Self::forget_future).
+    pub(crate) fn note_future(&mut self, topic: Topic, since: Duration) -> usize {
+        let wait = Wait { thread: None, topic, since, is_polling: false, seen: None, is_explained: false };
+        self.alarm = self.alarm.into_iter().chain(self.due(&wait)).min();
+        self.futures.insert(wait)
+    }
+
+    pub(crate) fn forget_future(&mut self, key: usize) {
+        self.futures.try_remove(key);
+    }
+
+    fn all(&self) -> impl Iterator<Item = &Wait> {
+        self.waits.iter().chain(&self.polling).chain(self.futures.iter().map(|(_, wait)| wait))
+    }
+
     fn due(&self, wait: &Wait) -> Option<Duration> {
         wait.since.checked_add(self.patience.filter(|_| !wait.is_explained)?)
     }
 
     /// The waits that go on, oldest first.
     pub(crate) fn current(&self, now: Duration) -> Vec<&Wait> {
-        let mut waits: Vec<_> =
-            self.waits.iter().chain(&self.polling).filter(|it| it.is_current(now)).collect();
+        let mut waits: Vec<_> = self.all().filter(|it| it.is_current(now)).collect();
         waits.sort_by_key(|wait| wait.since);
         waits
     }
@@ -190,12 +209,19 @@ impl Waits {
         // A pause may be the end of the wait. If it is not, the alarm is set again.
         let is_open = |wait: &Wait| !wait.is_explained && (wait.is_polling || wait.seen.is_none());
         let length = |wait: &Wait| wait.seen.map_or(now, |(seen, _)| seen.time).saturating_sub(wait.since);
-        let open = self.waits.iter().chain(&self.polling).filter(|wait| is_open(wait));
+        let open = self.all().filter(|wait| is_open(wait));
         let longest = open.map(length).max().filter(|&longest| longest >= patience);
-        for wait in self.waits.iter_mut().chain(&mut self.polling) {
+        let futures = self.futures.iter_mut().map(|(_, wait)| wait);
+        for wait in self.waits.iter_mut().chain(&mut self.polling).chain(futures) {
             wait.is_explained |= longest.is_some() && length(wait) >= patience / 2;
         }
-        self.alarm = self.waits.iter().filter(|wait| is_open(wait)).filter_map(|wait| self.due(wait)).min();
+        self.alarm = self
+            .waits
+            .iter()
+            .chain(self.futures.iter().map(|(_, wait)| wait))
+            .filter(|wait| is_open(wait))
+            .filter_map(|wait| self.due(wait))
+            .min();
         longest
     }
 }

@@ -9,6 +9,7 @@ use super::Job;
 use crate::error::error;
 use crate::inspect::Topic;
 use crate::portals::engine::Engine;
+use crate::progress::Listing;
 use crate::{Error, Result};
 
 /// The right to one operation's result.
@@ -38,11 +39,12 @@ pub(crate) trait Claim<T>: Send + Sync {
 pub struct Pending<T> {
     job: Job,
     claim: Option<Box<dyn Claim<T>>>,
+    listing: Option<Box<Listing<Engine>>>,
 }
 
 impl<T> Pending<T> {
     pub(crate) fn new(job: &Job, claim: impl Claim<T> + 'static) -> Self {
-        Self { job: job.clone(), claim: Some(Box::new(claim)) }
+        Self { job: job.clone(), claim: Some(Box::new(claim)), listing: None }
     }
 
     /// Its result, if it has finished.
@@ -82,6 +84,7 @@ impl<T> Pending<T> {
     fn wait_at_most(&mut self, timeout: Option<Duration>) -> Result<Option<T>> {
         let claim = self.claim.as_mut().ok_or_else(spent)?;
         let topic = claim.topic();
+        self.listing = None;
         let outcome = self.job.node().runner().wait_on(|| topic, timeout, |engine| claim.take(engine))?;
         outcome.inspect(|_| self.claim = None).transpose()
     }
@@ -98,7 +101,9 @@ impl<T> Future for Pending<T> {
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
         let this = self.get_mut();
         let claim = this.claim.as_mut().ok_or_else(spent)?;
-        let outcome = std::task::ready!(this.job.node().runner().poll(context, |engine| claim.take(engine)))?;
+        let listing = (claim.topic(), &mut this.listing);
+        let outcome =
+            std::task::ready!(this.job.node().runner().poll(context, listing, |engine| claim.take(engine)))?;
         this.claim = None;
         Poll::Ready(outcome)
     }

@@ -1,7 +1,7 @@
 //! Looking at a message before receiving it.
 
 use std::fmt;
-use std::future::poll_fn;
+
 use std::time::Duration;
 
 use zerocopy::{FromBytes, IntoBytes};
@@ -128,7 +128,7 @@ impl Messenger {
         let wish = self.wish(source.into(), tag.into())?;
         let ready =
             |messages: &mut Messages, portals: &mut Portals<'_>| messages.seek(portals, wish, take, true);
-        let found = poll_fn(|context| self.node().runner().poll(context, |engine| engine.serve(ready)));
+        let found = self.node().runner().wait_async(topic(wish), |engine| engine.serve(ready));
         let (envelope, payload) = found.await??;
         Ok(Claimed { messenger: self, envelope, payload: Some(payload) })
     }
@@ -138,18 +138,23 @@ impl Messenger {
     /// # Errors
     ///
     /// [`Truncated`](ErrorKind::Truncated) if it is not a whole number of values;
-    /// [`System`](ErrorKind::System) if there is no memory for it; and those of [`Self::send`].
+    /// [`System`](ErrorKind::System) if there is no memory for it, and then it stays unreceived; and those of [`Self::send`].
     pub fn receive_vec<T: FromBytes + IntoBytes>(
         &self,
         source: impl Into<Option<Rank>>,
         tag: impl Into<Option<Tag>>,
     ) -> Result<(Status, Vec<T>)> {
+        let (source, tag, mut values) = (source.into(), tag.into(), Vec::new());
+        let mut reserve = |status: Status| {
+            values
+                .try_reserve_exact(status.count::<T>())
+                .map_err(|_| error!(System, "there is no memory for a message of {} bytes", status.length))
+        };
+        // Only if another thread takes that message is there a different one to make room for.
+        reserve(self.probe(source, tag, None)?)?;
         let message = self.claim(source, tag, None)?;
         let status = message.status();
-        let mut values = Vec::new();
-        let reserved = values.try_reserve_exact(status.count::<T>());
-        reserved
-            .map_err(|_| error!(System, "there is no memory for a message of {} bytes", status.length))?;
+        reserve(status)?;
         values.resize_with(status.count::<T>(), T::new_zeroed);
         message.receive(&mut values).map(|status| (status, values))
     }

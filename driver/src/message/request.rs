@@ -1,7 +1,7 @@
 //! Operations in progress.
 
 use std::fmt;
-use std::mem::ManuallyDrop;
+
 use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -13,7 +13,9 @@ use super::waiting::BRIEF;
 use super::{Messenger, Status, Tag};
 use crate::error::error;
 use crate::inspect::Topic;
+use crate::portals::engine::Engine;
 use crate::portals::state::Portals;
+use crate::progress::Listing;
 use crate::{Error, ErrorKind, Rank, Result};
 
 /// A send or a receive that has been started. It owns its memory, and gives it back at the end.
@@ -33,6 +35,7 @@ pub struct Request<'a, M: Memory> {
     key: Key,
     status: Status,
     failure: Option<Error>,
+    listing: Option<Box<Listing<Engine>>>,
 }
 
 const ENDED: Key = Key::MAX;
@@ -51,7 +54,7 @@ fn truncated(source: Rank, tag: Tag, length: usize, room: usize) -> Error {
 impl<'a, M: Memory> Request<'a, M> {
     #[inline(always)]
     pub(super) fn ended(messenger: &'a Messenger, memory: M, status: Status) -> Self {
-        Self { messenger, memory: Some(memory), key: ENDED, status, failure: None }
+        Self { messenger, memory: Some(memory), key: ENDED, status, failure: None, listing: None }
     }
 
     #[inline(always)]
@@ -138,8 +141,8 @@ impl<'a, M: Memory> Request<'a, M> {
     #[inline]
     pub fn wait(mut self) -> Result<(Status, M)> {
         let status = self.wait_timeout(None)?;
-        // A request that has ended well holds nothing else.
-        Ok((status, ManuallyDrop::new(self).memory.take().expect("a request gives its memory back once")))
+        let Ok(memory) = self.into_memory() else { panic!("a request gives its memory back once") };
+        Ok((status, memory))
     }
 
     /// Waits for the end, for at most `timeout` if there is one. It may be called again.
@@ -185,7 +188,7 @@ impl<'a, M: Memory> Request<'a, M> {
         if self.key().is_none()
             && let Some(memory) = self.memory.take()
         {
-            if self.failure.is_none() {
+            if self.failure.is_none() && self.listing.is_none() {
                 std::mem::forget(self);
             }
             Ok(memory)
@@ -215,7 +218,12 @@ impl<'a, M: Memory> Request<'a, M> {
 
 /// Ends a request, which it takes by value and in parts, as a [`Hold`](crate::fabric::Hold) is dropped.
 #[inline(never)]
-fn let_go<M: Memory>(messenger: &Messenger, key: Key, keeper: Option<M::Keeper>, _: Option<Error>) {
+fn let_go<M: Memory>(
+    messenger: &Messenger,
+    key: Key,
+    keeper: Option<M::Keeper>,
+    _: (Option<Error>, Option<Box<Listing<Engine>>>),
+) {
     if key == ENDED {
         return;
     }
@@ -299,7 +307,7 @@ impl<M: Memory> Future for Request<'_, M> {
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         if let Some(key) = self.key() {
             let runner = self.messenger.node().runner();
-            let polled = runner.poll(context, |engine| {
+            let polled = runner.poll(context, (Topic::Message(key), &mut self.listing), |engine| {
                 engine.serve(|messages: &mut Messages, _| messages.operations.collect(key))
             });
             self.end(std::task::ready!(polled)?);
@@ -313,7 +321,7 @@ impl<M: Memory> Drop for Request<'_, M> {
     #[inline(always)]
     fn drop(&mut self) {
         let keeper = self.memory.take().map(|memory| memory.keep(Seal(())));
-        let_go::<M>(self.messenger, self.key, keeper, self.failure.take());
+        let_go::<M>(self.messenger, self.key, keeper, (self.failure.take(), self.listing.take()));
     }
 }
 

@@ -317,6 +317,14 @@ impl Machine for Engine {
         self.note_wait(topic, sighting);
     }
 
+    fn list_future(&mut self, topic: Topic) -> Option<usize> {
+        self.note_future(topic)
+    }
+
+    fn unlist_future(&mut self, key: usize) {
+        self.inspection.iter_mut().for_each(|inspection| inspection.waits.forget_future(key));
+    }
+
     fn note_deadline(&mut self) {
         self.agenda.is_changed = false;
     }

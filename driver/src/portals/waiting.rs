@@ -1,6 +1,5 @@
 //! The calls of an interface that poll or wait, and bundles. A time-out of `None` means for ever.
 
-use std::future::poll_fn;
 use std::time::Duration;
 
 use super::engine::Engine;
@@ -93,10 +92,11 @@ impl Interface {
     /// [`StaleHandle`]; [`Aborted`].
     pub async fn wait_event_async(&self, queue: EventQueue) -> Result<Event> {
         let mut event = BLANK;
-        poll_fn(|context| {
-            self.node.runner().poll(context, |engine| self.first_event(engine, &[queue], &mut event))
-        })
-        .await??;
+        let topic = Topic::Event { queue: queue.to_bits(), others: 0 };
+        self.node
+            .runner()
+            .wait_async(topic, |engine| self.first_event(engine, &[queue], &mut event))
+            .await??;
         Ok(event)
     }
 
@@ -173,11 +173,8 @@ impl Interface {
     /// [`StaleHandle`]; [`Aborted`].
     pub async fn wait_counter_async(&self, counter: Counter, threshold: u64) -> Result<Count> {
         let counters = [(counter, threshold)];
-        Ok(poll_fn(|context| {
-            self.node.runner().poll(context, |engine| self.first_reached(engine, &counters))
-        })
-        .await??
-        .1)
+        let topic = Topic::Count { counter: counter.to_bits(), threshold: Some(threshold), others: 0 };
+        Ok(self.node.runner().wait_async(topic, |engine| self.first_reached(engine, &counters)).await??.1)
     }
 
     /// Has a portal refuse all operations, and waits for those in progress on it.

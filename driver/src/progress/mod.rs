@@ -26,6 +26,7 @@ use std::time::Duration;
 
 use self::lease::Lease;
 pub use self::lease::this_thread;
+pub(crate) use self::watch::Listing;
 use crate::fabric::{Alarms, Bell};
 use crate::inspect::{Sighting, Topic};
 use crate::{Error, ProgressMode, Result, barrier};
@@ -74,6 +75,13 @@ pub(crate) trait Machine: Send + 'static {
 
     /// Hears of the calling thread's wait, once that is slow, in order to explain it.
     fn observe(&mut self, _: Topic, _: Sighting) {}
+
+    /// Hears likewise of a pending future, until the key that it returns comes back.
+    fn list_future(&mut self, _: Topic) -> Option<usize> {
+        None
+    }
+
+    fn unlist_future(&mut self, _: usize) {}
 
     /// The driver of the machine has seen its latest deadline.
     fn note_deadline(&mut self);

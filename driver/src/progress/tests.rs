@@ -75,7 +75,8 @@ fn the_helper_arms_again_after_work_that_it_found_at_the_end_of_a_nap() {
 #[test]
 fn a_future_sees_an_abort_that_comes_between_its_two_looks() {
     let (runner, _fabric) = start(ProgressMode::Manual, channel().0, true);
-    let outcome = runner.poll(&Context::from_waker(Waker::noop()), |_| None::<()>);
+    let outcome =
+        runner.poll(&Context::from_waker(Waker::noop()), (Topic::UNNAMED, &mut None), |_| None::<()>);
     assert_eq!(outcome.map_err(|cause| cause.kind()), Poll::Ready(Err(ErrorKind::Aborted)));
 }
 

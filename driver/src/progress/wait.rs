@@ -1,6 +1,7 @@
 //! Waiting: spin, then yield, then sleep.
 
 use std::cell::Cell;
+use std::future::poll_fn;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, Wake, Waker};
@@ -10,7 +11,7 @@ use std::time::Duration;
 use nix::sys::resource::{UsageWho, getrusage};
 
 use super::helper::NAP;
-use super::{Guard, Machine, Pace, Runner, Scheduling, Shared, Sleeper, Waiter};
+use super::{Guard, Listing, Machine, Pace, Runner, Scheduling, Shared, Sleeper, Waiter};
 use crate::fabric::{Alarms, Bell};
 use crate::inspect::{Sighting, Topic};
 use crate::{ProgressMode, Result, barrier, clock};
@@ -224,8 +225,32 @@ impl<M: Machine> Runner<M> {
         self.lock()
     }
 
-    /// [`Self::wait`] for a future.
+    /// [`Self::wait_on`] as a future.
+    pub(crate) async fn wait_async<T>(
+        &self,
+        topic: Topic,
+        mut ready: impl FnMut(&mut M) -> Option<T>,
+    ) -> Result<T> {
+        let mut listing = None;
+        poll_fn(|context| self.poll(context, (topic, &mut listing), &mut ready)).await
+    }
+
+    /// One poll of such a future, which keeps its `listing` from one to the next.
     pub(crate) fn poll<T>(
+        &self,
+        context: &Context<'_>,
+        (topic, listing): (Topic, &mut Option<Box<Listing<M>>>),
+        ready: impl FnMut(&mut M) -> Option<T>,
+    ) -> Poll<Result<T>> {
+        let polled = self.look_or_enlist(context, ready);
+        let earlier = listing.take();
+        if polled.is_pending() {
+            *listing = earlier.or_else(|| self.list(topic));
+        }
+        polled
+    }
+
+    fn look_or_enlist<T>(
         &self,
         context: &Context<'_>,
         mut ready: impl FnMut(&mut M) -> Option<T>,

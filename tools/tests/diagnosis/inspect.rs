@@ -102,6 +102,15 @@ fn sockets(wanted: impl Fn(SocketName) -> bool) -> Vec<SocketAddr> {
 
 const NOTICE: &str = "a wait has lasted";
 
+#[test]
+fn a_pending_future_is_a_wait() {
+    let mut job = Hung::start("pending_future", 1, "shm", &[("EXPLAIN_AFTER", "300ms")]);
+    let answer = job.once(|answer| has_waited(&answer["ranks"][0], 0.0));
+    let rank = &answer["ranks"][0];
+    assert!(rank["waits"]["count"] == 1 && first(rank, "waits")["thread"].is_null(), "{rank:#}");
+    assert!(job.log_up_to(1, "a future, waiting for").trim_end().ends_with("with tag 6 in context 0"));
+}
+
 fn a_mistyped_tag_is_plain(fabric: &str, progress: &str) {
     let mut job =
         Hung::start("mistyped_tag", 2, fabric, &[("EXPLAIN_AFTER", "300ms"), ("PROGRESS", progress)]);

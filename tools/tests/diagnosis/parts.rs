@@ -3,6 +3,8 @@
 use std::io::Write;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener};
+use std::pin::pin;
+use std::task::{Context, Waker};
 use std::time::Duration;
 
 use portcullis::channel::Endpoint;
@@ -28,6 +30,22 @@ fn mistyped_tag() -> Result<()> {
     messenger.send(&[1_u64, 2, 3], other, Tag(17))?;
     println!("{READY}");
     messenger.receive(&mut [0_u64; 3], other, Tag(71)).map(drop)
+}
+
+/// Of two futures, one is dropped and the other stays pending.
+#[test]
+#[ignore = "a part for ranks to play"]
+fn pending_future() -> Result<()> {
+    let job = Job::join()?;
+    let messenger = Messenger::new(&job)?;
+    let mut context = Context::from_waker(Waker::noop());
+    let mut dropped = Box::pin(messenger.claim_async(Rank(0), Tag(5)));
+    let mut kept = pin!(messenger.start_receive(vec![0_u8], Rank(0), Tag(6))?);
+    assert!(
+        dropped.as_mut().poll(&mut context).is_pending() && kept.as_mut().poll(&mut context).is_pending()
+    );
+    drop(dropped);
+    compute_for_ever()
 }
 
 /// It polls as Open MPI does. One put finds no entry, and forty are kept as unexpected.

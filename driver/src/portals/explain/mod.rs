@@ -52,6 +52,14 @@ impl Engine {
         self.agenda.is_changed |= inspection.waits.alarm() != alarm;
     }
 
+    pub(super) fn note_future(&mut self, topic: Topic) -> Option<usize> {
+        let waits = &mut self.inspection.as_mut()?.waits;
+        let alarm = waits.alarm();
+        let key = waits.note_future(topic, self.fabric.now());
+        self.agenda.is_changed |= waits.alarm() != alarm;
+        Some(key)
+    }
+
     #[cold]
     pub(super) fn report(&mut self, listed: usize) -> Report {
         let mut report = Report::new(listed);
@@ -77,11 +85,12 @@ impl Engine {
         for wait in inspection.waits.current(now) {
             report.add(Section::Waits, || {
                 let (thread, seconds) = (wait.thread, (now - wait.since).as_secs_f64());
-                let name = read_name(&format!("/proc/self/task/{thread}/comm"));
+                let who = thread.map_or("a future".into(), |thread| {
+                    format!("thread {thread} ({})", read_name(&format!("/proc/self/task/{thread}/comm")))
+                });
                 let (verb, what) =
                     (if wait.is_polling { "polling" } else { "waiting" }, self.describe(wait.topic));
-                let item =
-                    Item::new(format_args!("thread {thread} ({name}), {verb} for {seconds:.1} s: {what}"));
+                let item = Item::new(format_args!("{who}, {verb} for {seconds:.1} s: {what}"));
                 item.with("thread", thread).with("seconds", seconds).with("polling", wait.is_polling)
             });
         }
