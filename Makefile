@@ -7,7 +7,7 @@ RING := "$(RELEASE)/examples/ring"
 SCRIPTS = $(shell grep -rlE '^.!/.*sh$$' .ci benches driver tools)
 
 .PHONY: test-examples build demo demo-rxe ring test lint test-native test-guest test-hosts test-c test-nccl bench-nccl openmpi compare instructions setup
-.PHONY: test-links test-models fuzz soak soak-sim soak-shm soak-verbs soak-build
+.PHONY: test-models fuzz soak soak-sim soak-shm soak-verbs soak-build
 .PHONY: install uninstall dist package deny test-install test-surface surface
 .NOTPARALLEL:
 
@@ -60,13 +60,9 @@ test-guest: setup
 test-examples: test-native
 	tools/test-examples "$(TARGET)/debug"
 
-# One job on two guests with two ranks each, so that it uses both fabrics.
+# One job on two guests with two ranks each, so that it uses both fabrics; then faults of their link.
 test-hosts: setup
-	cargo test --workspace --test launched --test diagnosis -- --ignored two_guests
-
-# Faults of the link and the device between two guests. `make test` leaves it out: see docs/faults.md.
-test-links: setup
-	cargo test --workspace --test faults -- --ignored two_guests
+	cargo test --workspace --test launched --test diagnosis --test faults -- --ignored two_guests
 
 # Open MPI's Portals components, and target/openmpi/mpirun, which selects them.
 openmpi: build
