@@ -182,7 +182,7 @@ fn locks_posts_and_collectives_name_whom_they_wait_for(fabric: &str) {
     assert_eq!(first(&ranks[3], "collectives")["waits_for"], json!([0]));
     assert_eq!(first(&ranks[0], "collectives")["called"], false);
     let text = job.text();
-    assert!(text.contains("s: a barrier, collective 0 of the group [0-1], waits for rank 0"), "{text}");
+    assert!(text.contains("s: a barrier, collective 0 of the group [0, 3], waits for rank 0"), "{text}");
     assert!(!job.end().contains(NOTICE));
 }
 
