@@ -58,7 +58,7 @@ fn load() -> Result<Library> {
     let near = [".", "../lib"].map(|folder| program.with_file_name(folder).join(LIBRARY));
     // SAFETY: loading it runs no code of its own.
     unsafe { Library::new(near.into_iter().find(|path| path.exists()).unwrap_or(LIBRARY.into())) }
-        .with_context(|| format!("cannot load {LIBRARY}; `cargo build --release` builds it"))
+        .with_context(|| format!("cannot load {LIBRARY}; `make` builds it, and `make install` installs it"))
 }
 
 /// Both ranks' words, in the order of their ranks.

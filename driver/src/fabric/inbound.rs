@@ -41,7 +41,7 @@ impl Fabric {
     }
 
     /// Does the work that no frame prompts, and says whether there was any.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn do_chores(&mut self) -> bool {
         self.has_chores && self.do_listed_chores()
     }
@@ -54,6 +54,7 @@ impl Fabric {
         moved || !self.notices.is_empty() || !self.links.happenings.is_empty()
     }
 
+    #[inline(never)]
     fn do_listed_chores(&mut self) -> bool {
         self.links.holding = true;
         let moved = self.drain_backlogs();
