@@ -8,6 +8,8 @@
 //! every alarm and then found nothing to do. A call that leaves work which no alarm would
 //! announce rings the helper's bell on its way out.
 
+mod crowding;
+mod future;
 mod helper;
 mod lease;
 #[cfg(test)]
@@ -24,9 +26,9 @@ use std::task::Waker;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+pub(crate) use self::future::Listing;
 use self::lease::Lease;
 pub use self::lease::this_thread;
-pub(crate) use self::watch::Listing;
 use crate::fabric::{Alarms, Bell};
 use crate::inspect::{Sighting, Topic};
 use crate::{Error, ProgressMode, Result, barrier};

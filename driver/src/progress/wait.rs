@@ -1,17 +1,14 @@
 //! Waiting: spin, then yield, then sleep.
 
-use std::cell::Cell;
-use std::future::poll_fn;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::{Context, Poll, Wake, Waker};
+use std::task::{Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::Duration;
 
-use nix::sys::resource::{UsageWho, getrusage};
-
+use super::crowding::{is_crowded, yield_core};
 use super::helper::NAP;
-use super::{Guard, Listing, Machine, Pace, Runner, Scheduling, Shared, Sleeper, Waiter};
+use super::{Guard, Machine, Pace, Runner, Scheduling, Shared, Sleeper, Waiter};
 use crate::fabric::{Alarms, Bell};
 use crate::inspect::{Sighting, Topic};
 use crate::{ProgressMode, Result, barrier, clock};
@@ -34,34 +31,6 @@ const LONGEST_UNAIDED_SLEEP: Duration = Duration::from_millis(50);
 
 /// What a poll costs on the simulator, so that a loop of polls lets time pass.
 const SIMULATED_POLL: Duration = Duration::from_micros(1);
-
-/// How long a thread goes on yielding after it last lost its core that way, in yields.
-const CROWDED_FOR: u32 = 64;
-
-thread_local! {
-    /// Yields left until this thread next asks whether others want its core. At 0 they do not.
-    static CROWDING: Cell<u32> = const { Cell::new(0) };
-}
-
-#[inline]
-fn is_crowded() -> bool {
-    CROWDING.get() > 0
-}
-
-/// Offers the core to others, and now and then notes whether anyone takes it.
-fn yield_core() {
-    let turns_lost =
-        || getrusage(UsageWho::RUSAGE_THREAD).map_or(0, |usage| usage.involuntary_context_switches());
-    let left = CROWDING.get();
-    // The last few all ask, since even on a crowded core a yield may come straight back.
-    let before = (left < 8).then(turns_lost);
-    thread::yield_now();
-    CROWDING.set(if before.is_some_and(|before| turns_lost() > before) {
-        CROWDED_FOR
-    } else {
-        left.saturating_sub(1)
-    });
-}
 
 enum Rouser {
     Unpark(Thread),
@@ -137,7 +106,7 @@ impl<M: Machine> Guard<'_, M> {
     }
 
     /// Has `waker` woken at the next news.
-    fn enlist(&mut self, waker: &Waker) {
+    pub(super) fn enlist(&mut self, waker: &Waker) {
         self.shared.has_waiters.store(true, Relaxed);
         let state = self.state();
         if !state.waiters.iter().any(|waiter| waiter.waker.will_wake(waker)) {
@@ -223,55 +192,6 @@ impl<M: Machine> Runner<M> {
     fn lock_after_others(&self) -> Guard<'_, M> {
         std::hint::spin_loop();
         self.lock()
-    }
-
-    /// [`Self::wait_on`] as a future.
-    pub(crate) async fn wait_async<T>(
-        &self,
-        topic: Topic,
-        mut ready: impl FnMut(&mut M) -> Option<T>,
-    ) -> Result<T> {
-        let mut listing = None;
-        poll_fn(|context| self.poll(context, (topic, &mut listing), &mut ready)).await
-    }
-
-    /// One poll of such a future, which keeps its `listing` from one to the next.
-    pub(crate) fn poll<T>(
-        &self,
-        context: &Context<'_>,
-        (topic, listing): (Topic, &mut Option<Box<Listing<M>>>),
-        ready: impl FnMut(&mut M) -> Option<T>,
-    ) -> Poll<Result<T>> {
-        let polled = self.look_or_enlist(context, ready);
-        let earlier = listing.take();
-        if polled.is_pending() {
-            *listing = earlier.or_else(|| self.list(topic));
-        }
-        polled
-    }
-
-    fn look_or_enlist<T>(
-        &self,
-        context: &Context<'_>,
-        mut ready: impl FnMut(&mut M) -> Option<T>,
-    ) -> Poll<Result<T>> {
-        if let Some(value) = self.wait(Some(Duration::ZERO), &mut ready).transpose() {
-            return Poll::Ready(value);
-        }
-        let mut machine = self.lock();
-        machine.arm();
-        let worked = machine.progress();
-        if let Some(value) = ready(&mut machine) {
-            return Poll::Ready(Ok(value));
-        }
-        machine.aborted().map_or(Ok(()), Err)?;
-        if worked || self.shared.mode == ProgressMode::Manual {
-            drop(machine);
-            context.waker().wake_by_ref();
-        } else {
-            machine.enlist(context.waker());
-        }
-        Poll::Pending
     }
 
     #[inline(never)]

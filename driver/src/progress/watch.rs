@@ -1,6 +1,5 @@
 //! Telling the machine of a wait that has outlasted its first polls, so that it can be explained.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Machine, Runner, Shared};
@@ -16,26 +15,7 @@ pub(crate) struct Watch<'a, M: Machine> {
     end: Sighting,
 }
 
-/// Stands for a pending future's wait in the same way. It is boxed, to add one word to the future.
-pub(crate) struct Listing<M: Machine> {
-    shared: Arc<Shared<M>>,
-    key: usize,
-    process: u32,
-}
-
-impl<M: Machine> Drop for Listing<M> {
-    fn drop(&mut self) {
-        if self.process == std::process::id() {
-            self.shared.lock().unlist_future(self.key);
-        }
-    }
-}
-
 impl<M: Machine> Runner<M> {
-    pub(super) fn list(&self, topic: Topic) -> Option<Box<Listing<M>>> {
-        let key = self.lock().list_future(topic)?;
-        Some(Box::new(Listing { shared: Arc::clone(&self.shared), key, process: self.process }))
-    }
     #[inline(never)]
     pub(crate) fn watch(&self, topic: Topic) -> Watch<'_, M> {
         self.lock().observe(topic, Sighting::Waiting);
