@@ -128,7 +128,9 @@ impl State {
         }
         let peer = self.queue_pairs.get(&path.number).filter(|peer| !peer.failed).ok_or(Setback::Silence)?;
         let (from, to) = (&self.devices[origin], &self.devices[peer.device]);
-        if to.dead || to.silent || from.silent {
+        // Soft-RoCE hands its own packets straight back, whatever has become of its link.
+        let stays_inside = origin == peer.device && from.pose.is_software;
+        if to.dead || (to.silent || from.silent) && !stays_inside {
             return Err(Setback::Silence);
         }
         let transfer =
