@@ -11,7 +11,7 @@ use super::helper::NAP;
 use super::{Guard, Machine, Pace, Runner, Scheduling, Shared, Sleeper, Waiter};
 use crate::fabric::{Alarms, Bell};
 use crate::inspect::{Sighting, Topic};
-use crate::{ProgressMode, Result, barrier, clock};
+use crate::{Result, barrier, clock};
 
 /// Polls between two looks at the clock, for a thread that has its core to itself.
 const POLLS_PER_ROUND: u32 = 1024;
