@@ -14,6 +14,7 @@ mod job_broadcasts;
 mod leaving_early;
 mod matching;
 mod messages;
+mod not_a_number;
 mod pressure;
 mod progress;
 mod put;

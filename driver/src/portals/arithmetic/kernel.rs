@@ -4,6 +4,7 @@ use std::ops::{Add, BitAnd, BitOr, BitXor, Mul, Not, Sub};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use super::float::Float;
 use super::long_double::LongDouble;
 use super::{Complex, Datatype, Operation};
 
@@ -28,9 +29,9 @@ pub(crate) fn apply(
         Datatype::U32 => work.integer(u32::wrapping_add, u32::wrapping_mul),
         Datatype::I64 => work.integer(i64::wrapping_add, i64::wrapping_mul),
         Datatype::U64 => work.integer(u64::wrapping_add, u64::wrapping_mul),
-        Datatype::F32 => work.ordered(f32::add, f32::mul),
-        Datatype::F64 => work.ordered(f64::add, f64::mul),
-        Datatype::LongDouble => work.ordered(LongDouble::add, LongDouble::mul),
+        Datatype::F32 => work.float::<f32>(),
+        Datatype::F64 => work.float::<f64>(),
+        Datatype::LongDouble => work.float::<LongDouble>(),
         Datatype::ComplexF32 => work.complex::<f32>(),
         Datatype::ComplexF64 => work.complex::<f64>(),
         Datatype::ComplexLongDouble => work.complex::<LongDouble>(),
@@ -51,11 +52,13 @@ struct Work<'a> {
 impl Work<'_> {
     fn integer<T>(self, add: impl Fn(T, T) -> T, multiply: impl Fn(T, T) -> T)
     where
-        T: Plain + PartialOrd + From<bool>,
+        T: Plain + Ord + From<bool>,
         T: BitOr<Output = T> + BitAnd<Output = T> + BitXor<Output = T> + Not<Output = T>,
     {
         let truth = |value: T| value != T::from(false);
         match self.operation {
+            Operation::Min => self.each(T::min),
+            Operation::Max => self.each(T::max),
             Operation::LogicalOr => self.each(|old, new| T::from(truth(old) | truth(new))),
             Operation::LogicalAnd => self.each(|old, new| T::from(truth(old) & truth(new))),
             Operation::LogicalXor => self.each(|old, new| T::from(truth(old) ^ truth(new))),
@@ -71,10 +74,16 @@ impl Work<'_> {
         }
     }
 
+    fn float<T: Plain + Float>(self) {
+        match self.operation {
+            Operation::Min => self.each(T::smaller),
+            Operation::Max => self.each(T::larger),
+            _ => self.ordered(T::add, T::mul),
+        }
+    }
+
     fn ordered<T: Plain + PartialOrd>(self, add: impl Fn(T, T) -> T, multiply: impl Fn(T, T) -> T) {
         match self.operation {
-            Operation::Min => self.each(|old: T, new| if new < old { new } else { old }),
-            Operation::Max => self.each(|old: T, new| if new > old { new } else { old }),
             Operation::CompareSwapLessOrEqual => self.swap_if(T::le),
             Operation::CompareSwapLess => self.swap_if(T::lt),
             Operation::CompareSwapGreaterOrEqual => self.swap_if(T::ge),

@@ -8,6 +8,8 @@ use std::ops::{Add, Mul, Sub};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use super::float::Float;
+
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C, align(16))]
 pub(super) struct LongDouble([u8; 16]);
@@ -19,6 +21,19 @@ unsafe extern "C" {
     safe fn portcullis_long_double_subtract(left: &mut LongDouble, right: &LongDouble);
     safe fn portcullis_long_double_multiply(left: &mut LongDouble, right: &LongDouble);
     safe fn portcullis_long_double_compare(left: &LongDouble, right: &LongDouble) -> c_int;
+    safe fn portcullis_long_double_extreme(left: &mut LongDouble, right: &LongDouble, larger: bool);
+}
+
+impl Float for LongDouble {
+    fn smaller(mut self, other: Self) -> Self {
+        portcullis_long_double_extreme(&mut self, &other, false);
+        self
+    }
+
+    fn larger(mut self, other: Self) -> Self {
+        portcullis_long_double_extreme(&mut self, &other, true);
+        self
+    }
 }
 
 impl Add for LongDouble {

@@ -4,6 +4,7 @@
 //! one at a time. The work is done on a copy, for the target's program may be using the memory itself.
 
 mod element;
+mod float;
 mod kernel;
 mod long_double;
 #[cfg(test)]
@@ -15,8 +16,9 @@ pub(crate) use kernel::apply;
 /// How an atomic combines the initiator's value with the target's.
 ///
 /// Integer arithmetic wraps. The logical operations take any value but zero as true, and leave 0 or 1.
-/// The conditional swaps compare the *operand* (on the left) with the target's value. They and the
-/// masked swap work on a single element.
+/// The minimum and the maximum are a NaN if either value is, and take -0.0 as less than 0.0, so their
+/// result has the same bits in any order. The conditional swaps compare the *operand* (on the left) with
+/// the target's value. They and the masked swap work on a single element.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(u8)]
 #[non_exhaustive]

@@ -135,3 +135,46 @@ fn not_a_number_equals_nothing() {
     apply(CompareSwapNotEqual, Datatype::F64, &mut target, &[0; 8], &nan);
     assert_eq!(target, [0; 8]);
 }
+
+/// For a float of `size` bytes: numbers in rising order, from -∞ through both zeros to ∞; and NaNs, of
+/// which the first is the default one.
+fn special_floats(size: usize) -> [Vec<Vec<u8>>; 2] {
+    let (sign, infinity, quiet): (u128, u128, u128) = match size {
+        4 => (1 << 31, 0xff << 23, 1 << 22),
+        8 => (1 << 63, 0x7ff << 52, 1 << 51),
+        _ if cfg!(target_arch = "x86_64") => (1 << 79, 0xffff << 63, 1 << 62),
+        _ => (1 << 127, 0x7fff << 112, 1 << 111),
+    };
+    let bytes = |bits: u128| bits.to_le_bytes()[..size].to_vec();
+    let numbers =
+        [bytes(sign | infinity), float(size, -3), bytes(sign), bytes(0), float(size, 2), bytes(infinity)];
+    [numbers.into(), [quiet, sign | quiet, quiet | 5, 1].map(|bits| bytes(infinity | bits)).into()]
+}
+
+#[test]
+fn minimum_and_maximum_propagate_a_nan_and_order_the_zeros_whichever_side_has_them() {
+    for datatype in [Datatype::F32, Datatype::F64, Datatype::LongDouble] {
+        let [numbers, nans] = special_floats(datatype.size());
+        let all = [&numbers[..], &nans].concat();
+        for (old, new) in (0..all.len()).flat_map(|old| (0..all.len()).map(move |new| (old, new))) {
+            for (operation, place) in [(Min, old.min(new)), (Max, old.max(new))] {
+                let expected = if old.max(new) < numbers.len() { &numbers[place] } else { &nans[0] };
+                // Long enough for a vectorised loop and its remainder.
+                let mut target = all[old].repeat(37);
+                apply(operation, datatype, &mut target, &all[new].repeat(37), &[]);
+                assert_eq!(target, expected.repeat(37), "{operation:?} of {datatype:?} {old} and {new}");
+            }
+        }
+    }
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn the_padding_of_a_long_double_does_not_reach_a_maximum() {
+    let padded = |value| [&float(16, value)[..10], &[0xa5; 6]].concat();
+    for (old, new) in [(1, 2), (2, 1)] {
+        let mut target = padded(old);
+        apply(Max, Datatype::LongDouble, &mut target, &padded(new), &[]);
+        assert_eq!(target, float(16, 2));
+    }
+}
