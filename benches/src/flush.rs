@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use portcullis::Buffer;
-use portcullis::channel::{Endpoint, FlushMode, Placement};
+use portcullis::channel::{Endpoint, Placement};
 
 use crate::run::{Run, Samples};
 
@@ -15,7 +15,7 @@ pub fn flush_lat(run: &Run<'_>) -> Result<Samples> {
 
 fn time_flushes(run: &Run<'_>) -> Result<Samples> {
     let mut settings = run.job.node().settings().clone();
-    (settings.flush, settings.port) = (FlushMode::Read, None);
+    (settings.flush, settings.port) = (true, None);
     let endpoint = Endpoint::open(&settings).context("a flush needs an adapter")?;
     let listener = endpoint.listen();
     let _sender = until(|| endpoint.connect(listener.handle()))?;

@@ -44,18 +44,6 @@ pub enum ProgressMode {
     Manual,
 }
 
-/// How data that was received into device memory is made visible there.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum FlushMode {
-    /// By CUDA's own flush where it has one, and otherwise by a read.
-    #[default]
-    Auto,
-    /// By a read.
-    Read,
-    /// It is not.
-    Off,
-}
-
 /// How a [`Node`](crate::Node) is opened. The defaults suit nearly everyone.
 ///
 /// ```
@@ -96,9 +84,9 @@ pub struct Settings {
     pub shares: bool,
     pub(crate) secret: Option<SecretText>,
     pub(crate) log: Option<LevelFilter>,
-    /// `PORTCULLIS_FLUSH`, which only the NCCL plugin has a use for.
+    /// `PORTCULLIS_FLUSH`: whether the NCCL plugin flushes what it receives into a GPU's memory.
     #[doc(hidden)]
-    pub flush: FlushMode,
+    pub flush: bool,
 }
 
 /// Text that never shows in a log.
@@ -128,7 +116,7 @@ impl Default for Settings {
             shares: true,
             secret: None,
             log: None,
-            flush: FlushMode::Auto,
+            flush: true,
         }
     }
 }
@@ -185,9 +173,7 @@ const VARIABLES: &[(&str, &str, Store)] = &[
         Some(())
     }),
     ("FLUSH", "auto, read or off", |settings, text| {
-        let switched = switch(text).map(|on| if on { FlushMode::Auto } else { FlushMode::Off });
-        let named = || one_of(text, &[("auto", FlushMode::Auto), ("read", FlushMode::Read)]);
-        switched.or_else(named).map(|mode| settings.flush = mode)
+        switch(text).or_else(|| one_of(text, &[("auto", true), ("read", true)])).map(|on| settings.flush = on)
     }),
     ("LOG", "off, error, warn, info, debug or trace", |settings, text| {
         let switched = switch(text).map(|on| if on { LevelFilter::DEBUG } else { LevelFilter::OFF });

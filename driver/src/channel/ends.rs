@@ -114,10 +114,8 @@ impl Receiver {
     /// [`InUse`](crate::ErrorKind::InUse) if it takes a request, and the most are in flight.
     pub fn flush(&self, spans: &[Span<'_>]) -> Result<Option<Request>> {
         spans.iter().try_for_each(|span| span.check(&self.endpoint, Purpose::Receiving))?;
-        let first = spans.iter().filter_map(Span::parts).find_map(|parts| Some((parts.0.remedy?, parts)));
-        let Some((_, (memory, source, offset))) = first.filter(|(remedy, _)| !remedy.flush_at_once()) else {
-            return Ok(None);
-        };
+        let first = spans.iter().filter_map(Span::parts).find(|(memory, ..)| memory.needs_flush);
+        let Some((memory, source, offset)) = first else { return Ok(None) };
         self.endpoint
             .with(|switch, fabric| switch.receiver(self.id).flush(fabric, memory.id, source, offset))
             .map(Some)

@@ -4,7 +4,7 @@ use portcullis_verbs::Access;
 
 use super::{Endpoint, Id, Placement};
 use crate::error::error;
-use crate::fabric::{Registered, Remedy};
+use crate::fabric::Registered;
 use crate::{Buffer, Result};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -20,7 +20,7 @@ pub(super) enum Purpose {
 pub struct Memory {
     pub(super) id: Id,
     purpose: Purpose,
-    pub(super) remedy: Option<Remedy>,
+    pub(super) needs_flush: bool,
     /// An empty buffer cannot be registered, and need not be.
     registered: Option<Registered>,
     endpoint: Endpoint,
@@ -33,21 +33,19 @@ impl Memory {
         buffer: &Buffer,
         placement: Placement<'_>,
     ) -> Result<Self> {
-        let remedy = match purpose {
-            Purpose::Sending => None,
-            Purpose::Receiving => Remedy::choose(endpoint.node().settings().flush, buffer, placement),
-        };
+        let needs_flush =
+            purpose == Purpose::Receiving && placement.on_device && endpoint.node().settings().flush;
         let mut access = Access::empty();
         access.set(Access::LOCAL_WRITE | Access::REMOTE_WRITE, purpose == Purpose::Receiving);
-        access.set(Access::REMOTE_READ, remedy.is_some());
+        access.set(Access::REMOTE_READ, needs_flush);
         let (id, registered) = endpoint.with(|switch, fabric| -> Result<_> {
-            if remedy.is_some() {
+            if needs_flush {
                 fabric.prepare_flushes()?;
             }
             let registered = (!buffer.is_empty()).then(|| fabric.register(buffer, access, placement.dma_buf));
             Ok((switch.new_id(), registered.transpose()?))
         })?;
-        Ok(Self { id, purpose, remedy, registered, endpoint: endpoint.clone() })
+        Ok(Self { id, purpose, needs_flush, registered, endpoint: endpoint.clone() })
     }
 
     /// The `length` bytes from `offset` on.

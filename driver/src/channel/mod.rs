@@ -37,7 +37,6 @@ pub use self::wire::Handle;
 use crate::fabric::Fabric;
 pub use crate::fabric::Placement;
 use crate::inspect::Topic;
-pub use crate::settings::FlushMode;
 use crate::{FabricKind, Node, ProgressMode, Result, Settings};
 
 /// The most buffers in one receive.

@@ -1,7 +1,7 @@
 //! The flush, on host memory that is marked as a device's. The simulator also hides what was
 //! written there until it is read, and counts the reads.
 
-use portcullis::channel::{FlushMode, MAX_RECEIVES, Placement, Span};
+use portcullis::channel::{MAX_RECEIVES, Placement, Span};
 use portcullis::sim::{Process, Status, World};
 use portcullis::{Buffer, ErrorKind, Result, Settings};
 
@@ -43,9 +43,9 @@ on_every_adapter! {
     }
 
     fn a_flush_with_nothing_to_do_succeeds_even_at_the_limit(settings) {
-        for mode in [FlushMode::Read, FlushMode::Off] {
+        for flush in [true, false] {
             let mut settings = settings.clone();
-            settings.flush = mode;
+            settings.flush = flush;
             let (_sender, receiver) = Hosts::open(&settings)?.channel()?;
             let [host, device] =
                 [Placement::HOST, Placement::DEVICE].map(|it| receiver.register(&Buffer::zeroed(8).unwrap(), it).unwrap());
@@ -53,7 +53,7 @@ on_every_adapter! {
             assert_eq!(receiver.flush(&[host.span(0, 8)?])?, None);
             assert_eq!(receiver.flush(&[device.span(0, 0)?, device.span(8, 0)?])?, None);
             let with_work = receiver.flush(&[device.span(0, 8)?]).map_err(|refusal| refusal.kind());
-            assert_eq!(with_work, if mode == FlushMode::Off { Ok(None) } else { Err(ErrorKind::InUse) });
+            assert_eq!(with_work, if flush { Err(ErrorKind::InUse) } else { Ok(None) });
         }
         Ok(())
     }

@@ -115,28 +115,17 @@ void threads(void) {
     for (int index = 0; index < 3; index++) pthread_join(proxies[index], NULL);
 }
 
-void cuda_flush(void) {
-    enum { BY_CUDA, BY_READ, NOT_AT_ALL };
-    static const struct { const char *mode; int options, current_device, flush_result, expected; } cases[] = {
-        {"auto", 1, 3, 0, BY_CUDA},   {"auto", 2, 3, 0, BY_READ}, {"auto", 1, 0, 0, BY_READ},
-        {"auto", 1, 3, 999, BY_READ}, {"read", 1, 3, 0, BY_READ}, {"off", 1, 3, 0, NOT_AT_ALL},
-    };
-    void *library = dlopen(fake_cuda_path, RTLD_NOW);
-    CHECK(library);
-    int *flushes = dlsym(library, "flushes");
+void flush_settings(void) {
+    static const struct { const char *value; int reads; } cases[] = {{"", 1}, {"auto", 1}, {"read", 1}, {"off", 0}};
     for (unsigned index = 0; index < sizeof cases / sizeof *cases; index++) {
-        *(int *)dlsym(library, "flush_options") = cases[index].options;
-        *(int *)dlsym(library, "current_device") = cases[index].current_device;
-        *(int *)dlsym(library, "flush_result") = cases[index].flush_result;
-        *flushes = 0;
         OK(net->finalize(context));
-        setenv("PORTCULLIS_FLUSH", cases[index].mode, 1);
+        setenv("PORTCULLIS_FLUSH", cases[index].value, 1);
         OK(net->init(&context, 1, NULL, keep_log, NULL));
         struct link link = link_ring();
         struct memory memory = allocate(link.receiver, 4096, CUDA);
         void *request = flush(&memory, 4095, 1);
         CHECK(!flush(&memory, 0, 0));
-        CHECK(*flushes == (cases[index].expected == BY_CUDA) && !!request == (cases[index].expected == BY_READ));
+        CHECK(!!request == cases[index].reads);
         if (request) OK(finish(request, NULL));
         release(memory);
         unlink_ring(link);

@@ -1,7 +1,6 @@
 /* Loads the plugin as NCCL does, and drives it. It needs an adapter.
  *
- *   nccl-test PLUGIN FAKE_LIBCUDA
- *   nccl-test PLUGIN --bandwidth
+ *   nccl-test PLUGIN [--bandwidth]
  */
 #include "rig.h"
 
@@ -13,7 +12,7 @@ static const struct { const char *name; int ranks, version, victim; void (*body)
     {"many connections", 1, 12, -1, many_connections},
     {"the full number of grouped requests", 1, 11, -1, full_groups},
     {"several proxy threads", 1, 12, -1, threads},
-    {"CUDA's flush, and the read in its place", 1, 12, -1, cuda_flush},
+    {"a flush is a read, unless it is turned off", 1, 12, -1, flush_settings},
     {"closing with work in flight", 2, 12, -1, closing_in_flight},
     {"bad input", 1, 12, -1, bad_input},
     {"a peer that dies", 2, 12, 1, peer_dies},
@@ -30,11 +29,11 @@ static void init_fails_with_a_cause(void) {
 }
 
 int main(int count, char **arguments) {
-    CHECK(count == 3);
-    plugin_path = arguments[1], fake_cuda_path = arguments[2];
+    CHECK(count == 2 || (count == 3 && !strcmp(arguments[2], "--bandwidth")));
+    plugin_path = arguments[1];
     setenv("PORTCULLIS_SECRET", SECRET, 1);
     setvbuf(stdout, NULL, _IONBF, 0);
-    if (!strcmp(arguments[2], "--bandwidth")) {
+    if (count == 3) {
         run(2, 12, -1, bandwidth);
         return 0;
     }

@@ -13,7 +13,7 @@ enum { MOST_RANKS = 4, PATIENCE = 120 };
 
 const struct plugin *net;
 void *context;
-const char *plugin_path, *fake_cuda_path;
+const char *plugin_path;
 int rank, ranks;
 
 /* Stands in for NCCL's bootstrap network. */

@@ -18,7 +18,7 @@
 
 extern const struct plugin *net;
 extern void *context;
-extern const char *plugin_path, *fake_cuda_path;
+extern const char *plugin_path;
 extern int rank, ranks;
 
 _Noreturn void fail(const char *file, int line, const char *condition);
@@ -52,6 +52,6 @@ void *flush(struct memory *memory, size_t offset, int size);
 int start_send(struct memory *memory, size_t offset, size_t size, int tag, void **request);
 int finish(void *request, int *sizes);
 
-void properties(void), many_connections(void), full_groups(void), threads(void), cuda_flush(void);
+void properties(void), many_connections(void), full_groups(void), threads(void), flush_settings(void);
 void ring(void), sizes(void), closing_in_flight(void), bandwidth(void);
 void bad_input(void), peer_dies(void), peers_die_at_seeded_moments(void);

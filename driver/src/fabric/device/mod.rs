@@ -3,9 +3,9 @@
 //! A completion says that the adapter has issued its writes, not that the device can see them: the
 //! two travel to different ends of the bus. A read cannot pass earlier writes on its way there, so
 //! once the adapter has read one byte of the device's memory, all that it wrote before is visible.
-//! [`flush`] does that read, and [`cuda`] has the driver's own way to the same end.
+//! [`flush`] does that read. CUDA's own flush is no substitute: it orders only the writes that have
+//! already reached the GPU.
 
-mod cuda;
 mod flush;
 
 use std::fs::File;
@@ -14,11 +14,9 @@ use std::path::Path;
 
 use portcullis_verbs::{self as verbs, Access, Domain, Region, Registration};
 
-use self::cuda::Gpu;
 pub(crate) use self::flush::FlushTicket;
 pub(super) use self::flush::Flushes;
-use super::{Buffer, Rail};
-use crate::settings::FlushMode;
+use super::Rail;
 
 /// What shows that a module for registering GPU memory by its address is loaded.
 const PEER_MEMORY_MODULES: [&str; 3] = [
@@ -42,27 +40,6 @@ impl Placement<'_> {
     pub const HOST: Self = Self { on_device: false, dma_buf: None };
     /// A device's memory, by its address.
     pub const DEVICE: Self = Self { on_device: true, dma_buf: None };
-}
-
-/// How one buffer is flushed.
-#[derive(Clone, Copy)]
-pub(crate) struct Remedy(Option<Gpu>);
-
-impl Remedy {
-    /// `None` means that `buffer` needs no flush. This may call CUDA, so the engine must not be held.
-    pub(crate) fn choose(mode: FlushMode, buffer: &Buffer, placement: Placement<'_>) -> Option<Self> {
-        match mode {
-            _ if !placement.on_device => None,
-            FlushMode::Off => None,
-            FlushMode::Read => Some(Self(None)),
-            FlushMode::Auto => Some(Self(Gpu::flushing(buffer.address_of(0)))),
-        }
-    }
-
-    /// Flushes here and now, if CUDA can. Otherwise it takes a [read](super::Fabric::start_flush).
-    pub(crate) fn flush_at_once(self) -> bool {
-        self.0.is_some_and(Gpu::flush)
-    }
 }
 
 impl Rail {
