@@ -98,6 +98,7 @@ mod clock;
 mod collective;
 mod error;
 mod fabric;
+mod forking;
 #[doc(hidden)]
 pub mod inspect;
 mod job;

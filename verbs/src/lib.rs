@@ -15,6 +15,8 @@
 //! - Relaxed ordering is never asked for: it would let one write pass another.
 //! - Inline size, read depth, path MTU and GID are probed or negotiated, never assumed.
 //!
+//! A forked child may drop any of them: it destroys nothing of its parent's.
+//!
 //! It is the lower half of the `portcullis` crate, and may change in any release: depend on that instead.
 
 mod adapter;
@@ -24,6 +26,7 @@ mod description;
 mod device;
 mod error;
 mod hardware;
+mod owner;
 mod queue_pair;
 mod region;
 mod request;
@@ -38,6 +41,7 @@ pub use description::{Atomics, Capabilities, Description, Gid, GidKind, LinkLaye
 pub use device::{Device, Domain};
 pub use error::{Error, Result, memlock_limit};
 pub use hardware::Hardware;
+pub use owner::Owner;
 pub use queue_pair::{Endpoint, QueuePair, QueuePairOptions};
 pub use region::{Access, Keys, Region, Registration};
 pub use request::{LocalSlice, Operation, ReceiveRequest, RemoteAddress, SendRequest};

@@ -71,7 +71,7 @@ pub fn endpoint(number: c_int) -> Outcome<Endpoint> {
     let mut library = LIBRARY.lock();
     let mut settings = library.settings.clone().ok_or_else(|| misuse!("the plugin is not initialised"))?;
     let device = library.device(number)?;
-    if let Some(open) = &device.endpoint {
+    if let Some(open) = device.endpoint.as_ref().filter(|open| !open.is_inherited()) {
         return Ok(open.clone());
     }
     settings.device = Some(format!("{}:{}", device.adapter.name, device.adapter.port));

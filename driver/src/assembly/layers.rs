@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 /// From the bottom up. A module may use only those on earlier lines.
 const LAYERS: [&[&str]; 11] = [
-    &["barrier", "clock", "error", "sync"],
+    &["barrier", "clock", "error", "forking", "sync"],
     &["settings"],
     &["inspect"],
     &["fabric"],

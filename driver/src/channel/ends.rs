@@ -103,7 +103,7 @@ impl Receiver {
             ));
         }
         parts.iter().try_for_each(|(span, _)| span.check(&self.endpoint, Purpose::Receiving))?;
-        self.endpoint.with(|switch, fabric| switch.receiver(self.id).receive(fabric, parts))
+        self.endpoint.try_with(|switch, fabric| switch.receiver(self.id).receive(fabric, parts))
     }
 
     /// Makes what has been received visible to the device, through the first span that is in its
@@ -117,7 +117,7 @@ impl Receiver {
         let first = spans.iter().filter_map(Span::parts).find(|(memory, ..)| memory.needs_flush);
         let Some((memory, source, offset)) = first else { return Ok(None) };
         self.endpoint
-            .with(|switch, fabric| switch.receiver(self.id).flush(fabric, memory.id, source, offset))
+            .try_with(|switch, fabric| switch.receiver(self.id).flush(fabric, memory.id, source, offset))
             .map(Some)
     }
 

@@ -38,7 +38,7 @@ impl Memory {
         let mut access = Access::empty();
         access.set(Access::LOCAL_WRITE | Access::REMOTE_WRITE, purpose == Purpose::Receiving);
         access.set(Access::REMOTE_READ, needs_flush);
-        let (id, registered) = endpoint.with(|switch, fabric| -> Result<_> {
+        let (id, registered) = endpoint.try_with(|switch, fabric| {
             if needs_flush {
                 fabric.prepare_flushes()?;
             }
@@ -61,9 +61,8 @@ impl Memory {
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        if self.endpoint.node().runner().is_inherited() {
-            // Deregistering would revoke the parent's keys.
-            return std::mem::forget(self.registered.take());
+        if self.endpoint.is_inherited() {
+            return;
         }
         let users = self.endpoint.with(|switch, fabric| {
             let users = switch.users_of(self.id);

@@ -79,6 +79,11 @@ impl Endpoint {
         &self.0
     }
 
+    /// Whether this is a forked child's copy, on which every call fails.
+    pub fn is_inherited(&self) -> bool {
+        self.0.runner().is_inherited()
+    }
+
     /// Starts listening.
     pub fn listen(&self) -> Listener {
         Listener { endpoint: self.clone(), id: self.with(|switch, _| switch.listen()) }
@@ -102,6 +107,11 @@ impl Endpoint {
         let value = call(switch, fabric);
         fabric.end_bundle();
         value
+    }
+
+    fn try_with<T>(&self, call: impl FnOnce(&mut Switch, &mut Fabric) -> Result<T>) -> Result<T> {
+        self.0.runner().check_owner()?;
+        self.with(call)
     }
 
     /// Asks `ready`, and again after one poll.
@@ -145,7 +155,7 @@ impl Endpoint {
 
     /// Closes either end of a channel.
     fn close(&self, id: Id) {
-        if !self.0.runner().is_inherited() {
+        if !self.is_inherited() {
             self.with(|switch, fabric| switch.shut(fabric, id, "this end was closed"));
             self.settle(&[id], None);
             self.with(|switch, _| switch.forget(id));
@@ -178,7 +188,7 @@ impl Listener {
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        if !self.endpoint.0.runner().is_inherited() {
+        if !self.endpoint.is_inherited() {
             self.endpoint.with(|switch, fabric| switch.stop_listening(fabric, self.id));
         }
     }

@@ -57,7 +57,11 @@ impl Job {
     /// The group of all ranks.
     pub fn world(&self) -> Group {
         let members = |collectives: &mut Collectives| Arc::clone(&collectives.teams[WORLD].plan.members);
-        let members = self.node().runner().lock().serve(|collectives, _| members(collectives));
+        let members = match self.node().runner().enter() {
+            Ok(mut engine) => engine.serve(|collectives, _| members(collectives)),
+            // A forked child gets its error from the group's calls.
+            Err(_) => (0..self.size()).map(Rank).collect(),
+        };
         Group { job: self.clone(), members, rank: self.rank(), team: WORLD }
     }
 
@@ -81,7 +85,7 @@ impl Job {
         let team = self
             .node()
             .runner()
-            .lock()
+            .enter()?
             .serve(|collectives: &mut Collectives, _| collectives.team_of(sorted.into()));
         Ok(Group { job: self.clone(), members: members.into(), rank: Rank(rank as u32), team })
     }

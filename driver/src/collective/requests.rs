@@ -35,7 +35,7 @@ impl Caller<'_> {
 
     #[inline(always)]
     fn start(self, call: Call, input: Input<'_>) -> Result<usize> {
-        let mut engine = self.job.node().runner().lock();
+        let mut engine = self.job.node().runner().enter()?;
         engine.serve(
             #[inline(always)]
             |collectives: &mut Collectives, portals| collectives.start(portals, self.team, call, input),

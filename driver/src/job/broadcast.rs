@@ -37,7 +37,7 @@ impl Job {
     /// others get it all the same.
     pub fn start_tagged_broadcast(&self, tag: u32, payload: &[u8]) -> Result<Pending<()>> {
         let bulletin = Bulletin::encode(Subject::User, tag, payload)?;
-        let id = self.node().runner().lock().serve(|relay: &mut Relay, portals| {
+        let id = self.node().runner().enter()?.serve(|relay: &mut Relay, portals| {
             if relay.errand_count() >= MOST_IN_FLIGHT {
                 return Err(error!(LimitReached, "{MOST_IN_FLIGHT} broadcasts are in flight; wait for some"));
             }

@@ -121,9 +121,13 @@ impl Job {
     /// Ends the whole job with `status`, after printing `message`.
     ///
     /// Every wait of every other rank fails with [`Aborted`](ErrorKind::Aborted), and then the
-    /// launcher is asked to end them.
+    /// launcher is asked to end them. A forked child of a rank ends only itself.
     pub fn abort(&self, status: i32, message: &str) -> ! {
         let runner = self.0.node.runner();
+        if runner.is_inherited() {
+            eprintln!("portcullis: a forked child of rank {} aborts: {message}", self.rank());
+            std::process::exit(status);
+        }
         if let Ok(bulletin) = Bulletin::encode(Subject::Abort, status as u32, message.as_bytes()) {
             let id = runner.lock().serve(|relay: &mut Relay, portals| relay.publish(portals, bulletin));
             let _ =

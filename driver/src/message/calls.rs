@@ -32,7 +32,11 @@ impl Messenger {
     #[inline]
     pub fn send<T: IntoBytes + Immutable>(&self, values: &[T], target: Rank, tag: Tag) -> Result<()> {
         let ((target, bits), mut memory) = (self.address(target, tag)?, Borrowed::source(values));
-        if self.try_send(target, bits, &mut memory) { Ok(()) } else { self.send_slowly(memory, target, bits) }
+        if self.try_send(target, bits, &mut memory)? {
+            Ok(())
+        } else {
+            self.send_slowly(memory, target, bits)
+        }
     }
 
     /// As [`Self::send`], but returns only once a receive has matched the message.
@@ -59,7 +63,7 @@ impl Messenger {
     #[inline(always)]
     pub fn start_send<M: Memory>(&self, mut memory: M, target: Rank, tag: Tag) -> Result<Request<'_, M>> {
         let (target, bits) = self.address(target, tag)?;
-        if self.try_send(target, bits, &mut memory) {
+        if self.try_send(target, bits, &mut memory)? {
             let status = Status { source: self.rank(), tag, length: memory.byte_length() };
             return Ok(Request::ended(self, memory, status));
         }
@@ -131,10 +135,11 @@ impl Messenger {
         let posted = memory.short_view(Seal(())).map(ManuallyDrop::new).and_then(
             #[inline(always)]
             |view| {
-                self.serve(
+                self.try_serve(
                     #[inline(always)]
                     move |messages, portals| messages.try_post(portals, wish, view),
                 )
+                .ok()?
             },
         );
         let started = match posted {
@@ -147,13 +152,13 @@ impl Messenger {
     /// It takes the wish in parts, so that its caller need not store them.
     #[inline(never)]
     fn post(&self, source: Option<u32>, bits: u64, ignored: u64, buffer: Buffer) -> Result<Started> {
-        self.serve(|messages, portals| messages.receive(portals, Wish { bits, ignored, source }, buffer))
+        self.try_serve(|messages, portals| messages.receive(portals, Wish { bits, ignored, source }, buffer))?
     }
 
     #[inline(always)]
-    fn try_send(&self, target: u32, bits: u64, memory: &mut impl Memory) -> bool {
-        let Some(view) = memory.short_view(Seal(())).map(ManuallyDrop::new) else { return false };
-        self.serve(
+    fn try_send(&self, target: u32, bits: u64, memory: &mut impl Memory) -> Result<bool> {
+        let Some(view) = memory.short_view(Seal(())).map(ManuallyDrop::new) else { return Ok(false) };
+        self.try_serve(
             #[inline(always)]
             |messages, portals| messages.try_send(portals, target, bits, &view),
         )
@@ -161,7 +166,7 @@ impl Messenger {
 
     #[inline(never)]
     fn queue(&self, target: u32, bits: u64, buffer: Buffer) -> Result<Key> {
-        let mut engine = self.node().runner().lock();
+        let mut engine = self.node().runner().enter()?;
         // A program that only sends would never see the credit and the room that have come back.
         if engine.serve(|messages: &mut Messages, _| buffer.len() <= messages.longest_eager) {
             engine.poll();

@@ -58,6 +58,7 @@ impl Messenger {
     /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if an option is out of range, or differs
     /// from another rank's or an earlier messenger's; [`PeerFailed`](crate::ErrorKind::PeerFailed).
     pub fn with_options(job: &Job, options: Options) -> Result<Self> {
+        job.node().runner().check_owner()?;
         let world = job.world();
         let installed = options.check().and_then(|()| {
             let (place, patience) = ((job.rank().0, world.processes()), job.node().settings().timeout);
@@ -84,6 +85,7 @@ impl Messenger {
     /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if the group is another job's;
     /// [`PeerFailed`](crate::ErrorKind::PeerFailed).
     pub fn for_group(&self, group: &Group) -> Result<Self> {
+        self.node().runner().check_owner()?;
         if group.node().id() != self.node().id() {
             return Err(error!(InvalidArgument, "the group belongs to another job than the messenger"));
         }
@@ -172,6 +174,11 @@ impl Messenger {
     #[inline(always)]
     pub(super) fn serve<T>(&self, call: impl FnOnce(&mut Messages, &mut Portals<'_>) -> T) -> T {
         self.node().runner().lock().serve(call)
+    }
+
+    #[inline(always)]
+    pub(super) fn try_serve<T>(&self, call: impl FnOnce(&mut Messages, &mut Portals<'_>) -> T) -> Result<T> {
+        Ok(self.node().runner().enter()?.serve(call))
     }
 
     /// The job's rank for `target`, and the match bits of a message to it.

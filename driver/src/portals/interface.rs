@@ -27,6 +27,11 @@ impl Interface {
         call(&mut self.node.runner().lock().portals(self.kind))
     }
 
+    #[inline(always)]
+    pub(super) fn try_with<T>(&self, call: impl FnOnce(&mut Portals<'_>) -> Result<T>) -> Result<T> {
+        call(&mut self.node.runner().enter()?.portals(self.kind))
+    }
+
     /// The node that it belongs to.
     pub fn node(&self) -> &Node {
         &self.node
@@ -56,7 +61,7 @@ impl Interface {
     /// [`InvalidArgument`] on a physical interface, or for an empty map.
     pub fn set_map(&self, processes: impl Into<Arc<[ProcessId]>>) -> Result<()> {
         let processes = processes.into();
-        self.with(|portals| portals.set_map(processes))
+        self.try_with(|portals| portals.set_map(processes))
     }
 
     /// Each rank's process. It is empty until [`Self::set_map`].
@@ -87,7 +92,7 @@ impl Interface {
         events: Option<EventQueue>,
         options: PortalOptions,
     ) -> Result<Portal> {
-        self.with(|portals| portals.open_portal(wanted, events, options))
+        self.try_with(|portals| portals.open_portal(wanted, events, options))
     }
 
     /// Closes a portal, and forgets its unexpected headers.
@@ -96,7 +101,7 @@ impl Interface {
     ///
     /// [`InUse`] while it has entries; [`InvalidArgument`] if it is not open.
     pub fn close_portal(&self, portal: Portal) -> Result<()> {
-        self.with(|portals| portals.close_portal(portal))
+        self.try_with(|portals| portals.close_portal(portal))
     }
 
     /// Lets a portal take operations again.
@@ -105,7 +110,7 @@ impl Interface {
     ///
     /// [`InvalidArgument`] if it is not open.
     pub fn enable_portal(&self, portal: Portal) -> Result<()> {
-        self.with(|portals| portals.set_enabled(portal, true).map(drop))
+        self.try_with(|portals| portals.set_enabled(portal, true).map(drop))
     }
 
     /// Appends an entry. One for the priority list first matches the unexpected headers, oldest
@@ -117,7 +122,7 @@ impl Interface {
     /// entry does not suit this kind of interface.
     #[inline]
     pub fn append(&self, portal: Portal, entry: MatchEntry) -> Result<EntryHandle> {
-        self.node.runner().lock().portals(self.kind).append(portal, entry)
+        self.node.runner().enter()?.portals(self.kind).append(portal, entry)
     }
 
     /// Takes an entry off its list. If this succeeds, nothing more lands in it.
@@ -127,7 +132,7 @@ impl Interface {
     /// [`InUse`] while an operation or an unexpected header needs it; [`StaleHandle`] once it has
     /// unlinked itself. Either way, its events tell the rest.
     pub fn unlink(&self, entry: EntryHandle) -> Result<()> {
-        self.with(|portals| portals.unlink(entry))
+        self.try_with(|portals| portals.unlink(entry))
     }
 
     /// Reports the unexpected headers that `entry` would match, as [search](super::EventKind::Search)
@@ -138,7 +143,7 @@ impl Interface {
     /// As for [`Self::append`].
     pub fn search(&self, portal: Portal, entry: MatchEntry) -> Result<()> {
         self.node.progress();
-        self.with(|portals| portals.search(portal, entry, false))
+        self.try_with(|portals| portals.search(portal, entry, false))
     }
 
     /// Matches the unexpected headers as [`Self::append`] would, but never links `entry`.
@@ -148,7 +153,7 @@ impl Interface {
     /// As for [`Self::append`].
     pub fn search_and_claim(&self, portal: Portal, entry: MatchEntry) -> Result<()> {
         self.node.progress();
-        self.with(|portals| portals.search(portal, entry, true))
+        self.try_with(|portals| portals.search(portal, entry, true))
     }
 
     /// Binds a memory descriptor.
@@ -157,7 +162,7 @@ impl Interface {
     ///
     /// [`LimitReached`]; [`StaleHandle`].
     pub fn bind(&self, descriptor: MemoryDescriptor) -> Result<DescriptorHandle> {
-        self.with(|portals| portals.bind(descriptor))
+        self.try_with(|portals| portals.bind(descriptor))
     }
 
     /// Releases a memory descriptor. Acks that it has asked for still come.
@@ -166,7 +171,7 @@ impl Interface {
     ///
     /// [`InUse`] while an operation or a trigger needs its memory; [`StaleHandle`].
     pub fn release(&self, descriptor: DescriptorHandle) -> Result<()> {
-        let release = || self.with(|portals| portals.release(descriptor));
+        let release = || self.try_with(|portals| portals.release(descriptor));
         release().or_else(|_| {
             self.node.progress();
             release()
@@ -179,7 +184,7 @@ impl Interface {
     ///
     /// [`LimitReached`].
     pub fn create_event_queue(&self, capacity: usize) -> Result<EventQueue> {
-        self.with(|portals| portals.create_event_queue(capacity))
+        self.try_with(|portals| portals.create_event_queue(capacity))
     }
 
     /// Frees an event queue. Events meant for it are dropped from then on.
@@ -188,7 +193,7 @@ impl Interface {
     ///
     /// [`StaleHandle`].
     pub fn free_event_queue(&self, queue: EventQueue) -> Result<()> {
-        self.with(|portals| portals.free_event_queue(queue))
+        self.try_with(|portals| portals.free_event_queue(queue))
     }
 
     /// Creates a counter at zero.
@@ -197,7 +202,7 @@ impl Interface {
     ///
     /// [`LimitReached`].
     pub fn create_counter(&self) -> Result<Counter> {
-        self.with(|portals| portals.create_counter())
+        self.try_with(|portals| portals.create_counter())
     }
 
     /// Frees a counter, and cancels the triggers that wait on it.
@@ -206,7 +211,7 @@ impl Interface {
     ///
     /// [`StaleHandle`].
     pub fn free_counter(&self, counter: Counter) -> Result<()> {
-        self.with(|portals| portals.free_counter(counter))
+        self.try_with(|portals| portals.free_counter(counter))
     }
 
     /// Adds to a counter.
@@ -215,7 +220,7 @@ impl Interface {
     ///
     /// [`StaleHandle`].
     pub fn increment(&self, counter: Counter, more: Count) -> Result<()> {
-        self.with(|portals| portals.increment(counter, more))
+        self.try_with(|portals| portals.increment(counter, more))
     }
 
     /// Sets a counter.
@@ -224,13 +229,15 @@ impl Interface {
     ///
     /// [`StaleHandle`].
     pub fn set_count(&self, counter: Counter, count: Count) -> Result<()> {
-        self.with(|portals| portals.set_count(counter, count))
+        self.try_with(|portals| portals.set_count(counter, count))
     }
 }
 
 impl Clone for Interface {
     fn clone(&self) -> Self {
-        self.with(|portals| portals.state.users += 1);
+        if !self.node.runner().is_inherited() {
+            self.with(|portals| portals.state.users += 1);
+        }
         Self { node: self.node.clone(), kind: self.kind }
     }
 }

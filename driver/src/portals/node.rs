@@ -19,7 +19,8 @@ use crate::{FabricKind, ProcessId, Result, Settings};
 /// use. Most programs get theirs from a [`Job`](crate::Job). Clones share it.
 ///
 /// Dropping the last clone, interfaces included, waits until what was sent has left, or for
-/// [`Settings::timeout`]. A forked child must not use its parent's node, but may drop it.
+/// [`Settings::timeout`]. A forked child may drop its parent's node, and all that was made from it.
+/// Its calls on them fail with [`StaleHandle`](crate::ErrorKind::StaleHandle), or panic if they cannot fail.
 ///
 /// ```
 /// use portcullis::portals::*;

@@ -32,7 +32,7 @@ impl Interface {
     #[inline]
     pub fn put(&self, transfer: &Transfer) -> Result<()> {
         let sent =
-            transfer.ack == Ack::None && self.node.runner().lock().portals(self.kind).put_at_once(transfer);
+            transfer.ack == Ack::None && self.node.runner().enter()?.portals(self.kind).put_at_once(transfer);
         if sent { Ok(()) } else { self.put_in_full(transfer) }
     }
 
@@ -71,7 +71,7 @@ impl Interface {
 
     #[inline(always)]
     fn issue(&self, transfer: &Transfer, request: Request<'_>) -> Result<()> {
-        let mut engine = self.node.runner().lock();
+        let mut engine = self.node.runner().enter()?;
         let mut portals = engine.portals(self.kind);
         let peer = portals.issue(transfer, request)?;
         if !portals.is_congested(peer, 0, FEW_UNANSWERED) {
@@ -109,7 +109,7 @@ impl Interface {
     ///
     /// Those of the action's own call, and [`LimitReached`].
     pub fn trigger(&self, counter: Counter, threshold: u64, action: Action) -> Result<()> {
-        self.node.runner().lock().portals(self.kind).trigger(counter, threshold, action)
+        self.node.runner().enter()?.portals(self.kind).trigger(counter, threshold, action)
     }
 
     /// As [`Self::trigger`], for [`Self::append`].
@@ -133,6 +133,6 @@ impl Interface {
     ///
     /// [`StaleHandle`].
     pub fn cancel_triggers(&self, counter: Counter) -> Result<()> {
-        self.with(|portals| portals.cancel_triggers(counter))
+        self.try_with(|portals| portals.cancel_triggers(counter))
     }
 }

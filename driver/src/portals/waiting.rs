@@ -108,7 +108,7 @@ impl Interface {
     pub fn count(&self, counter: Counter) -> Result<Count> {
         let topic = || Topic::Count { counter: counter.to_bits(), threshold: None, others: 0 };
         let _ = self.node.runner().wait_on(topic, Some(Duration::ZERO), |_| None::<()>);
-        self.with(|portals| portals.count(counter))
+        self.try_with(|portals| portals.count(counter))
     }
 
     /// Waits until one of `counters` has as many successes as the threshold beside it, or a failure,
@@ -206,6 +206,8 @@ pub struct Bundle(Node);
 
 impl Drop for Bundle {
     fn drop(&mut self) {
-        self.0.runner().lock().fabric.end_bundle();
+        if let Ok(mut engine) = self.0.runner().enter() {
+            engine.fabric.end_bundle();
+        }
     }
 }

@@ -14,12 +14,11 @@ use crate::{ProgressMode, Result};
 pub(crate) struct Listing<M: Machine> {
     shared: Arc<Shared<M>>,
     key: usize,
-    process: u32,
 }
 
 impl<M: Machine> Drop for Listing<M> {
     fn drop(&mut self) {
-        if self.process == std::process::id() {
+        if !self.shared.owner.is_ancestor() {
             self.shared.lock().unlist_future(self.key);
         }
     }
@@ -77,6 +76,6 @@ impl<M: Machine> Runner<M> {
 
     fn list(&self, topic: Topic) -> Option<Box<Listing<M>>> {
         let key = self.lock().list_future(topic)?;
-        Some(Box::new(Listing { shared: Arc::clone(&self.shared), key, process: self.process }))
+        Some(Box::new(Listing { shared: Arc::clone(&self.shared), key }))
     }
 }

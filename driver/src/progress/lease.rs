@@ -76,18 +76,27 @@ impl<T> Lease<T> {
     }
 
     /// Enters on behalf of the application.
-    #[inline(always)]
+    #[cfg(test)]
     pub(super) fn enter(&self) -> Guard<'_, T> {
-        let (thread, seat) = (this_thread(), &self.seats[0]);
-        if seat.admits(thread) {
-            Guard { lease: self, seat: Some(seat) }
-        } else {
-            self.enter_otherwise(thread)
-        }
+        self.enter_quickly().unwrap_or_else(|| self.enter_slowly())
     }
 
-    #[cold]
-    fn enter_otherwise(&self, thread: usize) -> Guard<'_, T> {
+    /// Enters if the calling thread holds the lease in the first seat.
+    #[inline(always)]
+    pub(super) fn enter_quickly(&self) -> Option<Guard<'_, T>> {
+        let seat = &self.seats[0];
+        seat.admits(this_thread()).then(|| Guard { lease: self, seat: Some(seat) })
+    }
+
+    /// Makes [`Self::enter_quickly`] fail from here on. It is for a forked child, which has one thread.
+    pub(super) fn revoke(&self) {
+        self.seats[0].holder.store(NOBODY, Relaxed);
+    }
+
+    /// Enters in any other case.
+    #[inline]
+    pub(super) fn enter_slowly(&self) -> Guard<'_, T> {
+        let thread = this_thread();
         if let seat @ Some(_) = self.seats[1..].iter().find(|seat| seat.admits(thread)) {
             return Guard { lease: self, seat };
         }

@@ -11,6 +11,7 @@
 mod crowding;
 mod future;
 mod helper;
+mod inheritance;
 mod lease;
 #[cfg(test)]
 mod tests;
@@ -26,10 +27,13 @@ use std::task::Waker;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use portcullis_verbs::Owner;
+
 pub(crate) use self::future::Listing;
 use self::lease::Lease;
 pub use self::lease::this_thread;
 use crate::fabric::{Alarms, Bell};
+use crate::forking::ChildHook;
 use crate::inspect::{Sighting, Topic};
 use crate::{Error, ProgressMode, Result, barrier};
 
@@ -161,19 +165,21 @@ struct Shared<M> {
     has_new_deadline: AtomicBool,
     mode: ProgressMode,
     scheduling: Scheduling,
+    owner: Owner,
 }
 
 /// A machine, and the threads that drive it.
 pub(crate) struct Runner<M: Machine> {
     shared: Arc<Shared<M>>,
     helper: Option<JoinHandle<()>>,
-    process: u32,
+    _child_hook: Option<ChildHook>,
 }
 
 impl<M: Machine> Runner<M> {
     pub(crate) fn start(machine: M, alarms: Alarms, mode: ProgressMode) -> Result<Self> {
         barrier::available();
         let mut runner = Self::new(machine, Scheduling::Real(alarms.clone()), mode);
+        runner._child_hook = Some(runner.revoke_in_children());
         if mode != ProgressMode::Manual {
             runner.helper = Some(helper::spawn(Arc::clone(&runner.shared), alarms)?);
         }
@@ -218,19 +224,16 @@ impl<M: Machine> Runner<M> {
             has_new_deadline: AtomicBool::new(false),
             mode,
             scheduling,
+            owner: Owner::current(),
         };
-        Self { shared: Arc::new(shared), helper: None, process: std::process::id() }
+        Self { shared: Arc::new(shared), helper: None, _child_hook: None }
     }
 
     /// Takes the machine. Nothing that runs under the guard may call back into the library.
+    /// It panics in a forked child, so a call that can fail starts with [`Self::enter`].
     #[inline(always)]
     pub(crate) fn lock(&self) -> Guard<'_, M> {
         self.shared.lock()
-    }
-
-    /// Whether this is a forked child's copy, which must leave the parent's connections alone.
-    pub(crate) fn is_inherited(&self) -> bool {
-        self.process != std::process::id()
     }
 }
 
@@ -252,7 +255,12 @@ impl<M: Machine> Drop for Runner<M> {
 impl<M: Machine> Shared<M> {
     #[inline(always)]
     fn lock(&self) -> Guard<'_, M> {
-        Guard { state: ManuallyDrop::new(self.state.enter()), shared: self, is_helper: false }
+        self.guard(self.state.enter_quickly().unwrap_or_else(|| self.lock_slowly()))
+    }
+
+    #[inline(always)]
+    fn guard<'a>(&'a self, state: lease::Guard<'a, State<M>>) -> Guard<'a, M> {
+        Guard { state: ManuallyDrop::new(state), shared: self, is_helper: false }
     }
 
     fn bell(&self) -> Option<&Bell> {

@@ -135,7 +135,7 @@ impl<M: Machine> Runner<M> {
         timeout: Option<Duration>,
         mut ready: impl FnMut(&mut M) -> Option<T>,
     ) -> Result<Option<T>> {
-        let mut machine = self.lock();
+        let mut machine = self.enter()?;
         let real = matches!(self.shared.scheduling, Scheduling::Real(_));
         let brief = timeout == Some(Duration::ZERO);
         let (mut polls, mut worked) = (0, false);

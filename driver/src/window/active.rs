@@ -60,6 +60,7 @@ impl Window {
     /// [`PeerFailed`](crate::ErrorKind::PeerFailed) if an origin is lost.
     #[inline]
     pub fn post(&self, origins: &[Rank], assertions: Assertions) -> Result<Exposure<'_>> {
+        self.check_owner()?;
         assertions.check(Assertions::NO_CHECK, "post")?;
         let announce = |context: &mut Context<'_, '_>| {
             if !assertions.contains(Assertions::NO_CHECK) {
@@ -108,6 +109,7 @@ impl Window {
     /// before it posts. The posts of the others are then kept for a later start.
     #[inline]
     pub fn start(&self, targets: &[Rank], assertions: Assertions) -> Result<Access<'_>> {
+        self.check_owner()?;
         assertions.check(Assertions::NO_CHECK, "start")?;
         self.with(|Context { state, .. }| {
             state.permit(state.opened == Opened::Nothing, "start")?;
@@ -189,6 +191,7 @@ impl Access<'_> {
     #[inline]
     pub fn complete(self) -> Result<()> {
         let window = self.0.window;
+        window.check_owner()?;
         std::mem::forget(self);
         window.complete()
     }

@@ -105,7 +105,7 @@ impl Window {
                 layout.members
             ));
         }
-        let neighbourhood = runner.lock().fabric.neighbourhood();
+        let neighbourhood = runner.enter()?.fabric.neighbourhood();
         let memory = Memory::new(wanted, layout, neighbourhood.is_some());
         let introduction = memory.as_ref().map_err(Error::clone).and_then(|memory| {
             let mut engine = runner.lock();

@@ -184,6 +184,7 @@ impl<'w> Epoch<'w> {
 
     #[inline]
     pub(super) fn check_target(&self, target: Rank) -> Result<()> {
+        self.window.check_owner()?;
         self.window.check_member(target)?;
         let is_inside = match self.scope {
             Scope::Nobody => false,

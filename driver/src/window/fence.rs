@@ -63,6 +63,7 @@ impl Fence<'_> {
     #[inline]
     pub fn fence(&mut self, assertions: Assertions) -> Result<()> {
         let (window, both) = (self.0.window, Assertions::NO_PRECEDE | Assertions::NO_SUCCEED);
+        window.check_owner()?;
         assertions.check(both, "a fence")?;
         if assertions.contains(Assertions::NO_PRECEDE) && *self.0.is_used.get_mut() {
             return Err(error!(InvalidArgument, "the fence asserts NO_PRECEDE, but operations precede it"));

@@ -71,6 +71,7 @@ impl Window {
     /// [`PeerFailed`](crate::ErrorKind::PeerFailed) if a member is lost. Memory from
     /// [`Self::allocate`] then stays open to the survivors until the node closes.
     pub fn free(self) -> Result<()> {
+        self.check_owner()?;
         let drained = self.leave();
         let left = self.await_signals(Awaited::Leaving, |_| ());
         if let Err(cause) = &left {
@@ -82,6 +83,12 @@ impl Window {
     /// Whether this is a forked child's copy. The engine may have been locked when it was made.
     pub(super) fn is_inherited(&self) -> bool {
         self.group.node().runner().is_inherited()
+    }
+
+    /// Fails in a forked child, which shares the members' mapped memory with its parent.
+    #[inline]
+    pub(super) fn check_owner(&self) -> Result<()> {
+        self.group.node().runner().check_owner()
     }
 
     /// Whether a destructor may take part in a protocol.

@@ -39,6 +39,7 @@ impl Window {
     /// another kind of access epoch. [`PeerFailed`](crate::ErrorKind::PeerFailed) if the target is
     /// lost, or a member that holds or wants its lock is; that lock then stays out of use.
     pub fn lock(&self, target: Rank, kind: LockKind, assertions: Assertions) -> Result<Lock<'_>> {
+        self.check_owner()?;
         assertions.check(Assertions::NO_CHECK, "a lock")?;
         self.check_member(target)?;
         self.with(|context| {
@@ -64,6 +65,7 @@ impl Window {
     ///
     /// As for [`Self::lock`]. It then holds none.
     pub fn lock_all(&self, assertions: Assertions) -> Result<Lock<'_>> {
+        self.check_owner()?;
         assertions.check(Assertions::NO_CHECK, "a lock")?;
         self.with(|Context { state, .. }| {
             state
@@ -130,6 +132,7 @@ impl Lock<'_> {
     ///
     /// [`PeerFailed`](crate::ErrorKind::PeerFailed) if a target is lost. The others are still unlocked.
     pub fn unlock(self) -> Result<()> {
+        self.window.check_owner()?;
         let outcome = self.end();
         std::mem::forget(self);
         outcome

@@ -18,8 +18,8 @@ use ibverbs_sys as sys;
 pub(crate) use events::status_text;
 
 use crate::{
-    Adapter, AsyncEvent, Completion, Description, Handle, Keys, Object, Path, PostError, QueuePairShape,
-    ReceiveQueue, ReceiveRequest, Registration, SendRequest,
+    Adapter, AsyncEvent, Completion, Description, Handle, Keys, Object, Owner, Path, PostError,
+    QueuePairShape, ReceiveQueue, ReceiveRequest, Registration, SendRequest,
 };
 
 /// A device that libibverbs has opened: an InfiniBand or RoCE adapter, or soft-RoCE.
@@ -28,7 +28,7 @@ pub struct Hardware {
     description: Description,
 }
 
-struct Context(NonNull<sys::ibv_context>);
+struct Context(NonNull<sys::ibv_context>, Owner);
 
 // SAFETY: libibverbs is thread-safe.
 unsafe impl Send for Context {}
@@ -37,8 +37,10 @@ unsafe impl Sync for Context {}
 
 impl Drop for Context {
     fn drop(&mut self) {
-        // SAFETY: every object of the context holds the adapter alive, so none is left.
-        unsafe { sys::ibv_close_device(self.0.as_ptr()) };
+        if !self.1.is_ancestor() {
+            // SAFETY: every object of the context holds the adapter alive, so none is left.
+            unsafe { sys::ibv_close_device(self.0.as_ptr()) };
+        }
     }
 }
 
@@ -177,6 +179,9 @@ impl Adapter for Hardware {
     }
 
     unsafe fn destroy(&self, kind: Object, handle: Handle) {
+        if self.context.1.is_ancestor() {
+            return;
+        }
         // These fail only for an object in use, which ownership rules out, or a device that is
         // gone, and then the kernel has already stopped its access to memory.
         // SAFETY: the trait's contract.

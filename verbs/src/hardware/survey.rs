@@ -8,7 +8,7 @@ use ibverbs_sys as sys;
 
 use super::events::{never_block, text};
 use super::{Context, Hardware, checked};
-use crate::{Atomics, Capabilities, Description, Error, Gid, GidKind, LinkLayer, Port, Result};
+use crate::{Atomics, Capabilities, Description, Error, Gid, GidKind, LinkLayer, Owner, Port, Result};
 
 /// `IBV_QPF_GRH_REQUIRED`, a macro that the bindings lack.
 const GLOBAL_ROUTE_REQUIRED: u8 = 1;
@@ -76,7 +76,7 @@ impl Hardware {
             let context = NonNull::new(sys::ibv_open_device(device))
                 .ok_or_else(|| Error::call("ibv_open_device", io::Error::last_os_error()))?;
             never_block(context.as_ref().async_fd);
-            (Context(context), (*device).transport_type)
+            (Context(context, Owner::current()), (*device).transport_type)
         };
         let description = context.describe(name, transport == sys::IBV_TRANSPORT_IB)?;
         Ok(Self { context, description })

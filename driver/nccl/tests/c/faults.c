@@ -3,6 +3,7 @@
 
 #include <signal.h>
 #include <sys/mman.h>
+#include <sys/wait.h>
 #include <time.h>
 
 static int connect_to(char *handle) {
@@ -116,4 +117,30 @@ static void stream_until_death(void) {
 
 void peers_die_at_seeded_moments(void) {
     for (seed = 0; seed < 3; seed++) run(2, 12, 1, stream_until_death);
+}
+
+/* As a data loader's worker might, a child calls on its parent's connections, closes them, and exits. */
+void forked_child(void) {
+    struct link link = link_ring();
+    struct memory out = allocate(link.sender, 4096, HOST), in = allocate(link.receiver, 4096, HOST);
+    void *send, *receive;
+    fill(out.view, 4096, 1);
+    pid_t child = fork();
+    if (child == 0) {
+        REFUSED(try_receive(&in, 0, 4096, &receive), INTERNAL_ERROR, "forked child");
+        REFUSED(try_send(&out, 0, 4096, 0, &send), INTERNAL_ERROR, "forked child");
+    } else {
+        int status;
+        CHECK(waitpid(child, &status, 0) == child && status == 0);
+        OK(try_receive(&in, 0, 4096, &receive));
+        OK(start_send(&out, 0, 4096, 0, &send));
+        OK(finish(send, NULL));
+        OK(finish(receive, NULL));
+        CHECK(holds(in.view, 4096, 1));
+    }
+    release(out);
+    release(in);
+    unlink_ring(link);
+    /* The child can make connections of its own. */
+    unlink_ring(link_ring());
 }

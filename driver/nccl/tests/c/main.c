@@ -15,6 +15,7 @@ static const struct { const char *name; int ranks, version, victim; void (*body)
     {"a flush is a read, unless it is turned off", 1, 12, -1, flush_settings},
     {"closing with work in flight", 2, 12, -1, closing_in_flight},
     {"bad input", 1, 12, -1, bad_input},
+    {"a forked child", 1, 12, -1, forked_child},
     {"a peer that dies", 2, 12, 1, peer_dies},
 };
 

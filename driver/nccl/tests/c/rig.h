@@ -54,4 +54,4 @@ int finish(void *request, int *sizes);
 
 void properties(void), many_connections(void), full_groups(void), threads(void), flush_settings(void);
 void ring(void), sizes(void), closing_in_flight(void), bandwidth(void);
-void bad_input(void), peer_dies(void), peers_die_at_seeded_moments(void);
+void bad_input(void), forked_child(void), peer_dies(void), peers_die_at_seeded_moments(void);

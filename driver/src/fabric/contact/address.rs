@@ -11,8 +11,8 @@ use nix::errno::Errno;
 use nix::net::if_::InterfaceFlags;
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, UnixAddr};
 
-use super::forking::Socket;
 use crate::ProcessId;
+use crate::forking::Socket;
 
 pub(super) const FLAGS: SockFlag = SockFlag::SOCK_CLOEXEC.union(SockFlag::SOCK_NONBLOCK);
 

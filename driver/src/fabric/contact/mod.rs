@@ -6,7 +6,6 @@
 mod address;
 #[cfg(feature = "sim")]
 pub(crate) mod forgery;
-mod forking;
 mod handshake;
 mod record;
 mod secret;

@@ -16,8 +16,8 @@ use rustc_hash::FxHashMap;
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::address::{FLAGS, claim, is_elsewhere, local_address, network_address, stream};
-use super::forking::Socket;
 use super::{Caller, Credentials, Identity, Line, LineEvent, Medium, Record, Switchboard};
+use crate::forking::Socket;
 use crate::{Error, ProcessId, Result, Settings, clock};
 
 const LOCAL_LISTENER: Line = 0;
