@@ -7,11 +7,13 @@ mod alone;
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use nix::sys::resource::{UsageWho, getrusage};
 use portcullis::message::{Messenger, Tag};
 use portcullis::portals::*;
+use portcullis::window::Window;
 use portcullis::{Buffer, ErrorKind, FabricKind, Job, Node, Rank, Result, Settings};
 
 use self::alone::{alone, limit_memlock};
@@ -20,17 +22,22 @@ const PATIENCE: Duration = Duration::from_secs(60);
 
 thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
 
+/// Bytes in use.
+static HEAP: AtomicUsize = AtomicUsize::new(0);
+
 struct Counting;
 
 // SAFETY: it is the system's allocator.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        HEAP.fetch_add(layout.size(), Relaxed);
         // SAFETY: the caller's promise.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        HEAP.fetch_sub(layout.size(), Relaxed);
         // SAFETY: the caller's promise.
         unsafe { System.dealloc(pointer, layout) }
     }
@@ -159,6 +166,35 @@ fn a_short_message_allocates_nothing(fabric: FabricKind) {
     .unwrap();
 }
 
+/// Sends a buffer to this same rank. On an adapter, a long one is then registered.
+fn send_to_self(job: &Job, buffer: &Buffer) -> Result<()> {
+    let messenger = Messenger::new(job)?;
+    let send = messenger.start_send(buffer.clone(), Rank(0), Tag(0))?;
+    messenger.receive(&mut vec![0_u8; buffer.len()], Rank(0), Tag(0))?;
+    send.wait().map(drop)
+}
+
+/// A size in KiB from the kernel's status of this process.
+fn status(field: &str) -> usize {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
+    line.trim_matches(|it: char| !it.is_ascii_digit()).parse().unwrap()
+}
+
+fn nodes_come_and_go_under_one_buffer(fabric: FabricKind) {
+    let buffer = Buffer::zeroed(256 << 10).unwrap();
+    let after = |nodes: usize| {
+        for _ in 0..nodes {
+            let job = Job::join_with(&forcing(fabric)).unwrap();
+            send_to_self(&job, &buffer).unwrap();
+            assert_eq!(status("VmPin") >= 256, fabric == FabricKind::Verbs);
+        }
+        (std::fs::read_dir("/proc/self/fd").unwrap().count(), status("VmPin"), HEAP.load(Relaxed))
+    };
+    let ((descriptors, _, heap), (later_descriptors, pinned, later_heap)) = (after(2), after(8));
+    assert_eq!((later_descriptors, pinned, later_heap), (descriptors, 0, heap));
+}
+
 mod shm {
     use super::*;
 
@@ -175,6 +211,11 @@ mod shm {
     #[test]
     fn a_short_message_allocates_nothing() {
         super::a_short_message_allocates_nothing(FabricKind::SharedMemory);
+    }
+
+    #[test]
+    fn nodes_come_and_go_under_one_buffer() {
+        alone(|| super::nodes_come_and_go_under_one_buffer(FabricKind::SharedMemory));
     }
 
     #[test]
@@ -205,6 +246,41 @@ mod verbs {
     #[ignore = "needs a verbs device"]
     fn a_short_message_allocates_nothing() {
         super::a_short_message_allocates_nothing(FabricKind::Verbs);
+    }
+
+    #[test]
+    #[ignore = "needs a verbs device"]
+    fn nodes_come_and_go_under_one_buffer() {
+        alone(|| super::nodes_come_and_go_under_one_buffer(FabricKind::Verbs));
+    }
+
+    #[test]
+    #[ignore = "needs a verbs device"]
+    fn an_idle_buffer_gives_up_its_registration_to_a_window() {
+        alone(|| {
+            limit_memlock(8 << 20);
+            let (job, idle) =
+                (Job::join_with(&forcing(FabricKind::Verbs)).unwrap(), Buffer::zeroed(3 << 20).unwrap());
+            send_to_self(&job, &idle).unwrap();
+            assert!(status("VmPin") >= 3 << 10);
+            Window::allocate(&job.world(), 5 << 20).and_then(Window::free).unwrap();
+            send_to_self(&job, &idle).unwrap();
+        });
+    }
+
+    #[test]
+    #[ignore = "needs a verbs device"]
+    fn the_nodes_of_one_process_leave_memlock_for_connections_together() {
+        alone(|| {
+            limit_memlock(8 << 20);
+            let buffer = Buffer::zeroed(3 << 20).unwrap();
+            let join = |_| {
+                let job = Job::join_with(&forcing(FabricKind::Verbs)).unwrap();
+                send_to_self(&job, &buffer).map(|()| job).unwrap()
+            };
+            let jobs = [0, 1, 2].map(join);
+            assert_eq!(jobs.iter().filter(|job| job.node().pinned_bytes() >= buffer.len()).count(), 1);
+        });
     }
 
     #[test]

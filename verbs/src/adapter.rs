@@ -136,8 +136,7 @@ pub trait Adapter: Send + Sync + 'static {
 
     /// How many bytes may be pinned through it, or `None` if there is no limit.
     fn memlock_limit(&self) -> Option<u64> {
-        // The kernel does not hold root to the limit.
-        crate::memlock_limit().filter(|_| !nix::unistd::geteuid().is_root())
+        crate::memlock_limit().filter(|_| !crate::may_pin_freely())
     }
 
     /// `ibv_alloc_pd`.

@@ -7,7 +7,7 @@ use std::time::Duration;
 #[cfg(feature = "sim")]
 use crate::sim::Simulated;
 use crate::{
-    Adapter, AsyncEvent, Completion, Description, Handle, Hardware, Keys, Object, Path, PostError,
+    Adapter, AsyncEvent, Completion, Description, Device, Handle, Hardware, Keys, Object, Path, PostError,
     QueuePairShape, ReceiveQueue, ReceiveRequest, Registration, SendRequest,
 };
 
@@ -19,6 +19,13 @@ pub enum AnyAdapter {
     /// A device on a simulated network.
     #[cfg(feature = "sim")]
     Simulated(Simulated),
+}
+
+impl Device<AnyAdapter> {
+    /// Whether libibverbs drives it, and not the simulator.
+    pub fn is_hardware(&self) -> bool {
+        matches!(self.adapter(), AnyAdapter::Hardware(_))
+    }
 }
 
 impl From<Hardware> for AnyAdapter {

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
+use crate::memlock_limit;
 
 /// The result of a verbs call.
 pub type Result<T> = std::result::Result<T, Error>;
@@ -69,16 +69,11 @@ impl Error {
     /// As [`Self::call`], for a call that pins memory and so can meet the memlock limit.
     #[cold]
     pub(crate) fn pinning(call: &'static str, source: io::Error, limit: Option<u64>) -> Self {
-        // Root in a container is held to the limit after all.
+        // A security module may hold a process to the limit despite its capability.
         match (source.raw_os_error(), limit.or_else(memlock_limit)) {
             // A limit of zero gives EPERM.
             (Some(libc::ENOMEM | libc::EPERM), Some(limit)) => Self::Memlock { call, limit },
             _ => Self::call(call, source),
         }
     }
-}
-
-/// How many bytes this process may pin, or `None` if there is no limit.
-pub fn memlock_limit() -> Option<u64> {
-    getrlimit(Resource::RLIMIT_MEMLOCK).ok().map(|(soft, _)| soft).filter(|&soft| soft != RLIM_INFINITY)
 }

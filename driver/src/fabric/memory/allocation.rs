@@ -1,7 +1,7 @@
 //! Memory that a buffer owns.
 
-use std::sync::Mutex;
 use std::sync::atomic::AtomicU64;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
 
@@ -14,7 +14,7 @@ const HUGE_PAGE: usize = 2 << 20;
 
 pub(super) struct Allocation {
     /// One for each domain that has used it. Declared first, so that it is unpinned before it is freed.
-    pub(super) registrations: Mutex<Vec<Pinned>>,
+    registrations: Mutex<Vec<Pinned>>,
     storage: Storage,
 }
 
@@ -48,6 +48,10 @@ impl Allocation {
     pub(super) fn on_heap(length: usize) -> Self {
         let lines = std::iter::repeat_with(Line::default).take(length.div_ceil(size_of::<Line>()));
         Self { registrations: Mutex::default(), storage: Storage::Heap(lines.collect()) }
+    }
+
+    pub(super) fn registrations(&self) -> MutexGuard<'_, Vec<Pinned>> {
+        self.registrations.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(super) fn address(&self) -> usize {

@@ -2,14 +2,21 @@
 //!
 //! Memory that a buffer owns cannot be remapped, so it is registered once. Any other memory is
 //! registered for one transfer. Nothing is ever looked up by address.
+//!
+//! A registration that a buffer keeps also keeps its protection domain and its device open, and counts
+//! against the memlock limit. So the [`Registrar`] takes it back when the node closes, or when memory
+//! that cannot be copied needs the room.
 
+use std::cell::RefCell;
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, PoisonError};
+use std::sync::{Arc, LazyLock, Weak};
 
-use portcullis_verbs::{Access, AnyAdapter, Domain, LocalSlice, Region, Registration, RemoteAddress};
+use portcullis_verbs::{
+    self as verbs, Access, AnyAdapter, Domain, LocalSlice, Region, Registration, RemoteAddress,
+};
 
-use super::{Backing, Buffer};
+use super::{Allocation, Backing, Buffer};
 use crate::Result;
 use crate::error::error;
 
@@ -24,8 +31,15 @@ pub(crate) struct Pinned(Arc<Pin>);
 struct Pin {
     region: Region<AnyAdapter>,
     length: usize,
-    /// Its registrar's total, which also tells the registrars apart.
-    total: Arc<AtomicUsize>,
+    /// Its registrar's, which also tells the registrars apart.
+    tally: Arc<Tally>,
+}
+
+/// Bytes of users' memory that are pinned.
+struct Tally {
+    own: AtomicUsize,
+    /// With those of the process's other nodes, which share its memlock limit.
+    against_limit: Arc<AtomicUsize>,
 }
 
 impl Pinned {
@@ -36,7 +50,8 @@ impl Pinned {
 
 impl Drop for Pin {
     fn drop(&mut self) {
-        self.total.fetch_sub(self.length, Relaxed);
+        self.tally.own.fetch_sub(self.length, Relaxed);
+        self.tally.against_limit.fetch_sub(self.length, Relaxed);
     }
 }
 
@@ -76,20 +91,26 @@ impl Registered {
 /// Registers users' memory in one domain.
 pub(crate) struct Registrar {
     domain: Domain<AnyAdapter>,
-    total: Arc<AtomicUsize>,
+    tally: Arc<Tally>,
     budget: usize,
+    /// The allocations that keep a registration of ours, and some that have been freed since.
+    keepers: RefCell<Vec<Weak<Allocation>>>,
 }
 
 impl Registrar {
     pub(crate) fn new(domain: Domain<AnyAdapter>) -> Self {
         let limit = domain.device().memlock_limit();
         let budget = limit.map_or(usize::MAX, |limit| limit.saturating_sub(HEADROOM) as usize);
-        Self { domain, total: Arc::default(), budget }
+        static IN_PROCESS: LazyLock<Arc<AtomicUsize>> = LazyLock::new(Arc::default);
+        // Simulated ranks share a process, but each has a limit of its own.
+        let against_limit = if domain.device().is_hardware() { IN_PROCESS.clone() } else { Arc::default() };
+        let tally = Arc::new(Tally { own: AtomicUsize::new(0), against_limit });
+        Self { domain, tally, budget, keepers: RefCell::default() }
     }
 
     /// Bytes of users' memory that are pinned now.
     pub(crate) fn pinned(&self) -> usize {
-        self.total.load(Relaxed)
+        self.tally.own.load(Relaxed)
     }
 
     /// Pins `buffer` for `access`, which is local writing or remote reading. `None` means that it
@@ -98,17 +119,40 @@ impl Registrar {
         let Backing::Allocated(allocation) = buffer.hold.backing() else {
             return self.register(buffer.contiguous()?, buffer.len(), access);
         };
-        let mut registrations = allocation.registrations.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(ours) = registrations.iter().find(|pinned| Arc::ptr_eq(&pinned.0.total, &self.total)) {
+        let mut registrations = allocation.registrations();
+        if let Some(ours) = registrations.iter().find(|pinned| self.owns(pinned)) {
             return Some(ours.clone());
         }
         let start = std::ptr::with_exposed_provenance(allocation.address());
         match self.register(start, allocation.len(), Access::LOCAL_WRITE | Access::REMOTE_READ) {
             Some(whole) => {
                 registrations.push(whole.clone());
+                self.add_keeper(allocation);
                 Some(whole)
             }
             None => self.register(buffer.contiguous()?, buffer.len(), access),
+        }
+    }
+
+    fn owns(&self, pinned: &Pinned) -> bool {
+        Arc::ptr_eq(&pinned.0.tally, &self.tally)
+    }
+
+    /// Freed allocations are swept out when the list is full, so freeing one takes no lock.
+    fn add_keeper(&self, allocation: &Arc<Allocation>) {
+        let mut keepers = self.keepers.borrow_mut();
+        if keepers.len() == keepers.capacity() {
+            keepers.retain(|keeper| keeper.strong_count() > 0);
+            let alive = keepers.len();
+            keepers.reserve(alive);
+        }
+        keepers.push(Arc::downgrade(allocation));
+    }
+
+    /// Takes back the registrations that buffers keep. One that is in use ends with its transfer.
+    fn reclaim(&self) {
+        for allocation in self.keepers.take().iter().filter_map(Weak::upgrade) {
+            allocation.registrations().retain(|pinned| !self.owns(pinned));
         }
     }
 
@@ -129,25 +173,40 @@ impl Registrar {
             .contiguous()
             .ok_or_else(|| error!(InvalidArgument, "an I/O vector cannot be registered"))?;
         let length = buffer.len();
+        let registration = Registration { dma_buf, ..Registration::new(start, length, access) };
         // SAFETY: the buffer is kept with the region, and no reference ever points into a buffer.
-        let region = unsafe {
-            Region::new(&self.domain, &Registration { dma_buf, ..Registration::new(start, length, access) })?
-        };
-        self.total.fetch_add(length, Relaxed);
-        let pinned = Pinned(Arc::new(Pin { region, length, total: Arc::clone(&self.total) }));
-        Ok(Registered { pinned, buffer: buffer.clone() })
+        let register = || unsafe { Region::new(&self.domain, &registration) };
+        let region = match register() {
+            Err(verbs::Error::Memlock { .. }) => {
+                self.reclaim();
+                register()
+            }
+            outcome => outcome,
+        }?;
+        Ok(Registered { pinned: self.count(region, length), buffer: buffer.clone() })
     }
 
     fn register(&self, start: *const u8, length: usize, access: Access) -> Option<Pinned> {
-        if self.pinned().saturating_add(length) > self.budget {
+        if self.tally.against_limit.load(Relaxed).saturating_add(length) > self.budget {
             return None;
         }
         // SAFETY: the memory is a buffer's, which outlives its registration, and no peer may write it.
         let region = unsafe { Region::new(&self.domain, &Registration::new(start, length, access)) }
             .inspect_err(|cause| tracing::debug!("copying {length} bytes that cannot be pinned: {cause}"))
             .ok()?;
-        self.total.fetch_add(length, Relaxed);
-        Some(Pinned(Arc::new(Pin { region, length, total: Arc::clone(&self.total) })))
+        Some(self.count(region, length))
+    }
+
+    fn count(&self, region: Region<AnyAdapter>, length: usize) -> Pinned {
+        self.tally.own.fetch_add(length, Relaxed);
+        self.tally.against_limit.fetch_add(length, Relaxed);
+        Pinned(Arc::new(Pin { region, length, tally: Arc::clone(&self.tally) }))
+    }
+}
+
+impl Drop for Registrar {
+    fn drop(&mut self) {
+        self.reclaim();
     }
 }
 

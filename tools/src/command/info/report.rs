@@ -84,7 +84,7 @@ impl Report {
     pub fn gather() -> Self {
         let mut problems = Vec::new();
         let devices = devices(&mut problems);
-        let memlock = Memlock { bytes: verbs::memlock_limit(), exempt: may_pin_freely() };
+        let memlock = Memlock { bytes: verbs::memlock_limit(), exempt: verbs::may_pin_freely() };
         problems.extend(memlock.bytes.filter(|_| !memlock.exempt).and_then(Problem::memlock));
         let topology = topology().inspect_err(|error| problems.push(Problem::topology(error))).ok();
         let usable = devices.iter().any(|device| device.chosen_port.is_some());
@@ -130,16 +130,6 @@ fn topology() -> anyhow::Result<Topology> {
         threads: census.threads,
         allowed_cpus: Cpus::of_this_thread()?.to_string(),
     })
-}
-
-fn may_pin_freely() -> bool {
-    const CAP_IPC_LOCK: u64 = 1 << 14;
-    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let effective =
-        status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:\t")?, 16).ok());
-    // The capability counts only in the first user namespace, which alone maps every id.
-    let outermost = fs::read_to_string("/proc/self/uid_map").map_or(true, |map| map.contains("4294967295"));
-    outermost && effective.is_some_and(|capabilities| capabilities & CAP_IPC_LOCK != 0)
 }
 
 impl From<&Description> for Device {
