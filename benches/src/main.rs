@@ -17,8 +17,8 @@ mod windows;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
-use portcullis::{FabricKind, Job, Rank, Settings};
-use portcullis_tools::{Fabric, Launch};
+use portcullis::{Job, Rank, Settings};
+use portcullis_tools::Launch;
 
 use crate::options::Options;
 use crate::report::Report;
@@ -35,13 +35,11 @@ fn main() -> ExitCode {
 }
 
 fn start(options: &Options) -> Result<ExitCode> {
-    let mut settings = Settings::from_env()?;
-    let forced = |fabric| if fabric == Fabric::Verbs { FabricKind::Verbs } else { FabricKind::SharedMemory };
-    settings.fabric = options.fabric.map(forced).or(settings.fabric);
-    if let Some(fabric) = settings.fabric {
+    if let Some(fabric) = options.fabric {
         // SAFETY: there is no other thread yet. The C library takes its settings from here alone.
-        unsafe { std::env::set_var("PORTCULLIS_FABRIC", fabric.to_string()) };
+        unsafe { std::env::set_var("PORTCULLIS_FABRIC", fabric.name()) };
     }
+    let settings = Settings::from_env()?;
     let job = if let Some(job) = pairing::by_hand(options, &settings)? {
         job
     } else if LAUNCHER_MARKS.iter().any(|mark| std::env::var_os(mark).is_some()) {

@@ -28,7 +28,7 @@ pub struct Options {
     #[arg(long, default_value_t = 4096, value_name = "COUNT")]
     pub depth: usize,
     /// The only fabric to use
-    #[arg(long)]
+    #[arg(long, ignore_case = true)]
     pub fabric: Option<Fabric>,
     /// Ranks to start, for the tests that take more than two
     #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u32).range(2..=i64::from(Launch::MAX_RANKS)))]

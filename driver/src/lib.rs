@@ -123,6 +123,8 @@ pub use portals::address::Rank;
 pub use portals::node::Node;
 #[doc(hidden)]
 pub use progress::this_thread;
+#[doc(hidden)]
+pub use settings::spelling;
 pub use settings::{FabricKind, ProgressMode, Settings};
 #[doc(no_inline)]
 pub use {bitflags, zerocopy};

@@ -9,8 +9,8 @@ use clap_complete::Shell;
 /// Parses the command line. If that is `--write-manual FOLDER`, as `tools/install` gives it, this
 /// writes the command's pages and completions under that `share` folder, and exits.
 pub fn parse<C: clap::Parser>() -> C {
-    let arguments: Vec<_> = std::env::args_os().skip(1).collect();
-    if let [flag, share] = &arguments[..]
+    let mut arguments: Vec<_> = std::env::args_os().collect();
+    if let [_, flag, share] = &arguments[..]
         && flag == "--write-manual"
     {
         let written = write(C::command(), Path::new(share));
@@ -19,7 +19,14 @@ pub fn parse<C: clap::Parser>() -> C {
         }
         std::process::exit(written.is_err().into());
     }
-    C::parse()
+    // `mpirun`'s spelling, which would be read as `-n p`.
+    if let [_, command, flag, ..] = &mut arguments[..]
+        && command == "run"
+        && flag == "-np"
+    {
+        *flag = "-n".into();
+    }
+    C::parse_from(arguments)
 }
 
 fn write(mut command: clap::Command, share: &Path) -> io::Result<()> {

@@ -9,6 +9,7 @@ mod sim;
 use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;
+use std::time::Duration;
 
 use serde::Serialize;
 
@@ -32,6 +33,15 @@ impl Command {
             Self::Inspect(inspect) => inspect.execute(),
             Self::Sim(sim) => sim.execute(),
         }
+    }
+}
+
+/// Parses a time as settings spell it, from `least` seconds to a day.
+fn time(least: u64) -> impl Fn(&str) -> Result<Duration, String> + Clone + Send + Sync {
+    move |text| {
+        let time =
+            portcullis::spelling::duration(text).filter(|time| (least..=86_400).contains(&time.as_secs()));
+        time.ok_or_else(|| format!("give a time from {least}s to 24h, such as 30, 30s or 2m"))
     }
 }
 

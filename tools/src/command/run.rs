@@ -14,12 +14,12 @@ use portcullis_tools::{Fabric, Launch};
 #[derive(Debug, clap::Args)]
 pub struct Run {
     /// How many ranks to start
-    #[arg(short = 'n', long, value_name = "N")]
+    #[arg(short = 'n', long, alias = "np", value_name = "N")]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(Launch::MAX_RANKS)))]
     ranks: u32,
 
     /// Use only this fabric, by setting PORTCULLIS_FABRIC
-    #[arg(long)]
+    #[arg(long, ignore_case = true)]
     fabric: Option<Fabric>,
 
     /// How many cores to bind each rank to; 0 binds nothing
@@ -30,9 +30,9 @@ pub struct Run {
     #[arg(long)]
     keep_going: bool,
 
-    /// How long ranks that are told to end may take, before they are killed
-    #[arg(long, value_name = "SECONDS", default_value_t = Launch::GRACE.as_secs() as u32)]
-    grace: u32,
+    /// How long ranks that are told to end may take, before they are killed [default: 2]
+    #[arg(long, value_name = "SECONDS", value_parser = super::time(0))]
+    grace: Option<Duration>,
 
     /// The program, and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
@@ -46,7 +46,7 @@ impl Run {
         launch.fabric = self.fabric;
         launch.cores = NonZeroUsize::new(self.cores);
         launch.keep_going = self.keep_going;
-        launch.grace = Duration::from_secs(self.grace.into());
+        launch.grace = self.grace.unwrap_or(Launch::GRACE);
         Ok(launch.run()?.into())
     }
 }

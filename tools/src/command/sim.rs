@@ -15,6 +15,7 @@ use crate::sim::{SCENARIOS, STEPS_PER_RANK};
 #[derive(Debug, clap::Args)]
 pub struct Sim {
     /// What the ranks do
+    #[arg(ignore_case = true)]
     #[arg(value_parser = PossibleValuesParser::new(SCENARIOS.iter().map(|it| PossibleValue::new(it.name).help(it.about))))]
     scenario: String,
 
@@ -32,7 +33,7 @@ pub struct Sim {
     ranks_per_host: u32,
 
     /// The kind of adapter to pose as
-    #[arg(long, value_name = "KIND", default_value = "roce")]
+    #[arg(long, value_name = "KIND", default_value = "roce", ignore_case = true)]
     #[arg(value_parser = Pose::catalogue().map(|(name, _)| name))]
     adapter: String,
 
@@ -44,6 +45,7 @@ pub struct Sim {
 impl Sim {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
         let Self { scenario: name, ranks, seed, ranks_per_host, adapter, json } = self;
+        let (name, adapter) = (name.to_ascii_lowercase(), adapter.to_ascii_lowercase());
         let scenario = SCENARIOS.iter().find(|it| it.name == name).expect("the parser allows no other");
         let pose = Pose::named(&adapter).expect("the parser allows no other");
         let world = World::new(ranks, seed).with_ranks_per_host(ranks_per_host).with_pose(pose);

@@ -35,9 +35,14 @@ const PASSING: [Signal; 4] = [Signal::SIGUSR1, Signal::SIGUSR2, Signal::SIGTSTP,
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 #[non_exhaustive]
 pub enum Fabric {
+    /// Shared memory within a host, and the adapter between hosts.
+    #[value(alias = "default")]
+    Auto,
     /// The adapter, even between ranks of one host.
+    #[value(aliases = ["ibverbs", "rdma"])]
     Verbs,
     /// Shared memory.
+    #[value(aliases = ["sm", "shmem", "shared-memory"])]
     Shm,
 }
 
@@ -45,6 +50,7 @@ impl Fabric {
     /// The fabric's name, as `PORTCULLIS_FABRIC` spells it.
     pub fn name(self) -> &'static str {
         match self {
+            Self::Auto => "auto",
             Self::Verbs => "verbs",
             Self::Shm => "shm",
         }

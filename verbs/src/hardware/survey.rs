@@ -54,15 +54,16 @@ impl Hardware {
         DeviceList::get().map(|list| list.named().map(|(name, _)| name).collect()).unwrap_or_default()
     }
 
-    /// Opens a device.
+    /// Opens a device. The case of its name counts only where it tells two apart.
     ///
     /// # Errors
     ///
     /// [`Error::NoDevice`], [`Error::UnknownDevice`], or if the device cannot be opened.
     pub fn open(name: &str) -> Result<Self> {
         let list = DeviceList::get().filter(|list| list.count > 0).ok_or(Error::NoDevice)?;
-        let (_, device) =
-            list.named().find(|(found, _)| found == name).ok_or_else(|| Error::UnknownDevice {
+        let alike = list.named().filter(|(found, _)| found.eq_ignore_ascii_case(name));
+        let (name, device) =
+            alike.min_by_key(|(found, _)| found != name).ok_or_else(|| Error::UnknownDevice {
                 name: name.to_owned(),
                 present: list.named().map(|(name, _)| name).collect(),
             })?;
@@ -78,7 +79,7 @@ impl Hardware {
             never_block(context.as_ref().async_fd);
             (Context(context, Owner::current()), (*device).transport_type)
         };
-        let description = context.describe(name, transport == sys::IBV_TRANSPORT_IB)?;
+        let description = context.describe(&name, transport == sys::IBV_TRANSPORT_IB)?;
         Ok(Self { context, description })
     }
 }

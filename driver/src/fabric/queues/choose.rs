@@ -23,10 +23,12 @@ impl Rail {
     pub(crate) fn choose(wanted: Option<&str>) -> Result<Self> {
         let open = |name: &str, port| Self::new(Hardware::open(name)?.into(), port);
         if let Some(wanted) = wanted {
-            let Some((name, port)) = wanted.split_once(':') else { return open(wanted, None) };
+            // NCCL marks an exact name with `=`, and `rdma link` prints NAME/PORT.
+            let wanted = wanted.trim_start_matches('=');
+            let Some((name, port)) = wanted.split_once([':', '/']) else { return open(wanted, None) };
             let refuse =
                 |_| error!(Setting, "the device {wanted:?} should be NAME or NAME:PORT, such as mlx5_0:1");
-            return open(name, Some(port.parse().map_err(refuse)?));
+            return open(name.trim(), Some(port.trim().parse().map_err(refuse)?));
         }
         let (mut rails, mut failure) = (Vec::new(), verbs::Error::NoDevice.into());
         for name in Hardware::names() {
@@ -41,5 +43,22 @@ impl Rail {
         let names: Vec<&str> = rails.iter().map(|rail| rail.device.description().name.as_str()).collect();
         let nearest = if names.len() > 1 { Locality::here().nearest_adapter(&names) } else { None };
         Ok(rails.swap_remove(nearest.unwrap_or(0)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs a verbs device"]
+    fn a_verbs_device_is_found_as_people_and_tools_spell_it() {
+        let shown = |rail: Rail| (rail.device.description().name.clone(), rail.port.number);
+        let (name, port) = shown(Rail::choose(None).unwrap());
+        let upper = name.to_uppercase();
+        for typed in [format!("{upper}:{port}"), format!("{name}/{port}"), format!("={name} : {port}"), upper]
+        {
+            assert_eq!(shown(Rail::choose(Some(&typed)).unwrap()), (name.clone(), port), "{typed}");
+        }
     }
 }

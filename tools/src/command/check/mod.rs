@@ -46,14 +46,13 @@ pub struct Check {
     json: bool,
 
     /// How long the ranks may take to join, and then how long the check may take
-    #[arg(long, value_name = "SECONDS", default_value_t = 55)]
-    #[arg(value_parser = clap::value_parser!(u32).range(1..=86_400))]
-    timeout: u32,
+    #[arg(long, value_name = "SECONDS", default_value = "55", value_parser = super::time(1))]
+    timeout: Duration,
 }
 
 impl Check {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
-        let limit = Duration::from_secs(self.timeout.into());
+        let limit = self.timeout;
         let job = join(limit).map_err(findings::with_problems_of_host)?;
         let (start, plan) = (Instant::now(), Plan::new(job.processes()));
         let until = |share: f64| limit.mul_f64(share).saturating_sub(start.elapsed());
