@@ -4,7 +4,7 @@ use std::process::{Command, Output, Stdio};
 use std::time::Duration;
 
 use portcullis::portals::Operation;
-use portcullis::{ErrorKind, FabricKind, Job, Rank, Result};
+use portcullis::{ErrorKind, FabricKind, Job, Rank, Result, Settings};
 
 const MPICH: &str = "mpiexec.hydra -iface lo -hosts 127.0.0.1";
 const OPEN_MPI: &str = "mpirun.openmpi --allow-run-as-root --oversubscribe --mca oob_tcp_if_include lo \
@@ -83,6 +83,42 @@ fn a_rank_dies() -> Result<()> {
     Ok(())
 }
 
+#[track_caller]
+fn assert_join_is_refused(words: &str) {
+    let error = Job::join().unwrap_err();
+    assert!(error.kind() == ErrorKind::Launcher && error.to_string().contains(words), "{error}");
+}
+
+#[test]
+#[ignore = "a part for a rank's child to play"]
+fn a_child_joins() {
+    assert_join_is_refused(&format!("process {} has already joined", std::os::unix::process::parent_id()));
+}
+
+#[test]
+#[ignore = "a part for ranks to play"]
+fn a_rank_joins_again() -> Result<()> {
+    // A join that fails before the launcher hears of it does not count.
+    let mut wrong = Settings::default();
+    wrong.device = Some("absent0".into());
+    assert_eq!(Job::join_with(&wrong).unwrap_err().kind(), ErrorKind::Device);
+    let job = Job::join()?;
+    let is_first = job.rank() == Rank(0);
+    let try_again = || {
+        if is_first {
+            assert_join_is_refused("this process has already joined");
+            let mut child = Command::new(std::env::current_exe().unwrap());
+            let output = child.args(["--exact", "--ignored", "a_child_joins"]).output().unwrap();
+            assert!(String::from_utf8_lossy(&output.stdout).contains("1 passed"), "{output:?}");
+        }
+    };
+    try_again();
+    work(&job)?;
+    drop(job);
+    try_again();
+    Ok(())
+}
+
 #[test]
 #[ignore = "a part for ranks to play"]
 fn a_rank_works_over_both_fabrics() -> Result<()> {
@@ -100,6 +136,20 @@ fn mpich_and_open_mpi_each_run_a_job_with_a_tree_of_two_levels() {
     for launcher in [MPICH, OPEN_MPI] {
         assert_all_finish(&launch_here(launcher, 11, "a_rank_works"), 11);
     }
+}
+
+#[test]
+fn a_second_join_as_one_rank_is_refused_under_each_protocol_and_the_job_goes_on() {
+    for launcher in [MPICH, &format!("env PMI_JOBID=1.0 {MPICH}"), OPEN_MPI] {
+        assert_all_finish(&launch_here(launcher, 2, "a_rank_joins_again"), 2);
+    }
+}
+
+#[test]
+fn without_a_launcher_each_join_makes_a_job_of_one() -> Result<()> {
+    let (first, second) = (Job::join()?, Job::join()?);
+    assert_ne!(first.node().id(), second.node().id());
+    work(&first).and(work(&second))
 }
 
 #[test]

@@ -223,3 +223,10 @@ fn a_process_with_threads_is_not_forked() {
     let launch = || portcullis_tools::Launch::new(1, "true").run();
     assert!(std::thread::spawn(launch).join().unwrap().unwrap_err().to_string().contains("thread"));
 }
+
+#[test]
+fn a_rank_that_has_exited_frees_its_place_for_the_next_program_of_a_script() {
+    let check = format!("{:?} check >/dev/null", env!("CARGO_BIN_EXE_portcullis"));
+    let (status, _, errors) = finish(&mut job("-n 2", &format!("{check} && {check}")));
+    assert_eq!(status, 0, "{errors}");
+}

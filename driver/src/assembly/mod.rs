@@ -41,7 +41,8 @@ impl Job {
     ///
     /// # Errors
     ///
-    /// Those of [`Settings::from_env`] and [`Node::open`]; [`Launcher`](crate::ErrorKind::Launcher);
+    /// Those of [`Settings::from_env`] and [`Node::open`]; [`Launcher`](crate::ErrorKind::Launcher),
+    /// also if this rank has joined before, here or in a process whose environment this one shares;
     /// [`PeerFailed`](crate::ErrorKind::PeerFailed) if a rank dies before the job is wired up.
     pub fn join() -> Result<Self> {
         Self::join_with(&Settings::from_env()?)
@@ -53,12 +54,12 @@ impl Job {
     ///
     /// As for [`Self::join`].
     pub fn join_with(settings: &Settings) -> Result<Self> {
-        let node = Node::open(settings)?;
         #[cfg(feature = "sim")]
         if let Some(process) = crate::sim::Process::current() {
-            return Self::assemble(node, process.launcher(LAUNCHER_TIMEOUT));
+            return Self::assemble(Node::open(settings)?, process.launcher(LAUNCHER_TIMEOUT));
         }
-        Self::assemble(node, launcher::detect(LAUNCHER_TIMEOUT)?)
+        let launcher = launcher::detect()?;
+        Self::assemble(Node::open(settings)?, launcher.connect(LAUNCHER_TIMEOUT)?)
     }
 
     /// Joins a job that no launcher started, as `rank` of `size`.

@@ -10,6 +10,8 @@ use super::{LONGEST_KEY, LONGEST_VALUE};
 pub(crate) enum LauncherError {
     /// The environment points to a launcher that cannot be used.
     Environment(String),
+    /// This rank has been taken, by this process or by one whose environment it shares.
+    Joined { process: u32 },
     /// The connection ended.
     Gone { request: &'static str, cause: io::Error },
     /// No answer came.
@@ -34,6 +36,15 @@ impl fmt::Display for LauncherError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Environment(problem) => write!(f, "cannot reach the launcher: {problem}"),
+            Self::Joined { process } if *process == std::process::id() => f.write_str(
+                "this process has already joined its job, and a launcher lets a rank join only once; keep \
+                 the first `Job`, and clone it",
+            ),
+            Self::Joined { process } => write!(
+                f,
+                "process {process} has already joined the job as this rank, and this one has only inherited \
+                 its environment; for a job of its own, start it with `portcullis run`"
+            ),
             Self::Gone { request, cause } => write!(f, "lost the launcher during {request}: {cause}"),
             Self::TimedOut { request, after } => write!(
                 f,

@@ -7,8 +7,9 @@
 //! | `PMIX_NAMESPACE` | Open MPI's `mpirun`, `srun --mpi=pmix` | PMIx |
 //! | none of them | none | a job of one |
 //!
-//! Every call ends within the time-out given to [`detect`], whatever the launcher does.
+//! Every call ends within the time-out given to [`Detected::connect`], whatever the launcher does.
 
+mod claim;
 mod error;
 mod exchange;
 #[cfg(feature = "sim")]
@@ -21,8 +22,10 @@ mod reply;
 #[cfg(test)]
 mod tests;
 
+use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
+use claim::Claim;
 pub(crate) use error::LauncherError;
 pub(crate) use exchange::Exchange;
 
@@ -59,27 +62,55 @@ pub(crate) trait Launcher: Send {
     fn finalize(&mut self) -> Result<()>;
 }
 
-/// Connects to this process's launcher. A launcher expects that once in a process's life.
-///
-/// `timeout` bounds each call, so it has to allow for the slowest rank's arrival at a fence.
-pub(crate) fn detect(timeout: Duration) -> Result<Box<dyn Launcher>> {
-    detect_in(&|name| std::env::var(name).ok(), timeout)
-}
-
 type Environment<'a> = &'a dyn Fn(&str) -> Option<String>;
 
-fn detect_in(environment: Environment<'_>, timeout: Duration) -> Result<Box<dyn Launcher>> {
+/// A launcher that has been found, and has heard nothing yet. While it is held, no other join succeeds.
+pub(crate) struct Detected<'a> {
+    protocol: Protocol,
+    environment: Environment<'a>,
+    claim: Claim,
+}
+
+enum Protocol {
+    Pmi(UnixStream),
+    Pmix,
+    Alone,
+}
+
+impl Detected<'_> {
+    /// Connects to it, which a rank does once in its life.
+    ///
+    /// `timeout` bounds each call, so it has to allow for the slowest rank's arrival at a fence.
+    pub(crate) fn connect(self, timeout: Duration) -> Result<Box<dyn Launcher>> {
+        let launcher: Box<dyn Launcher> = match self.protocol {
+            Protocol::Pmi(socket) => Box::new(pmi::Pmi::connect(socket, self.environment, timeout)?),
+            Protocol::Pmix => Box::new(pmix::Pmix::connect(timeout)?),
+            Protocol::Alone => Box::new(Exchange::new(0, 1, |ours| Ok(vec![ours.to_vec()]))),
+        };
+        self.claim.keep();
+        Ok(launcher)
+    }
+}
+
+/// Finds this process's launcher. Call it before opening descriptors: if the one that `PMI_FD` names has
+/// been closed, a new one could take its number.
+pub(crate) fn detect() -> Result<Detected<'static>> {
+    detect_in(&|name| std::env::var(name).ok())
+}
+
+fn detect_in(environment: Environment<'_>) -> Result<Detected<'_>> {
+    let claim = |protocol, place: &str| Ok(Detected { protocol, environment, claim: Claim::take(place)? });
     let has_pmix = environment("PMIX_NAMESPACE").is_some();
     if environment("PMI_FD").is_some() {
         match pmi::inherited_socket(environment) {
-            Ok(socket) => return Ok(Box::new(pmi::Pmi::connect(socket, environment, timeout)?)),
+            Ok((socket, place)) => return claim(Protocol::Pmi(socket), &place),
             // The variable was left by an outer launcher, whose socket the inner one closed.
             Err(_) if has_pmix => {}
             Err(error) => return Err(error),
         }
     }
     if has_pmix {
-        return Ok(Box::new(pmix::Pmix::connect(timeout)?));
+        return claim(Protocol::Pmix, &pmix::place(environment));
     }
     // Many jobs of one in place of one job of many would run, and give wrong answers.
     for (variable, cure) in [
@@ -94,7 +125,7 @@ fn detect_in(environment: Environment<'_>, timeout: Duration) -> Result<Box<dyn 
             return Err(LauncherError::Environment(problem));
         }
     }
-    Ok(Box::new(Exchange::new(0, 1, |ours| Ok(vec![ours.to_vec()]))))
+    Ok(Detected { protocol: Protocol::Alone, environment, claim: Claim::default() })
 }
 
 /// Holds every launcher to the limits of the strictest, so that what works under one works under all.

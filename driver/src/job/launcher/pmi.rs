@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{MsgFlags, send};
+use nix::sys::stat::fstat;
 
 use super::reply::{Reply, Version, decode_value, encode_value};
 use super::{Environment, Launcher, LauncherError, Result, announce_abort, check_entry};
@@ -31,10 +32,14 @@ pub(super) struct Pmi {
 }
 
 /// A duplicate of the socket that `PMI_FD` names. The original is left to an MPI library, if there is one.
-pub(super) fn inherited_socket(environment: Environment<'_>) -> Result<UnixStream> {
+///
+/// With it comes the rank's place for a [claim](super::claim): the socket's inode, since two jobs may have
+/// the same variables.
+pub(super) fn inherited_socket(environment: Environment<'_>) -> Result<(UnixStream, String)> {
     let number: RawFd = number(environment, "PMI_FD")?;
     let unusable = |cause: io::Error| {
-        let cure = "a program between the launcher and this one has to leave that descriptor open";
+        let cure = "a program between the launcher and a rank has to leave that descriptor open, and a rank's \
+                    child gets a job of its own with `portcullis run`";
         LauncherError::Environment(format!("PMI_FD is {number}, which is no socket ({cause}); {cure}"))
     };
     // SAFETY: the call touches no memory, and fails if the descriptor is not open.
@@ -43,7 +48,8 @@ pub(super) fn inherited_socket(environment: Environment<'_>) -> Result<UnixStrea
     // SAFETY: the duplicate is new, so nothing else owns it.
     let socket = unsafe { UnixStream::from_raw_fd(duplicate) };
     socket.take_error().map_err(unusable)?;
-    Ok(socket)
+    let inode = fstat(&socket).map_err(|errno| unusable(errno.into()))?.st_ino;
+    Ok((socket, format!("PMI {inode}")))
 }
 
 fn number<T: std::str::FromStr>(environment: Environment<'_>, name: &str) -> Result<T> {

@@ -12,7 +12,7 @@ use std::{io, slice, thread};
 
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 
-use super::{Launcher, LauncherError, Result, announce_abort, check_entry};
+use super::{Environment, Launcher, LauncherError, Result, announce_abort, check_entry};
 
 // From the PMIx standard's binary interface, which has held since version 2.
 const SONAME: &str = "libpmix.so.2";
@@ -94,6 +94,14 @@ impl Functions {
             })
         }
     }
+}
+
+/// The rank's place, for a [claim](super::claim). A namespace is unique only among one server's jobs, and
+/// each version of PMIx has a variable of its own for the server.
+pub(super) fn place(environment: Environment<'_>) -> String {
+    let names =
+        ["NAMESPACE", "RANK", "SERVER_URI2", "SERVER_URI21", "SERVER_URI3", "SERVER_URI4", "SERVER_URI41"];
+    format!("PMIx {:?}", names.map(|name| environment(&format!("PMIX_{name}"))))
 }
 
 pub(super) struct Pmix {

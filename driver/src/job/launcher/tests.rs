@@ -21,7 +21,7 @@ fn entry(rank: u32, round: u32) -> Vec<u8> {
 /// Alone, this is a job of one. The tests below start it as the ranks of larger jobs.
 #[test]
 fn every_rank_gets_what_every_rank_put() {
-    let mut launcher = detect(PATIENCE).unwrap();
+    let mut launcher = detect().unwrap().connect(PATIENCE).unwrap();
     let (rank, size) = (launcher.rank(), launcher.size());
     for round in 0..2 {
         let key = format!("{round:0LONGEST_KEY$}");
@@ -97,7 +97,7 @@ fn a_pmix_launcher_that_is_not_there_is_an_error() {
 fn detect_with(variables: &[(&str, &str)], timeout: Duration) -> Result<Box<dyn Launcher>> {
     let variable =
         |name: &str| variables.iter().find(|(key, _)| *key == name).map(|(_, value)| (*value).into());
-    detect_in(&variable, timeout)
+    detect_in(&variable)?.connect(timeout)
 }
 
 #[test]
