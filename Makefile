@@ -7,7 +7,7 @@ RING := "$(RELEASE)/examples/ring"
 SCRIPTS = $(shell grep -rlE '^.!/.*sh$$' .ci benches driver tools)
 
 .PHONY: test-examples build demo demo-rxe ring test lint test-native test-guest test-hosts test-c test-nccl bench-nccl openmpi compare instructions setup
-.PHONY: test-models fuzz soak soak-sim soak-shm soak-verbs soak-build
+.PHONY: check test-models fuzz soak soak-sim soak-shm soak-verbs soak-build
 .PHONY: install uninstall dist package deny test-install test-surface surface
 .NOTPARALLEL:
 
@@ -34,10 +34,13 @@ ring:
 	cargo build --release -p portcullis-tools -p portcullis --bin portcullis --example ring
 
 # The guests spend much of their time waiting, so the release is built meanwhile, with what they leave.
-test: lint test-native
+test: check
 	nice -n 19 $(MAKE) build test-models & $(MAKE) -o test-native test-guest test-examples test-hosts; \
 		status=$$?; wait $$! && exit $$status
 	$(MAKE) test-c test-nccl test-install test-surface
+
+# All that needs neither a guest nor a release build.
+check: lint test-native
 
 lint: setup
 	cargo fmt --all --check
@@ -45,8 +48,9 @@ lint: setup
 	RUSTDOCFLAGS="-D warnings" cargo doc --workspace --no-deps
 	shellcheck $(SCRIPTS)
 
+# Root would hide the limits that users meet.
 test-native: setup
-	cargo test --workspace
+	cargo test --workspace --config 'target."cfg(unix)".runner = "tools/unprivileged"'
 
 # The lock-free code, under loom. It is a workspace of its own.
 test-models: setup

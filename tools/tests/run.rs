@@ -213,7 +213,8 @@ fn bad_commands_are_refused_with_the_cause() {
         ("-n 2 --fabrik shm true", 2, "--fabric"),
         ("-n 2", 2, "PROGRAM"),
     ] {
-        let (got, _, errors) = finish(&mut portcullis_run(arguments));
+        // A search that meets a folder closed to this user ends in "Permission denied".
+        let (got, _, errors) = finish(portcullis_run(arguments).env("PATH", "/usr/bin:/bin"));
         assert!(got == status && errors.contains(cause), "{arguments}: {got}, {errors}");
     }
 }

@@ -133,9 +133,9 @@ on_real_fabrics! {
     }
 
     fn a_thousand_idle_callers_keep_nobody_out_and_leave_descriptors_to_spare(fabric) {
-        in_processes(3, |crew| {
+        in_processes(4, |crew| {
             let (station, ids) = Station::each(crew, &settings(fabric), 20_000)?;
-            limit(Resource::RLIMIT_NOFILE, if crew.rank == 0 { 128 } else { 1100 });
+            limit(Resource::RLIMIT_NOFILE, if crew.rank == 0 { 128 } else { 1024 });
             let flood = |_| {
                 // Each also tries to leave descriptors of its own with the node.
                 let line = call(fabric, ids[0]);
@@ -144,7 +144,7 @@ on_real_fabrics! {
                 line
             };
             crew.meet();
-            let _lines = Vec::from_iter((0..if crew.rank == 1 { 1000 } else { 0 }).map(flood));
+            let _lines = Vec::from_iter((0..if crew.rank % 2 == 1 { 500 } else { 0 }).map(flood));
             crew.meet();
             if crew.rank == 2 {
                 station.tour(ids[0])?;
