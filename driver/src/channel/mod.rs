@@ -137,16 +137,12 @@ impl Endpoint {
     /// Waits until neither adapter will touch the memory of these channels' requests; with
     /// `memory`, of those that name it.
     fn settle(&self, channels: &[Id], memory: Option<Id>) {
-        // A sender that is stopped cannot agree. Should it write later, the revoked key refuses it.
-        let timeout = Some(self.0.settings().timeout);
-        let agreed = self.wait(timeout, |switch, _| {
+        // NCCL closes in order to get away from a stuck peer, so this wait must end. A sender that has not
+        // agreed by then might write later, into memory that has a new use, and so loses its queue pair.
+        let _ = self.wait(Some(self.0.settings().timeout), |switch, _| {
             channels.iter().all(|id| !switch.may_be_written(*id, memory)).then_some(())
         });
-        if let Ok(None) = agreed {
-            tracing::warn!(
-                "a sender did not answer within PORTCULLIS_TIMEOUT while its receives were withdrawn"
-            );
-        }
+        self.with(|switch, fabric| channels.iter().for_each(|id| switch.cut_off_writer(fabric, *id, memory)));
         // The adapter ends its own work one way or another.
         let _ = self.wait(None, |switch, fabric| {
             channels.iter().all(|id| !switch.is_working(fabric, *id, memory)).then_some(())

@@ -141,6 +141,16 @@ impl Switch {
         self.receivers.get(&id).is_some_and(|end| end.may_be_written(memory))
     }
 
+    /// Ends the connection to a peer that [may yet write](Self::may_be_written).
+    pub fn cut_off_writer(&self, fabric: &mut Fabric, id: Id, memory: Option<Id>) {
+        if let Some(end) = self.receivers.get(&id).filter(|end| end.may_be_written(memory)) {
+            fabric.lose(
+                end.line.peer,
+                "receives were withdrawn, and the sender did not answer in PORTCULLIS_TIMEOUT",
+            );
+        }
+    }
+
     /// Whether our adapter has work of a channel; with `memory`, on that.
     pub fn is_working(&self, fabric: &mut Fabric, id: Id, memory: Option<Id>) -> bool {
         self.senders.get(&id).is_some_and(|end| end.is_working(fabric, memory))

@@ -4,6 +4,7 @@
 mod crew;
 
 mod alone;
+mod channels;
 mod closing;
 mod deaths;
 mod hosts;
