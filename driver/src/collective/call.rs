@@ -26,6 +26,10 @@ pub(super) mod kind {
     pub const LEFT: u8 = 6;
     /// The sender waits for us, perhaps because of a [disagreement](crate::collective::disagreement).
     pub const INQUIRY: u8 = 7;
+    /// The steps of a [retirement](crate::collective::retirement). The detail of the last two is 1 for yes.
+    pub const PROPOSAL: u8 = 8;
+    pub const VOTE: u8 = 9;
+    pub const OUTCOME: u8 = 10;
 }
 
 /// One collective, among all of the job's.
@@ -112,8 +116,8 @@ impl fmt::Display for Call {
     }
 }
 
-/// A group's name on every rank, from its members in ascending order.
-pub(super) fn group_id(members: &[Rank]) -> u64 {
+/// A digest of some ranks in their order. With its members ascending, it names a group on every rank.
+pub(super) fn digest_of(members: &[Rank]) -> u64 {
     members.iter().fold(0, |id, member| mix(id, member.0.into()))
 }
 

@@ -44,7 +44,9 @@ impl Collectives {
         let operation = self.operations.get(key).filter(|operation| operation.phase != Phase::Uncalled)?;
         let awaited = self.awaited(operation);
         let elsewhere = awaited.iter().find_map(|&rank| self.call_elsewhere(rank, operation.name.group));
-        let whom = if awaited.is_empty() {
+        let whom = if operation.phase == Phase::Deferred {
+            "the members to agree on its number".into()
+        } else if awaited.is_empty() {
             "its data to be taken".into()
         } else {
             ranks(awaited) + &elsewhere.unwrap_or_default()

@@ -106,6 +106,7 @@ impl Collectives {
     /// A rank is gone. Operations that have all they need from it go on.
     pub(super) fn miss(&mut self, portals: &mut Portals<'_>, rank: Rank, cause: Error) {
         self.roll.gone.entry(rank).or_insert(cause);
+        self.miss_in_retirements(portals, rank);
         for key in self.running() {
             if let Some(absence) = self.absence(key) {
                 let cause = self.death_in(self.operations[key].team).unwrap_or(absence);
@@ -186,12 +187,16 @@ impl Collectives {
             }
         }
         self.operations[key].failure = Some(cause);
+        self.teams[team].has_failed = true;
         self.drain(portals, key);
     }
 
     /// This rank cannot make the call. It still counts as the team's next, and fails on all the others.
     #[cold]
     pub(super) fn refuse(&mut self, portals: &mut Portals<'_>, team: usize, cause: Error) -> Error {
+        if self.defer_refusal(team, &cause) {
+            return cause;
+        }
         let name = self.next_name(team);
         if let Ok(key) = self.operation_named(portals, name) {
             self.operations[key].team = team;

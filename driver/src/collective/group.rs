@@ -5,14 +5,15 @@ use std::sync::Arc;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::call::{Call, kind};
+use super::call::{Call, digest_of, kind};
 use super::requests::Caller;
 use super::{Collectives, WORLD};
 #[cfg(doc)]
 use crate::ErrorKind::{Aborted, InvalidArgument, LimitReached, PeerFailed};
 use crate::error::error;
+use crate::portals::engine::Engine;
 use crate::portals::{Datatype, Element, Operation};
-use crate::{Buffer, Job, Node, Pending, ProcessId, Rank, Result};
+use crate::{Buffer, Error, Job, Node, Pending, ProcessId, Rank, Result};
 
 /// Some of a job's ranks, in an order. Clones share it, and keep the [`Job`] alive.
 ///
@@ -51,18 +52,21 @@ pub struct Group {
     members: Arc<[Rank]>,
     rank: Rank,
     team: usize,
+    /// Keeps the team from being forgotten.
+    _handle: Arc<()>,
 }
 
 impl Job {
     /// The group of all ranks.
     pub fn world(&self) -> Group {
-        let members = |collectives: &mut Collectives| Arc::clone(&collectives.teams[WORLD].plan.members);
-        let members = match self.node().runner().enter() {
-            Ok(mut engine) => engine.serve(|collectives, _| members(collectives)),
+        let (members, _handle) = match self.node().runner().enter() {
+            Ok(mut engine) => engine.serve(|Collectives { teams, .. }, _| {
+                (Arc::clone(&teams[WORLD].plan.members), Arc::clone(&teams[WORLD].handles))
+            }),
             // A forked child gets its error from the group's calls.
-            Err(_) => (0..self.size()).map(Rank).collect(),
+            Err(_) => ((0..self.size()).map(Rank).collect(), Arc::default()),
         };
-        Group { job: self.clone(), members, rank: self.rank(), team: WORLD }
+        Group { job: self.clone(), members, rank: self.rank(), team: WORLD, _handle }
     }
 
     /// The group of these ranks, in this order. It takes no communication.
@@ -82,12 +86,12 @@ impl Job {
         let rank = rank.ok_or_else(|| {
             error!(InvalidArgument, "rank {} is not in the group that it makes", self.rank())
         })?;
-        let team = self
-            .node()
-            .runner()
-            .enter()?
-            .serve(|collectives: &mut Collectives, _| collectives.team_of(sorted.into()));
-        Ok(Group { job: self.clone(), members: members.into(), rank: Rank(rank as u32), team })
+        let (team, _handle) =
+            self.node().runner().enter()?.serve(|collectives: &mut Collectives, portals| {
+                let team = collectives.team_of(portals, sorted.into());
+                (team, Arc::clone(&collectives.teams[team].handles))
+            });
+        Ok(Group { job: self.clone(), members: members.into(), rank: Rank(rank as u32), team, _handle })
     }
 
     /// [`Group::barrier`] on the group of all ranks.
@@ -117,6 +121,20 @@ impl Group {
     #[inline]
     pub fn members(&self) -> &[Rank] {
         &self.members
+    }
+
+    pub(crate) fn shared_members(&self) -> Arc<[Rank]> {
+        Arc::clone(&self.members)
+    }
+
+    /// A digest of the members in their order, which is the same on those that number them alike.
+    pub(crate) fn order(&self) -> u64 {
+        digest_of(&self.members)
+    }
+
+    /// The death of a member, if the job has heard of one.
+    pub(crate) fn death(&self, engine: &mut Engine) -> Option<Error> {
+        engine.serve(|collectives: &mut Collectives, _| collectives.death_in(self.team))
     }
 
     #[inline]

@@ -7,7 +7,8 @@
 //! operations, which go on in whichever thread is making progress. [`failure`] ends what cannot.
 //!
 //! The nth collective of a group on one rank meets the nth on the others. A note that comes before
-//! the local call makes the [`Operation`] that the call will find.
+//! the local call makes the [`Operation`] that the call will find. A [`team`] keeps that count, until
+//! its [`retirement`].
 
 #![forbid(unsafe_code)]
 
@@ -24,9 +25,12 @@ mod operation;
 mod pipeline;
 mod plan;
 mod requests;
+mod retirement;
+mod team;
 #[cfg(all(test, feature = "sim"))]
 mod tests;
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
@@ -37,7 +41,7 @@ use self::failure::Roll;
 pub use self::group::Group;
 use self::open::Open;
 use self::operation::{Operation, Phase};
-use self::plan::Plan;
+use self::team::Team;
 use crate::inspect::{Report, Topic};
 use crate::portals::engine::{Arrival, Engine, Resident, Service};
 use crate::portals::mailbox::{Mail, Note};
@@ -48,22 +52,15 @@ use crate::{Error, ProcessId, Rank, Result};
 /// The place of the whole job's team.
 const WORLD: usize = 0;
 
-/// This rank's side of a group. It is kept for good, since the same members are the same group.
-struct Team {
-    id: u64,
-    plan: Plan,
-    /// The number of its next collective.
-    next: u32,
-    /// Whether its neighbours in the exchange are being watched.
-    is_watching: bool,
-}
-
 pub(crate) struct Collectives {
     rank: Rank,
     /// Empty until the job is wired up.
     processes: Arc<[ProcessId]>,
     teams: Vec<Team>,
+    vacant_teams: Vec<usize>,
     teams_by_id: FxHashMap<u64, usize>,
+    /// The ids of teams that this rank may have to let go of, oldest first.
+    teams_by_age: VecDeque<u64>,
     /// Each is used again and again, with its memory, descriptor and counter.
     operations: Vec<Operation>,
     vacant: Vec<usize>,
@@ -97,7 +94,9 @@ impl Collectives {
                 rank,
                 processes: Arc::default(),
                 teams: Vec::new(),
+                vacant_teams: Vec::new(),
                 teams_by_id: FxHashMap::default(),
+                teams_by_age: VecDeque::new(),
                 operations: Vec::new(),
                 vacant: Vec::new(),
                 open: Open::default(),
@@ -115,20 +114,9 @@ impl Collectives {
     pub(crate) fn open(&mut self, portals: &mut Portals<'_>, processes: Arc<[ProcessId]>) -> Result<()> {
         portals.set_map(Arc::clone(&processes))?;
         self.processes = processes;
-        self.team_of((0..self.processes.len() as u32).map(Rank).collect());
+        self.team_of(portals, (0..self.processes.len() as u32).map(Rank).collect());
         self.count_the_dead(portals);
         Ok(())
-    }
-
-    /// The place of the team of `members`, which ascend, and have this rank among them.
-    fn team_of(&mut self, members: Arc<[Rank]>) -> usize {
-        let id = call::group_id(&members);
-        self.doubts.unmade.retain(|name| name.group != id);
-        *self.teams_by_id.entry(id).or_insert_with(|| {
-            let plan = Plan::new(members, self.rank, |rank| self.processes[rank.0 as usize].host);
-            self.teams.push(Team { id, plan, next: 0, is_watching: false });
-            self.teams.len() - 1
-        })
     }
 
     /// The operation of this name, which is made if no note or call has made it yet.
@@ -137,25 +125,29 @@ impl Collectives {
         if let Some(key) = self.open.get(name) {
             return Ok(key);
         }
-        let key = match self.vacant.pop() {
-            Some(key) => key,
-            None => {
-                self.operations.push(Operation::new(portals)?);
-                self.operations.len() - 1
-            }
-        };
+        let key = self.vacant_operation(portals)?;
         self.operations[key].name = name;
         self.open.insert(name, key);
         Ok(key)
     }
 
     #[inline(always)]
+    fn vacant_operation(&mut self, portals: &mut Portals<'_>) -> Result<usize> {
+        if let Some(key) = self.vacant.pop() {
+            return Ok(key);
+        }
+        self.operations.push(Operation::new(portals)?);
+        Ok(self.operations.len() - 1)
+    }
+
+    #[inline(always)]
     fn read(&mut self, portals: &mut Portals<'_>, note: &Note, data: &[u8]) {
         let (name, call) = Call::from_words(note.words);
-        if matches!(call.kind, kind::WATCH | kind::LEFT) {
-            return self.read_about_peer(portals, note, call.kind);
-        } else if call.kind == kind::INQUIRY {
-            return self.read_inquiry(portals, name, data);
+        match call.kind {
+            ..kind::WATCH => {}
+            kind::WATCH | kind::LEFT => return self.read_about_peer(portals, note, call.kind),
+            kind::INQUIRY => return self.read_inquiry(portals, name, data),
+            _ => return self.read_about_retirement(portals, note),
         }
         let key = match self.open.get(name) {
             Some(key) => key,
@@ -175,7 +167,8 @@ impl Collectives {
     #[inline]
     fn is_over(&self, name: Name) -> bool {
         let team = self.teams_by_id.get(&name.group).map(|&team| &self.teams[team]);
-        team.is_some_and(|team| (name.number.wrapping_sub(team.next) as i32) < 0)
+        // During a retirement, members that have heard its outcome may be counting from 0 again.
+        team.is_some_and(|team| team.retirement.is_none() && (name.number.wrapping_sub(team.next) as i32) < 0)
     }
 }
 

@@ -20,6 +20,8 @@ const KEPT: usize = 16 * SHORT;
 pub(super) enum Phase {
     /// It is vacant, or has only notes.
     Uncalled,
+    /// It has been called, and waits for a [retirement](super::retirement) to settle its number.
+    Deferred,
     Running,
     /// It has failed, and its pipeline has yet to let go of the buffer.
     Draining,
@@ -121,8 +123,11 @@ impl Collectives {
             let cause = error!(LimitReached, "{MOST_IN_FLIGHT} collectives are in flight; wait for some");
             return Err(self.refuse(portals, team, cause));
         }
-        let name = self.next_name(team);
         let is_usual = self.teams[team].is_watching && self.is_everyone_there();
+        if !is_usual && self.teams[team].retirement.is_some() {
+            return self.defer(portals, team, call, input);
+        }
+        let name = self.next_name(team);
         // Everything else is set up while the first notes are on their way.
         let has_sent = match input {
             Input::Short(data) if is_usual => {
@@ -170,6 +175,7 @@ impl Collectives {
         let team = &mut self.teams[team];
         let number = team.next;
         team.next = number.wrapping_add(1);
+        team.in_flight += 1;
         Name { group: team.id, number }
     }
 
@@ -213,6 +219,7 @@ impl Collectives {
             bytes.clear();
             bytes.shrink_to(KEPT);
         }
+        self.teams[operation.team].in_flight -= 1;
         self.in_flight -= 1;
         self.vacant.push(key);
     }

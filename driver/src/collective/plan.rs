@@ -71,6 +71,8 @@ pub(super) struct Plan {
     /// For an allgather: the exchange with its peaks joined as a tree. The way up is the same in
     /// both, so ranks that disagree on which to run still hear from each other.
     pub gather: Vec<Stage>,
+    /// This rank's neighbours in that tree.
+    pub tree: Family,
     /// For pipelines, where few children matter more than few levels: a binary tree within each
     /// host, and one over the hosts.
     pub binary: Family,
@@ -107,7 +109,16 @@ impl Plan {
             binary.parent = above.parent;
             binary.children.extend(above.children);
         }
-        Self { gather: family.stages(Vec::new()), members, hosts, own, exchange, binary, is_eldest }
+        Self {
+            gather: family.stages(Vec::new()),
+            tree: family,
+            members,
+            hosts,
+            own,
+            exchange,
+            binary,
+            is_eldest,
+        }
     }
 
     pub fn has(&self, rank: Rank) -> bool {

@@ -5,6 +5,7 @@ mod crew;
 
 mod alone;
 mod channels;
+mod churn;
 mod closing;
 mod deaths;
 mod hosts;
