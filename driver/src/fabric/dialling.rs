@@ -37,6 +37,12 @@ impl Fabric {
         started.inspect_err(|cause| self.lose(peer, &cause.to_string())).is_ok()
     }
 
+    /// Whether a lost peer's node is known to be no more. Any other may only be cut off from us.
+    pub(crate) fn has_ended(&self, peer: Peer) -> bool {
+        let state = &self.peers[peer];
+        matches!(&state.stage, Stage::Lost(loss) if loss.orderly || self.absent.contains(&state.id))
+    }
+
     fn dial(&mut self, peer: Peer) -> Result<()> {
         let (id, has_adapter) = (self.peers[peer].id, self.links.queues.is_some());
         let mut medium = if self.neighbourhood.is_some() { Medium::Local } else { Medium::Network };
@@ -45,6 +51,7 @@ impl Fabric {
             && dialled.as_ref().is_err_and(|it| it.kind() == ErrorKind::ConnectionRefused)
         {
             if !has_adapter {
+                self.absent.insert(id);
                 return Err(error!(
                     PeerFailed,
                     "no such process is on this host, and no RDMA adapter is in use to reach others"
@@ -101,7 +108,10 @@ impl Fabric {
         let cause = cause.unwrap_or_else(|| ErrorKind::ConnectionReset.into());
         let is_dialling = matches!(self.peers[peer].stage, Stage::Dialling { .. });
         match cause.kind() {
-            ErrorKind::ConnectionRefused => self.lose(peer, "no process is listening there"),
+            ErrorKind::ConnectionRefused => {
+                self.absent.insert(self.peers[peer].id);
+                self.lose(peer, "no process is listening there");
+            }
             // A peer hangs up on callers that are too many or too slow. The call's own length is
             // not held against it, for either of us may have been stopped meanwhile.
             ErrorKind::ConnectionReset | ErrorKind::BrokenPipe if is_dialling => {

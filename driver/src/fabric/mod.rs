@@ -37,7 +37,7 @@ mod strangers;
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use slab::Slab;
 
 pub(crate) use self::alarms::{Alarms, Bell, Woken};
@@ -116,6 +116,8 @@ pub(crate) struct Fabric {
     parcels: Vec<neighbours::Parcel>,
     /// Peers that the job knows to have died, oldest first.
     condemned: Vec<(ProcessId, crate::Error)>,
+    /// Peers that were called, and whose hosts said that nobody was there.
+    absent: FxHashSet<ProcessId>,
     flushes: Flushes,
     patience: Duration,
     totals: Totals,

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use portcullis_topology::Locality;
 use portcullis_verbs::Hardware;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use slab::Slab;
 
 use super::contact::{Secrets, Sockets, Switchboard, host_address};
@@ -66,6 +66,7 @@ impl Fabric {
             calls: BTreeMap::new(),
             strangers: VecDeque::new(),
             redials: Vec::new(),
+            absent: FxHashSet::default(),
             neighbourhood,
             loopback: None,
             parcels: Vec::new(),

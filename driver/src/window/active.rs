@@ -16,12 +16,13 @@ use std::time::Duration;
 
 use super::control::{RankSet, Slot};
 use super::epoch::Scope;
+use super::service::Note;
 use super::signal::Awaited;
 use super::state::Opened;
 use super::{Assertions, Context, Epoch, Window};
 use crate::error::error;
 use crate::inspect::Topic;
-use crate::{Rank, Result};
+use crate::{Error, Rank, Result};
 
 /// An epoch in which some origins may access this rank's memory. It comes from [`Window::post`].
 ///
@@ -31,11 +32,14 @@ use crate::{Rank, Result};
 pub struct Exposure<'w> {
     window: &'w Window,
     is_open: bool,
+    /// Why it ended badly, for the calls that follow the [`Self::test`] which found that.
+    failure: Option<Error>,
 }
 
 /// An epoch in which this rank may access some targets. It comes from [`Window::start`].
 ///
-/// Dropping it completes it, with no word of any failure. It cannot be completed twice, or used afterwards:
+/// Dropping it abandons it: each target's [`Exposure::wait`] fails, and later epochs go on. It cannot be
+/// completed twice, or used afterwards:
 ///
 /// ```compile_fail,E0382
 /// # use portcullis::{Rank, window::{Assertions, Window}};
@@ -46,7 +50,7 @@ pub struct Exposure<'w> {
 /// # }
 /// ```
 #[derive(Debug)]
-#[must_use = "dropping it ends the epoch at once"]
+#[must_use = "unless it is completed, its targets' waits fail"]
 pub struct Access<'w>(Epoch<'w>);
 
 impl Window {
@@ -78,7 +82,7 @@ impl Window {
             context.state.is_exposed = true;
             Result::<_>::Ok(context.state.overdue.is_empty().then(|| announce(context)).is_some())
         })?;
-        let exposure = Exposure { window: self, is_open: true };
+        let exposure = Exposure { window: self, is_open: true, failure: None };
         if !is_announced {
             self.await_overdue(origins)?;
             self.with(announce);
@@ -94,7 +98,8 @@ impl Window {
                 state.origins.flip(origin);
             }
         });
-        self.await_signals(Awaited::Completions, |context| context.take_completions())?;
+        // Nobody waits for those exposures, so it does not matter whether they were abandoned.
+        let _abandoned_by = self.await_signals(Awaited::Completions, |context| context.take_completions())?;
         self.with(|context| self.fill(&context.state.origins, origins))
     }
 
@@ -137,13 +142,20 @@ impl Window {
     #[inline]
     fn complete(&self) -> Result<()> {
         // One lost target must not keep the others waiting, so every step is taken.
-        let signal = |context: &mut Context<'_, '_>| {
-            let outcomes = self.targets.iter().map(|target| context.flip(Slot::Completion, target));
+        let signal = |context: &mut Context<'_, '_>, has_failed: bool| {
+            let outcomes = self.targets.iter().map(|target| {
+                if has_failed && context.state.busy.get(&target).is_some_and(|busy| self.is_unordered(busy)) {
+                    // Its operations have failed, or a completion could overtake them.
+                    context.tell(target, Note::AbandonedAccess);
+                    return Ok(());
+                }
+                context.flip(Slot::Completion, target)
+            });
             outcomes.fold(Ok(()), Result::and)
         };
         let at_once = self.with(|context| {
             (!self.is_registered && context.state.busy.is_empty()).then(|| {
-                let outcome = signal(context);
+                let outcome = signal(context, false);
                 context.close_access();
                 outcome
             })
@@ -151,7 +163,7 @@ impl Window {
         at_once.unwrap_or_else(|| {
             let ordered =
                 self.drain_all(|target, busy| self.targets.contains(target) && self.is_unordered(busy));
-            let signalled = self.with(signal);
+            let signalled = self.with(|context| signal(context, ordered.is_err()));
             let arrived = self.drain_all(|target, _| self.targets.contains(target));
             self.with(|context| context.close_access());
             ordered.and(signalled).and(arrived)
@@ -161,24 +173,27 @@ impl Window {
 
 impl Context<'_, '_> {
     #[inline]
-    fn close_access(&mut self) {
+    pub(super) fn close_access(&mut self) {
         self.window.targets.clear();
         self.state.opened = Opened::Nothing;
     }
 
+    /// Returns an origin that abandoned its epoch in place of completing it, if one did.
     #[inline]
-    fn take_completions(&mut self) {
+    fn take_completions(&mut self) -> Option<Rank> {
         self.state.slots[Slot::Completion as usize].seen.flip_all(&self.state.origins);
         self.state.origins.clear();
+        self.state.abandoned_by.take()
     }
 
     #[inline]
-    fn close_exposure(&mut self) {
-        self.take_completions();
+    fn close_exposure(&mut self) -> Result<()> {
+        let abandoned_by = self.take_completions();
         self.state.is_exposed = false;
         if !self.state.busy.is_empty() {
             self.prune();
         }
+        abandoned_by.map_or(Ok(()), |origin| Err(self.abandoned_access(origin)))
     }
 }
 
@@ -208,9 +223,8 @@ impl<'w> Deref for Access<'w> {
 
 impl Drop for Access<'_> {
     fn drop(&mut self) {
-        // Targets must not take what a panic has cut short for a whole epoch.
-        if self.0.window.may_communicate() {
-            let _ = self.0.window.complete();
+        if !self.0.window.is_inherited() {
+            self.0.window.abandon_access();
         }
     }
 }
@@ -221,13 +235,15 @@ impl Exposure<'_> {
     /// # Errors
     ///
     /// [`PeerFailed`](crate::ErrorKind::PeerFailed) if an origin is lost, or frees the window, first.
+    /// Also if one has dropped its [`Access`], once the others have completed.
     #[inline]
     pub fn wait(mut self) -> Result<()> {
-        if self.is_open {
-            self.window.await_signals(Awaited::Completions, |context| context.close_exposure())?;
-            self.is_open = false;
+        if !self.is_open {
+            return self.outcome();
         }
-        Ok(())
+        let outcome = self.window.await_signals(Awaited::Completions, |context| context.close_exposure())?;
+        self.is_open = false;
+        outcome
     }
 
     /// Whether every origin has completed, in which case the epoch has ended. It does not wait.
@@ -241,17 +257,19 @@ impl Exposure<'_> {
             let ready = |context: &mut Context<'_, '_>| {
                 context.has_come(Awaited::Completions).then(|| context.close_exposure())
             };
-            let runner = window.group.node().runner();
-            self.is_open = runner
-                .wait_on(
-                    || Topic::Window(window.place),
-                    Some(Duration::ZERO),
-                    |engine| window.within(engine, ready),
-                )?
-                .is_none();
+            let (runner, topic) = (window.group.node().runner(), || Topic::Window(window.place));
+            let ending =
+                runner.wait_on(topic, Some(Duration::ZERO), |engine| window.within(engine, ready))?;
+            let Some(outcome) = ending else {
+                return window.with(|context| context.obstacle(Awaited::Completions)).map_or(Ok(false), Err);
+            };
+            (self.is_open, self.failure) = (false, outcome.err());
         }
-        let obstacle = self.is_open.then(|| window.with(|context| context.obstacle(Awaited::Completions)));
-        obstacle.flatten().map_or(Ok(!self.is_open), Err)
+        self.outcome().map(|()| true)
+    }
+
+    fn outcome(&self) -> Result<()> {
+        self.failure.clone().map_or(Ok(()), Err)
     }
 }
 
@@ -262,7 +280,7 @@ impl Drop for Exposure<'_> {
             self.window.with(|Context { state, .. }| {
                 state.overdue.extend(state.origins.iter());
                 state.origins.clear();
-                state.is_exposed = false;
+                (state.is_exposed, state.abandoned_by) = (false, None);
             });
         }
     }

@@ -6,7 +6,7 @@
 //! 192   for each 64 members, a word of post slots and a word of completion slots
 //!       (a group of up to 8 that signals by the processor has a byte of those words for each)
 //!       the rank that holds each ticket of the lock, in two bytes
-//!       for each member, a byte that is set while it holds or wants the lock
+//!       for each member, a byte that is set while it holds or wants the lock, or has abandoned it
 //! ```
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};

@@ -6,11 +6,13 @@
 //! ```
 
 use std::fs::File;
+use std::sync::Arc;
 
 use portcullis_verbs::{Access, Atomics, RemoteAddress};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::Window;
+use super::connect::{Mappings, Neighbour, Share, connect};
 use super::control::{Layout, RankSet};
 use super::members::{ADDRESS_SPACE, Entry, Members, Method, Part};
 use super::service::Windows;
@@ -18,8 +20,6 @@ use super::state::State;
 #[cfg(doc)]
 use crate::ErrorKind;
 use crate::error::error;
-use crate::fabric::Peer;
-use crate::inspect::Topic;
 use crate::portals::engine::Engine;
 use crate::portals::state::Portals;
 use crate::portals::{EntryOptions, MatchEntry};
@@ -27,7 +27,7 @@ use crate::{Buffer, Error, Group, Rank, Result};
 
 /// A group of up to this many connects as its window is made, so that a target need never run
 /// again. In a larger one, a pair connects on first use, which takes the target's helper thread.
-const CONNECTED_AT_ONCE: u32 = 64;
+pub(super) const CONNECTED_AT_ONCE: u32 = 64;
 
 const PART: &str = "its part of the window";
 
@@ -39,6 +39,8 @@ struct Introduction {
     neighbourhood: u64,
     /// How many bytes of data follow the control memory in its file.
     shared_data: u64,
+    /// Its [`Group::order`]. Slots, fences and locks are laid out by rank, so all must number alike.
+    order: u64,
     serial: u32,
     has_adapter: u8,
     has_atomics: u8,
@@ -50,7 +52,7 @@ struct Introduction {
 struct Memory {
     data: Buffer,
     control: Buffer,
-    file: Option<File>,
+    file: Option<Arc<File>>,
     is_ours: bool,
 }
 
@@ -59,11 +61,8 @@ struct Plan {
     id: u64,
     methods: [Method; 2],
     is_registered: bool,
-    /// The other members on this host, and what they said.
-    neighbours: Vec<(Rank, Introduction)>,
+    neighbours: Vec<Neighbour>,
 }
-
-type Mappings = Vec<(Rank, [Option<Buffer>; 2])>;
 
 enum Wanted<'a> {
     Allocated(usize),
@@ -79,6 +78,7 @@ impl Window {
     /// It fails on every member if it fails on one: [`System`](ErrorKind::System) without the
     /// memory, [`LimitReached`](ErrorKind::LimitReached) at the memlock limit or beyond
     /// [`Self::MAX_RANKS`], and [`PeerFailed`](ErrorKind::PeerFailed) if a member is lost.
+    /// [`InvalidArgument`](ErrorKind::InvalidArgument) if the members list the group in different orders.
     pub fn allocate(group: &Group, length: usize) -> Result<Self> {
         Self::create(group, Wanted::Allocated(length))
     }
@@ -110,16 +110,16 @@ impl Window {
         let introduction = memory.as_ref().map_err(Error::clone).and_then(|memory| {
             let mut engine = runner.lock();
             Windows::install(&mut engine, group.members()[group.rank().0 as usize], group.processes())?;
-            Ok(memory.introduce(&mut engine, neighbourhood))
+            Ok(memory.introduce(&mut engine, group, neighbourhood))
         });
-        let plan = Plan::new(group, &group.agree(PART, introduction)?);
+        let plan = Plan::new(group, &group.agree(PART, introduction)?)?;
         let memory = memory?;
 
         let place = runner.lock().serve(|windows: &mut Windows, _| {
             let place = windows.states.insert(State::new(
                 plan.id,
                 group.rank(),
-                group.members(),
+                group.shared_members(),
                 (memory.control.clone(), plan.methods[Part::Control as usize]),
             ));
             windows.by_id.insert(plan.id, place);
@@ -144,8 +144,13 @@ impl Window {
                 .then_some(entries)
                 .ok_or_else(|| error!(PeerFailed, "a member gave a misaligned address, or a wrong length"))
         });
-        let entries = entries.inspect_err(|_| {
-            runner.lock().serve(|windows: &mut Windows, portals| windows.remove(portals, place));
+        let entries = entries.inspect_err(|cause| {
+            runner.lock().serve(|windows: &mut Windows, portals| {
+                // If the cause is a death, some members may have made the window, and would wait for us.
+                windows.states[place].spread_fault(portals, cause);
+                windows.states[place].say_that_we_left(portals, group);
+                windows.remove(portals, place);
+            });
         })?;
 
         let mut members = Members::new(entries.into());
@@ -175,14 +180,14 @@ impl Memory {
         let allocated = if given.is_some() { 0 } else { length.next_multiple_of(8) };
         let (control, data, file) = if is_shared {
             let (whole, file) = Buffer::shareable(layout.len() + allocated)?;
-            (whole.part(0, layout.len()), whole.part(layout.len(), allocated), Some(file))
+            (whole.part(0, layout.len()), whole.part(layout.len(), allocated), Some(Arc::new(file)))
         } else {
             (Buffer::zeroed(layout.len())?, Buffer::zeroed(allocated)?, None)
         };
         Ok(Self { data: given.cloned().unwrap_or(data), control, file, is_ours: given.is_none() })
     }
 
-    fn introduce(&self, engine: &mut Engine, neighbourhood: Option<u64>) -> Introduction {
+    fn introduce(&self, engine: &mut Engine, group: &Group, neighbourhood: Option<u64>) -> Introduction {
         let serial = engine.serve(|windows: &mut Windows, _| {
             windows.desk.begun = windows.desk.begun.wrapping_add(1);
             windows.desk.begun
@@ -190,6 +195,7 @@ impl Memory {
         Introduction {
             neighbourhood: neighbourhood.unwrap_or(0),
             shared_data: if self.is_ours { self.data.len() as u64 } else { 0 },
+            order: group.order(),
             serial,
             has_adapter: engine.fabric.rail().is_some().into(),
             has_atomics: (engine.fabric.atomics() != Atomics::None).into(),
@@ -218,7 +224,15 @@ impl Memory {
 }
 
 impl Plan {
-    fn new(group: &Group, all: &[Introduction]) -> Self {
+    fn new(group: &Group, all: &[Introduction]) -> Result<Self> {
+        let (own, order) = (group.members()[group.rank().0 as usize], group.order());
+        if let Some((other, _)) = group.members().iter().zip(all).find(|(_, other)| other.order != order) {
+            return Err(error!(
+                InvalidArgument,
+                "ranks {own} and {other} list the window's group in different orders; give `Job::group` the \
+                 same list on every member"
+            ));
+        }
         let here = all[group.rank().0 as usize].neighbourhood;
         let is_near = |other: &Introduction| here != 0 && other.neighbourhood == here;
         let (methods, is_registered) = if all.iter().all(is_near) {
@@ -230,70 +244,25 @@ impl Plan {
             ([Method::Portals; 2], all.iter().all(|member| member.has_adapter != 0))
         };
         let members = (0..).map(Rank).zip(all.iter().copied());
-        let neighbours =
-            members.filter(|(member, other)| *member != group.rank() && is_near(other)).collect();
-        Self {
+        let neighbours = members
+            .filter(|(member, other)| *member != group.rank() && is_near(other))
+            .map(|(member, other)| Neighbour {
+                member,
+                shared_data: other.shared_data,
+                is_mappable: other.is_mappable != 0,
+            })
+            .collect();
+        Ok(Self {
             id: u64::from(group.members()[0].0) << 32 | u64::from(all[0].serial),
             methods,
             is_registered,
             neighbours,
-        }
+        })
     }
 
-    /// Gives our memory to every neighbour, and maps theirs. Each waits for all the others, so no
-    /// failure cuts this short.
     fn meet_neighbours(&self, group: &Group, memory: &Memory) -> Result<Mappings> {
-        let (runner, control) = (group.node().runner(), memory.control.len());
         let Some(file) = &memory.file else { return Ok(Vec::new()) };
-        let mut outcome = connect(group, self.neighbours.iter().map(|&(member, _)| member));
-        for &(member, _) in &self.neighbours {
-            let mut engine = runner.lock();
-            let peer = peer_of(&mut engine, group, member);
-            outcome = outcome.and(engine.fabric.send_parcel(peer, self.id, file, self.is_registered));
-        }
-        let map = |&(member, other): &(Rank, Introduction)| {
-            let peer = peer_of(&mut runner.lock(), group, member);
-            let file = runner.wait_on(
-                || Topic::Other("a neighbour's part of a new window"),
-                None,
-                |engine| engine.fabric.take_parcel(peer, self.id),
-            )?;
-            let data = other.shared_data.min(ADDRESS_SPACE) as usize;
-            let whole = Buffer::map(file.expect("there is no time-out")?, control + data)?;
-            Ok((
-                member,
-                [(other.is_mappable != 0).then(|| whole.part(control, data)), Some(whole.part(0, control))],
-            ))
-        };
-        let mappings: Vec<Result<_>> = self.neighbours.iter().map(map).collect();
-        outcome.and(mappings.into_iter().collect())
+        let (control_length, needs_lane) = (memory.control.len(), self.is_registered);
+        Share { window: self.id, file, control_length, needs_lane }.trade(group, &self.neighbours)
     }
-}
-
-fn peer_of(engine: &mut Engine, group: &Group, member: Rank) -> Peer {
-    let in_job = group.members()[member.0 as usize];
-    engine
-        .serve(|_: &mut Windows, portals| portals.resolve(in_job.into()).expect("every member is in the map"))
-}
-
-/// Waits until the connection to each of `members` is up or lost.
-fn connect(group: &Group, members: impl Iterator<Item = Rank>) -> Result<()> {
-    let runner = group.node().runner();
-    let mut engine = runner.lock();
-    let peers: Vec<_> = members.map(|member| peer_of(&mut engine, group, member)).collect();
-    for &peer in &peers {
-        engine.fabric.reach(peer);
-    }
-    drop(engine);
-    let outcomes = peers.into_iter().map(|peer| {
-        let outcome = runner.wait_on(
-            || Topic::Other("its connections to a new window's members"),
-            None,
-            |Engine { fabric, .. }| {
-                fabric.is_up(peer).then_some(Ok(())).or_else(|| fabric.failure(peer).map(Err))
-            },
-        );
-        outcome?.expect("there is no time-out")
-    });
-    outcomes.fold(Ok(()), Result::and)
 }

@@ -66,13 +66,25 @@ pub(super) enum Scope {
 pub struct Epoch<'w> {
     pub(super) window: &'w Window,
     pub(super) scope: Scope,
-    pub(super) is_used: AtomicBool,
+    has_read: AtomicBool,
+    has_written: AtomicBool,
 }
 
 impl<'w> Epoch<'w> {
     #[inline]
     pub(super) fn new(window: &'w Window, scope: Scope) -> Self {
-        Self { window, scope, is_used: AtomicBool::new(false) }
+        Self { window, scope, has_read: AtomicBool::new(false), has_written: AtomicBool::new(false) }
+    }
+
+    /// Whether a put or an atomic has been started in it.
+    #[inline]
+    pub(super) fn has_written(&self) -> bool {
+        self.has_written.load(Relaxed)
+    }
+
+    #[inline]
+    pub(super) fn is_used(&self) -> bool {
+        self.has_written() || self.has_read.load(Relaxed)
     }
 
     /// Writes `values` from byte `offset` of the target on. They are copied before this returns.
@@ -82,7 +94,9 @@ impl<'w> Epoch<'w> {
     /// See [`Epoch`].
     #[inline]
     pub fn put<T: IntoBytes + Immutable>(&self, target: Rank, offset: usize, values: &[T]) -> Result<()> {
-        self.window.write(self.place(target, offset, size_of_val(values))?, values.as_bytes())
+        let place = self.place(target, offset, size_of_val(values))?;
+        raise(&self.has_written);
+        self.window.write(place, values.as_bytes())
     }
 
     /// As [`Self::put`], with no copy. `source` must stay as it is until the epoch ends or is flushed.
@@ -92,6 +106,7 @@ impl<'w> Epoch<'w> {
     /// See [`Epoch`].
     pub fn put_from(&self, target: Rank, offset: usize, source: &Buffer) -> Result<()> {
         let place = self.place(target, offset, source.len())?;
+        raise(&self.has_written);
         if source.is_empty() { Ok(()) } else { self.window.write_from(place, source) }
     }
 
@@ -102,7 +117,9 @@ impl<'w> Epoch<'w> {
     /// See [`Epoch`].
     #[inline]
     pub fn get<T: FromBytes + IntoBytes>(&self, target: Rank, offset: usize, values: &mut [T]) -> Result<()> {
-        self.window.read(self.place(target, offset, size_of_val(values))?, values.as_mut_bytes())
+        let place = self.place(target, offset, size_of_val(values))?;
+        raise(&self.has_read);
+        self.window.read(place, values.as_mut_bytes())
     }
 
     /// As [`Self::get`], with no copy and no wait. `buffer` is full when the epoch ends or is flushed.
@@ -112,6 +129,7 @@ impl<'w> Epoch<'w> {
     /// See [`Epoch`].
     pub fn get_into(&self, target: Rank, offset: usize, buffer: &Buffer) -> Result<()> {
         let place = self.place(target, offset, buffer.len())?;
+        raise(&self.has_read);
         if buffer.is_empty() { Ok(()) } else { self.window.read_into(place, buffer) }
     }
 
@@ -219,10 +237,6 @@ impl<'w> Epoch<'w> {
         if offset.checked_add(length).is_none_or(|end| end > size) {
             return Err(beyond(target, offset, length, size));
         }
-        // Threads that share the epoch should not fight over its line.
-        if !self.is_used.load(Relaxed) {
-            self.is_used.store(true, Relaxed);
-        }
         Ok(Place { target, part: Part::Data, offset })
     }
 
@@ -244,12 +258,21 @@ impl<'w> Epoch<'w> {
         } else if first - first % 8 < start || last.next_multiple_of(8) > end {
             "the aligned 8 bytes around an element must all be in the window"
         } else {
+            raise(&self.has_written);
             return self.window.update(place, update, old);
         };
         Err(error!(
             InvalidArgument,
             "cannot do {operation:?} on {datatype:?} at offset {offset} of rank {target}: {problem}"
         ))
+    }
+}
+
+/// Sets a flag. Threads that share the epoch should not fight over its line, so it is stored only once.
+#[inline]
+fn raise(flag: &AtomicBool) {
+    if !flag.load(Relaxed) {
+        flag.store(true, Relaxed);
     }
 }
 

@@ -64,6 +64,7 @@ impl State {
         add("its own lock is held or wanted by", self.lockers());
         add("operations are unflushed to", sorted(self.busy.keys()));
         clauses.extend(self.fault.as_ref().map(ToString::to_string));
+        clauses.extend(self.abandoned_fence.as_ref().map(|fence| fence.cause.to_string()));
         clauses.join("; ")
     }
 }

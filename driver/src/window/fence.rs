@@ -18,9 +18,10 @@ use crate::error::error;
 
 /// An epoch in which every member may access every other. It comes from [`Window::fence`].
 ///
-/// Dropping it involves no other member. Its operations take effect by the next fence.
+/// End it with [`Self::close`]. Dropping it while it is open abandons it: every later fence of the
+/// window fails, on every member. Other epochs go on, and the window can be freed.
 #[derive(Debug)]
-#[must_use = "dropping it ends this rank's access at once"]
+#[must_use = "unless it is closed, every later fence fails"]
 pub struct Fence<'w>(Epoch<'w>);
 
 impl Window {
@@ -31,8 +32,8 @@ impl Window {
     /// # Errors
     ///
     /// [`InUse`](crate::ErrorKind::InUse) inside any other epoch; to go from one fence epoch to the
-    /// next, use [`Fence::fence`]. [`PeerFailed`](crate::ErrorKind::PeerFailed) if a member is lost
-    /// or has freed the window. Every later fence then fails too.
+    /// next, use [`Fence::fence`]. [`PeerFailed`](crate::ErrorKind::PeerFailed) if a member is lost,
+    /// has freed the window, or has dropped an open [`Fence`]. Every later fence then fails too.
     pub fn fence(&self, assertions: Assertions) -> Result<Fence<'_>> {
         let mut epoch = Fence(Epoch::new(self, Scope::Nobody));
         epoch.fence(assertions).map(|()| epoch)
@@ -65,19 +66,29 @@ impl Fence<'_> {
         let (window, both) = (self.0.window, Assertions::NO_PRECEDE | Assertions::NO_SUCCEED);
         window.check_owner()?;
         assertions.check(both, "a fence")?;
-        if assertions.contains(Assertions::NO_PRECEDE) && *self.0.is_used.get_mut() {
+        if assertions.contains(Assertions::NO_PRECEDE) && self.0.is_used() {
             return Err(error!(InvalidArgument, "the fence asserts NO_PRECEDE, but operations precede it"));
         }
         if self.0.scope == Scope::Nobody {
             window.with(|Context { state, .. }| {
                 let is_free = state.opened == Opened::Nothing && !state.is_exposed;
-                state.permit(is_free, "fence").map(|()| state.opened = Opened::Fence)
+                state.permit(is_free, "fence")?;
+                if let Some(abandoned) = &state.abandoned_fence {
+                    return Err(abandoned.cause.clone());
+                }
+                state.opened = Opened::Fence;
+                Ok(())
             })?;
         }
         self.0 = Epoch::new(window, Scope::Everyone);
         let outcome = if assertions == both { Ok(()) } else { window.meet() };
         if let Err(cause) = &outcome {
-            window.with(|context| context.state.spread_fault(context.portals, cause));
+            window.with(|Context { state, portals, .. }| {
+                // All members hear of an abandoned epoch anyway, and it must not fail their `free`.
+                if state.fence_obstacle().is_none() {
+                    state.spread_fault(portals, cause);
+                }
+            });
         }
         if outcome.is_err() || assertions.contains(Assertions::NO_SUCCEED) {
             self.end();
@@ -113,6 +124,7 @@ impl<'w> Deref for Fence<'w> {
 impl Drop for Fence<'_> {
     fn drop(&mut self) {
         if self.0.scope != Scope::Nobody && !self.0.window.is_inherited() {
+            self.0.window.with(|context| context.abandon_fence());
             self.end();
         }
     }

@@ -1,40 +1,28 @@
 //! The end of a window. A request that meets a revoked key breaks its whole connection, so nobody
 //! closes its memory until everybody's operations have ended.
 //!
-//! The members tell each other in the rounds of a [fence](super::fence), but by notes, which the
-//! service passes on by itself. So a window that is only dropped waits for no other member.
-//!
-//! ```text
-//! first:     rank r ─── note: left ────────▶ every member that it is connected to
-//! round k:   rank r ─── note: leaving k ───▶ rank r + 2^k
-//! ```
+//! A member that lets go tells those that it is connected to, whose epochs must not wait for it. The
+//! service then takes it through the [rounds](super::rounds), so dropping a window waits for nobody.
 
+use super::create::CONNECTED_AT_ONCE;
 use super::members::Part;
 use super::service::{Note, Windows};
 use super::signal::Awaited;
 use super::state::{Opening, State};
 use super::{Context, Window};
-use crate::Result;
 use crate::inspect::Topic;
 use crate::portals::state::Portals;
+use crate::{Group, Rank, Result};
 
 impl State {
-    pub(super) fn has_left(&self) -> bool {
-        self.leaving == Some(self.layout.rounds())
-    }
-
-    fn enter_round(&mut self, round: u32, portals: &mut Portals<'_>) {
-        self.leaving = Some(round);
-        if let Some(&partner) = self.partners.get(round as usize) {
-            self.send(portals, partner, Note::Leaving(round));
-        }
-    }
-
-    pub(super) fn go_on_leaving(&mut self, portals: &mut Portals<'_>) {
-        while let Some(round) =
-            self.leaving.filter(|round| self.leaves_heard & 1 << round != 0 && !self.has_left())
-        {
-            self.enter_round(round + 1, portals);
+    /// Tells the members that might be waiting for us that they would do so in vain. Whoever waits
+    /// long has connected to those that it waits for.
+    pub(super) fn say_that_we_left(&self, portals: &mut Portals<'_>, group: &Group) {
+        let processes = group.processes();
+        for (member, &in_job) in (0..).map(Rank).zip(group.members()) {
+            if member != self.rank && portals.fabric.is_in_touch(processes[in_job.0 as usize]) {
+                self.send(portals, in_job, Note::Left);
+            }
         }
     }
 }
@@ -49,16 +37,12 @@ impl Opening {
 }
 
 impl Context<'_, '_> {
-    /// Tells the members that might be waiting for us that they would do so in vain. Whoever waits
-    /// long has connected to those that it waits for.
-    pub(super) fn say_that_we_left(&mut self) {
-        let (fabric, us) = (&*self.portals.fabric, self.state.rank);
-        let processes = self.window.group.processes();
-        let members = (0..).map(crate::Rank).zip(self.window.group.members());
-        let connected: Vec<_> = members
-            .filter(|&(member, in_job)| member != us && fabric.is_in_touch(processes[in_job.0 as usize]))
-            .collect();
-        connected.into_iter().for_each(|(member, _)| self.tell(member, Note::Left));
+    /// Has a member say so if it has left or given up. In a group that connects on first use, it
+    /// may have told only those that it was connected to then.
+    pub(super) fn inquire(&mut self, member: Rank) {
+        if self.state.layout.members > CONNECTED_AT_ONCE && self.state.inquired.insert(member) {
+            self.tell(member, Note::Inquiry);
+        }
     }
 }
 
@@ -68,8 +52,8 @@ impl Window {
     ///
     /// # Errors
     ///
-    /// [`PeerFailed`](crate::ErrorKind::PeerFailed) if a member is lost. Memory from
-    /// [`Self::allocate`] then stays open to the survivors until the node closes.
+    /// [`PeerFailed`](crate::ErrorKind::PeerFailed) if a member is lost before it has let go. Memory
+    /// from [`Self::allocate`] then stays open to the survivors until the node closes.
     pub fn free(self) -> Result<()> {
         self.check_owner()?;
         let drained = self.leave();
@@ -91,11 +75,6 @@ impl Window {
         self.group.node().runner().check_owner()
     }
 
-    /// Whether a destructor may take part in a protocol.
-    pub(super) fn may_communicate(&self) -> bool {
-        !std::thread::panicking() && !self.is_inherited()
-    }
-
     fn leave(&self) -> Result<()> {
         let drained = self.drain_all(|_, _| true);
         self.with(|context| {
@@ -103,9 +82,8 @@ impl Window {
                 // Our operations may still be in flight, so the others must keep their memory open.
                 return;
             }
-            context.say_that_we_left();
-            context.state.enter_round(0, context.portals);
-            context.state.go_on_leaving(context.portals);
+            context.state.say_that_we_left(context.portals, &self.group);
+            context.state.begin_leaving(context.portals);
             context.ring_doorbells();
         });
         drained
@@ -118,9 +96,7 @@ impl Drop for Window {
         if runner.is_inherited() {
             return;
         }
-        if std::thread::panicking() {
-            self.with(|context| context.say_that_we_left());
-        } else if !self.with(|context| context.state.is_leaving()) {
+        if !self.with(|context| context.state.is_leaving()) {
             let _ = self.leave();
         }
         // Nothing keeps such memory alive from here on, whoever is still using it.

@@ -20,9 +20,12 @@ pub enum LockKind {
 
 /// An epoch in which this rank may access the members that it has locked, whatever they are doing.
 ///
-/// Dropping it unlocks, with no word of any failure.
+/// End it with [`Self::unlock`]. Dropping it unlocks too, unless it may have left a change half made:
+/// it has had a put or an atomic, or it is exclusive and on this rank, which can store directly.
+/// Then it is abandoned, and every wait for the locks that it holds fails, now and later. A lock
+/// with [`NO_CHECK`](Assertions::NO_CHECK) holds none.
 #[derive(Debug)]
-#[must_use = "dropping it unlocks at once"]
+#[must_use = "dropping it ends the epoch at once"]
 pub struct Lock<'w> {
     epoch: Epoch<'w>,
     hold: Hold,
@@ -37,7 +40,8 @@ impl Window {
     ///
     /// [`InUse`](crate::ErrorKind::InUse) if this rank has locked the target already, or is inside
     /// another kind of access epoch. [`PeerFailed`](crate::ErrorKind::PeerFailed) if the target is
-    /// lost, or a member that holds or wants its lock is; that lock then stays out of use.
+    /// lost, or a member that holds or wants its lock is, or a holder has [abandoned](Lock) it. That
+    /// lock then stays out of use.
     pub fn lock(&self, target: Rank, kind: LockKind, assertions: Assertions) -> Result<Lock<'_>> {
         self.check_owner()?;
         assertions.check(Assertions::NO_CHECK, "a lock")?;
@@ -151,7 +155,31 @@ impl Lock<'_> {
                 .map(|target| window.release(Rank(target), hold))
                 .fold(Ok(()), Result::and),
         };
-        window.with(|Context { state, .. }| {
+        self.close();
+        outcome
+    }
+
+    /// Whether others could find a change half made, if the lock were released now.
+    fn may_have_changed(&self) -> bool {
+        match self.hold {
+            Hold::Unchecked => false,
+            Hold::Shared => self.has_written(),
+            Hold::Exclusive(_) => self.has_written() || self.scope == Scope::One(self.window.group.rank()),
+        }
+    }
+
+    #[cold]
+    fn abandon(&self) {
+        let members = (0..self.window.members.count()).map(Rank);
+        for target in members.filter(|&target| self.covers(target)) {
+            self.window.abandon_lock(target, self.hold);
+        }
+        self.close();
+    }
+
+    #[inline]
+    fn close(&self) {
+        self.window.with(|Context { state, .. }| {
             if let Scope::One(target) = self.scope {
                 state.locks.remove(&target);
             }
@@ -159,7 +187,6 @@ impl Lock<'_> {
                 state.opened = Opened::Nothing;
             }
         });
-        outcome
     }
 }
 
@@ -174,8 +201,12 @@ impl<'w> Deref for Lock<'w> {
 
 impl Drop for Lock<'_> {
     fn drop(&mut self) {
-        // What a panic has cut short stays locked. Waiters fail when the window goes.
-        if self.window.may_communicate() {
+        if self.window.is_inherited() {
+            return;
+        }
+        if self.may_have_changed() {
+            self.abandon();
+        } else {
             let _ = self.end();
         }
     }

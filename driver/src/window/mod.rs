@@ -49,6 +49,9 @@
 //! # }
 //! ```
 //!
+//! Each epoch is ended by a call: [`Access::complete`], [`Fence::close`] or [`Lock::unlock`]. One that
+//! is dropped instead, as `?` and a panic do, is abandoned, and the waits that depend on it fail.
+//!
 //! Ranks are places in the window's group, and offsets are in bytes. A call waits for as long as the
 //! ranks that it needs are alive, unless [`Window::set_timeout`] bounds that.
 
@@ -56,12 +59,15 @@
 // says where each member's memory is, and `control` what lies in the part that synchronises.
 // `transfer` and `atomic` reach that memory by the CPU, the adapter or an `errand`. `active`, `fence`
 // and `lock` are the epochs. `signal` is how the first two wait, and `tickets` how a lock does.
+// `abandon` ends an epoch that was dropped, and `rounds` finds out when all members have left.
 // `service` holds all that changes, so that it can answer notes while the application computes.
 
 #![forbid(unsafe_code)]
 
+mod abandon;
 mod active;
 mod atomic;
+mod connect;
 mod control;
 mod create;
 mod epoch;
@@ -71,6 +77,7 @@ mod fence;
 mod leave;
 mod lock;
 mod members;
+mod rounds;
 mod service;
 mod signal;
 mod state;
@@ -224,7 +231,8 @@ impl Context<'_, '_> {
         let peer = self.peer(member);
         self.portals.fabric.failure(peer).map_or(Ok(()), Err)?;
         self.portals.fabric.reach(peer);
-        if self.state.left.contains(&member) && !self.state.is_leaving() {
+        self.inquire(member);
+        if self.state.left.contains(&member) {
             let member = self.in_job(member);
             return Err(error!(PeerFailed, "rank {member} has freed or dropped the window, or given it up"));
         }

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
+use super::abandon::AbandonedFence;
 use super::control::Slot;
 use super::errand::Errand;
 use super::members::Part;
@@ -41,12 +42,18 @@ pub(super) enum Note {
     Wake,
     /// I will signal no more.
     Left,
-    /// One round of leaving.
+    /// I have reached this [round](super::rounds) of leaving.
     Leaving(u32),
+    /// You are this member. Tell me when you reach this round.
+    RoundInquiry(Rank, u32),
     /// No fence can end. The note's data says why.
     Fault,
-    /// Have you given the window up?
+    /// Have you left, or given the window up?
     Inquiry,
+    /// I will not complete my access epoch on you.
+    AbandonedAccess,
+    /// The epoch that this fence opened will not end. The note's data says why.
+    AbandonedFence(u32),
 }
 
 impl Note {
@@ -59,6 +66,9 @@ impl Note {
             Self::Leaving(round) => (5, round),
             Self::Fault => (6, 0),
             Self::Inquiry => (7, 0),
+            Self::AbandonedAccess => (8, 0),
+            Self::AbandonedFence(fence) => (9, fence),
+            Self::RoundInquiry(member, round) => (10, round << 16 | member.0),
         };
         [window, u64::from(kind) << 32 | u64::from(argument), sender.0.into()]
     }
@@ -75,6 +85,9 @@ impl Note {
             5 if argument < u32::BITS => Self::Leaving(argument),
             6 => Self::Fault,
             7 => Self::Inquiry,
+            8 => Self::AbandonedAccess,
+            9 => Self::AbandonedFence(argument),
+            10 => Self::RoundInquiry(Rank(argument & 0xffff), argument >> 16),
             _ => return None,
         };
         Some((note, window, Rank(sender.try_into().ok()?)))
@@ -105,7 +118,11 @@ impl State {
     pub fn send(&self, portals: &mut Portals<'_>, to: Rank, note: Note) {
         if let Some(peer) = portals.resolve(to.into()).ok().filter(|&it| portals.fabric.failure(it).is_none())
         {
-            let cause = self.fault.as_ref().filter(|_| matches!(note, Note::Fault));
+            let cause = match note {
+                Note::Fault => self.fault.as_ref(),
+                Note::AbandonedFence(_) => self.abandoned_fence.as_ref().map(|fence| &fence.cause),
+                _ => None,
+            };
             let text = cause.map(Error::to_string).unwrap_or_default();
             portals.send_note(peer, note.encode(self.id, self.rank), text.as_bytes());
         }
@@ -148,9 +165,23 @@ impl Windows {
         }
     }
 
+    fn go_on_leaving(&mut self, portals: &mut Portals<'_>, place: usize) {
+        let state = &mut self.states[place];
+        state.go_on_leaving(portals);
+        if state.is_orphan && state.has_left() {
+            self.remove(portals, place);
+        }
+    }
+
     fn read_note(&mut self, portals: &mut Portals<'_>, letter: &mailbox::Note, data: &[u8]) -> Option<()> {
         let ((note, window, sender), in_job) = (Note::decode(letter.words)?, letter.source);
-        let place = *self.by_id.get(&window)?;
+        let Some(&place) = self.by_id.get(&window) else {
+            // A window is forgotten after its last round.
+            if let Note::RoundInquiry(us, round) = note {
+                portals.send_note(letter.peer, Note::Leaving(round).encode(window, us), &[]);
+            }
+            return None;
+        };
         let state = &mut self.states[place];
         if sender.0 >= state.layout.members {
             return None;
@@ -170,7 +201,12 @@ impl Windows {
             Note::SleepingOn(..) | Note::SleepingInFence(_) | Note::Inquiry if has_given_up => {
                 state.send(portals, in_job, Note::Left);
             }
+            Note::Inquiry if state.is_leaving() => state.send(portals, in_job, Note::Left),
             Note::Inquiry => {}
+            Note::AbandonedAccess => state.on_abandoned_access(sender),
+            Note::AbandonedFence(opened_by) => {
+                state.spread_abandoned_fence(portals, AbandonedFence { opened_by, cause: reported(data) });
+            }
             Note::SleepingOn(slot, seen) => {
                 let sent = state.slots[slot as usize].sent.contains(sender);
                 put_to_sleep(state, sent != seen);
@@ -182,19 +218,19 @@ impl Windows {
             Note::Wake => state.wakes += 1,
             Note::Left => drop(state.left.insert(sender)),
             Note::Leaving(round) => {
-                state.leaves_heard |= 1 << round;
-                state.go_on_leaving(portals);
-                if state.is_orphan && state.has_left() {
-                    self.remove(portals, place);
-                }
+                state.on_round_reached(sender, round);
+                self.go_on_leaving(portals, place);
             }
-            Note::Fault => {
-                let words = String::from_utf8_lossy(data).replace(char::is_control, "");
-                state.spread_fault(portals, &error!(PeerFailed, "{words}"));
-            }
+            Note::RoundInquiry(_, round) => state.on_round_asked(portals, sender, round),
+            Note::Fault => state.spread_fault(portals, &reported(data)),
         }
         Some(())
     }
+}
+
+/// The error that a note's data stands for.
+fn reported(text: &[u8]) -> Error {
+    error!(PeerFailed, "{}", String::from_utf8_lossy(text).replace(char::is_control, ""))
 }
 
 impl Service for Windows {
@@ -221,8 +257,12 @@ impl Service for Windows {
         self.mail = mail;
     }
 
-    fn peer_lost(&mut self, _: &mut Portals<'_>, _: ProcessId, _: &Error) {
+    fn peer_lost(&mut self, portals: &mut Portals<'_>, _: ProcessId, _: &Error) {
         self.desk.losses += 1;
+        let leaving = self.states.iter().filter(|(_, state)| state.is_leaving());
+        for place in leaving.map(|(place, _)| place).collect::<Vec<_>>() {
+            self.go_on_leaving(portals, place);
+        }
     }
 }
 

@@ -143,11 +143,10 @@ impl Context<'_, '_> {
     }
 
     fn missing(&self, awaited: Awaited) -> Vec<Rank> {
-        let sender_in = |round| vec![self.state.layout.partners(self.state.rank, round).1];
         match awaited {
             _ if self.has_come(awaited) => Vec::new(),
-            Awaited::Fence(round) => sender_in(round),
-            Awaited::Leaving => sender_in(self.state.leaving.unwrap_or_default()),
+            Awaited::Fence(round) => vec![self.state.layout.partners(self.state.rank, round).1],
+            Awaited::Leaving => self.state.awaited_in_leaving().into_iter().collect(),
             Awaited::Posts | Awaited::Completions => {
                 let (slot, senders) = self.senders(awaited);
                 ranks_in(self.state.unsignalled(slot, senders)).collect()
@@ -157,10 +156,17 @@ impl Context<'_, '_> {
 
     /// Why something will never come, if that is known.
     pub(super) fn obstacle(&mut self, awaited: Awaited) -> Option<Error> {
-        let needs_everyone = matches!(awaited, Awaited::Fence(_) | Awaited::Leaving);
+        if awaited == Awaited::Leaving {
+            // The service watches the members, and gets round those that have ended.
+            return self.state.fault.clone().filter(|_| !self.has_come(awaited));
+        }
+        let is_fence = matches!(awaited, Awaited::Fence(_));
         // A member's last signal has landed by the time that we know it to be gone.
         let lost = self.missing(awaited).into_iter().find_map(|member| self.watch(member).err());
-        lost.or_else(|| self.state.fault.clone().filter(|_| needs_everyone))
+        let abandoned = self.state.fence_obstacle().filter(|_| is_fence);
+        abandoned
+            .or(lost)
+            .or_else(|| self.state.fault.clone().filter(|_| is_fence))
             .filter(|_| !self.has_come(awaited))
     }
 
@@ -201,10 +207,14 @@ impl Window {
 
     /// Waits for signals, and then lets `then` go on with the engine still in hand.
     #[inline(always)]
-    pub(super) fn await_signals(&self, awaited: Awaited, then: impl Fn(&mut Context<'_, '_>)) -> Result<()> {
+    pub(super) fn await_signals<T>(
+        &self,
+        awaited: Awaited,
+        then: impl Fn(&mut Context<'_, '_>) -> T,
+    ) -> Result<T> {
         let ready = |context: &mut Context<'_, '_>| context.has_come(awaited).then(|| then(context));
         match self.group.node().runner().wait(Some(FIRST_NAP), |engine| self.within(engine, ready))? {
-            Some(()) => Ok(()),
+            Some(value) => Ok(value),
             None => {
                 let outcome = self.await_slowly(awaited);
                 self.with(|context| {
@@ -221,7 +231,7 @@ impl Window {
         // What might end a long nap, as it stood when last looked at.
         let omens = |context: &Context<'_, '_>| {
             let state = &context.state;
-            (state.wakes, context.desk.losses, state.left.len(), state.fault.is_some(), state.leaving)
+            (state.wakes, context.desk.losses, state.left.len(), state.fault.is_some())
         };
         loop {
             let was_short = nap < LONG_NAP;

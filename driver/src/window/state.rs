@@ -1,12 +1,15 @@
 //! All that changes in one window on one rank.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Acquire;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::abandon::AbandonedFence;
 use super::control::{BYTE_SLOTS, Layout, RankSet, Slot, low_bits};
 use super::members::Method;
+use super::rounds::Rounds;
 use super::signal::Awaited;
 use super::transfer::Busy;
 use crate::error::error;
@@ -42,6 +45,7 @@ pub(super) struct Opening {
 pub(super) struct State {
     pub id: u64,
     pub rank: Rank,
+    members: Arc<[Rank]>,
     pub layout: Layout,
     pub control: Buffer,
     pub openings: [Opening; 2],
@@ -57,6 +61,9 @@ pub(super) struct State {
     pub origins: RankSet,
     /// Origins of exposures that ended without their completions.
     pub overdue: BTreeSet<Rank>,
+    /// An origin that has abandoned the open exposure, and is no longer among its origins.
+    pub abandoned_by: Option<Rank>,
+    pub abandoned_fence: Option<AbandonedFence>,
     /// Fences that have been entered, and rounds of them that we have signalled.
     pub fences: u64,
     pub fence_signals: u32,
@@ -76,19 +83,19 @@ pub(super) struct State {
     pub queued_at: BTreeSet<Rank>,
     /// Members that have said that they are leaving.
     pub left: BTreeSet<Rank>,
+    /// Members that have been asked whether they left before we were connected.
+    pub inquired: BTreeSet<Rank>,
     /// Why no step that needs every member can end any more.
     pub fault: Option<Error>,
     /// The time-out after which this rank gave the window up.
     pub given_up: Option<Error>,
-    /// The round of leaving that we have reached, and a bit for each in which we have been told.
-    pub leaving: Option<u32>,
-    pub leaves_heard: u32,
+    pub leaving: Rounds,
     /// Whether the [`Window`](super::Window) is gone.
     pub is_orphan: bool,
 }
 
 impl State {
-    pub fn new(id: u64, rank: Rank, members: &[Rank], (control, signals): (Buffer, Method)) -> Self {
+    pub fn new(id: u64, rank: Rank, members: Arc<[Rank]>, (control, signals): (Buffer, Method)) -> Self {
         let layout = Layout { members: members.len() as u32 };
         let set = || RankSet::new(layout.members);
         Self {
@@ -100,12 +107,15 @@ impl State {
             partners: (0..layout.rounds())
                 .map(|round| members[layout.partners(rank, round).0.0 as usize])
                 .collect(),
+            members,
             opened: Opened::Nothing,
             is_exposed: false,
             slots: [(); 2].map(|()| Slots { sent: set(), seen: set() }),
             has_byte_slots: signals == Method::Processor && layout.members <= BYTE_SLOTS,
             origins: set(),
             overdue: BTreeSet::new(),
+            abandoned_by: None,
+            abandoned_fence: None,
             fences: 0,
             fence_signals: 0,
             locks: FxHashSet::default(),
@@ -116,16 +126,17 @@ impl State {
             waiting: None,
             queued_at: BTreeSet::new(),
             left: BTreeSet::new(),
+            inquired: BTreeSet::new(),
             fault: None,
             given_up: None,
-            leaving: None,
-            leaves_heard: 0,
+            leaving: Rounds::default(),
             is_orphan: false,
         }
     }
 
-    pub fn is_leaving(&self) -> bool {
-        self.leaving.is_some()
+    /// A member's rank in the job.
+    pub fn in_job(&self, member: Rank) -> Rank {
+        self.members[member.0 as usize]
     }
 
     /// Of `senders`, the bits of those whose slots hold no signal.

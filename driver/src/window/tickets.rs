@@ -18,7 +18,8 @@
 //!
 //! The waiter writes and then looks, the holder adds and then reads, so one of them sees the other.
 //! Each member also sets a byte at the target while it holds or wants the lock. A waiter that hears
-//! nothing for a while reads those bytes, and watches the members that they name.
+//! nothing for a while reads those bytes, and watches the members that they name. A holder that
+//! abandons the lock never releases it, and says so in its byte.
 
 use std::sync::atomic::{Ordering::SeqCst, fence};
 use std::time::Duration;
@@ -29,7 +30,7 @@ use super::transfer::Place;
 use super::{LockKind, Window};
 use crate::error::error;
 use crate::inspect::Topic;
-use crate::{Rank, Result};
+use crate::{Error, Rank, Result};
 
 /// How long a waiter goes without looking whether those ahead of it are alive.
 const PATROL: Duration = Duration::from_millis(400);
@@ -66,6 +67,14 @@ impl Word {
     }
 }
 
+/// A member's byte at the target.
+#[derive(Clone, Copy)]
+enum Interest {
+    None = 0,
+    HoldsOrWants = 1,
+    Abandoned = 2,
+}
+
 /// What it takes to give a lock back.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Hold {
@@ -83,8 +92,8 @@ impl Window {
         Ok((Word(old), Word(old.wrapping_add(addend))))
     }
 
-    fn set_interest(&self, target: Rank, is_interested: bool) -> Result<()> {
-        self.write(Place::control(target, self.layout.interest(self.group.rank())), &[is_interested.into()])
+    fn set_interest(&self, target: Rank, interest: Interest) -> Result<()> {
+        self.write(Place::control(target, self.layout.interest(self.group.rank())), &[interest as u8])
     }
 
     pub(super) fn acquire(&self, target: Rank, kind: LockKind) -> Result<Hold> {
@@ -96,7 +105,7 @@ impl Window {
     }
 
     fn enter(&self, target: Rank, kind: LockKind) -> Result<Hold> {
-        self.set_interest(target, true)?;
+        self.set_interest(target, Interest::HoldsOrWants)?;
         if kind == LockKind::Exclusive {
             let (old, _) = self.add_to_lock(target, TICKET)?;
             let ticket = old.next_ticket();
@@ -121,16 +130,37 @@ impl Window {
             Hold::Shared => READER.wrapping_neg(),
             Hold::Exclusive(ticket) => Word::after(ticket),
         };
-        let ordered = self.drain_if(target, |busy| self.is_unordered(busy));
-        if ordered.is_err() {
-            // The next holder must not meet operations that we have stopped waiting for.
-            self.with(|context| context.state.check_kept())?;
-        }
+        // The next holder must not meet operations that have failed, or that we have stopped waiting for.
+        self.drain_if(target, |busy| self.is_unordered(busy))
+            .inspect_err(|_| self.abandon_lock(target, hold))?;
         let (_, new) = self.add_to_lock(target, addend)?;
         if new.readers() == 0 || matches!(hold, Hold::Exclusive(_)) {
             self.wake_first(target, new)?;
         }
-        self.set_interest(target, false).and(ordered)
+        self.set_interest(target, Interest::None)
+    }
+
+    /// Keeps a lock for good, and makes its waiters fail. A step of this fails only if the target
+    /// or this rank is lost to the window, which ends their waits too.
+    #[cold]
+    pub(super) fn abandon_lock(&self, target: Rank, hold: Hold) {
+        let _ = self.set_interest(target, Interest::Abandoned);
+        if matches!(hold, Hold::Shared) {
+            // Readers walk in while no ticket is out. Behind one that is never served, they wait and look.
+            let _ = self.add_to_lock(target, TICKET);
+        }
+        let _ = self.drain(target);
+        let cause = self.abandoned_lock(target, self.group.rank());
+        self.with(|context| context.state.broken_locks.insert(target, cause));
+    }
+
+    fn abandoned_lock(&self, target: Rank, holder: Rank) -> Error {
+        let [target, holder] = [target, holder].map(|member| self.group.members()[member.0 as usize]);
+        error!(
+            PeerFailed,
+            "the lock of rank {target} cannot be had: rank {holder} abandoned it, and may have left a change \
+             half made; end each lock with `unlock`"
+        )
     }
 
     /// Wakes the holder of the ticket that is being served, if there is one and it has said who it is.
@@ -186,25 +216,25 @@ impl Window {
         }
     }
 
-    /// Fails if a member that holds or wants a target's lock is gone.
+    /// Fails if a member that holds or wants a target's lock is gone, or has abandoned it.
     #[cold]
     fn patrol(&self, target: Rank) -> Result<()> {
         let interested = || {
             let mut bytes = vec![0; self.members.count() as usize];
             self.read(Place::control(target, self.layout.interest(Rank(0))), &mut bytes).map(|()| bytes)
         };
-        let members = (0..).map(Rank).zip(interested()?).filter(|&(_, byte)| byte != 0);
+        let interests = interested()?;
+        if let Some(holder) = interests.iter().position(|&byte| byte == Interest::Abandoned as u8) {
+            return Err(self.abandoned_lock(target, Rank(holder as u32)));
+        }
+        let members = (0..).map(Rank).zip(interests).filter(|&(_, byte)| byte != Interest::None as u8);
         let gone: Vec<_> = self.with(|context| {
-            let cause = |(member, _)| {
-                context.inquire(member);
-                Some((member, context.watch(member).err()?))
-            };
-            members.filter_map(cause).collect()
+            members.filter_map(|(member, _)| Some((member, context.watch(member).err()?))).collect()
         });
         for (member, cause) in gone {
             self.with(|context| context.state.check_kept())?;
             // It may have unlocked just before it went.
-            if interested()?[member.0 as usize] != 0 {
+            if interested()?[member.0 as usize] != Interest::None as u8 {
                 return Err(error!(
                     PeerFailed,
                     "the lock of rank {target} cannot be had, for one who holds or wants it is gone: {cause}"

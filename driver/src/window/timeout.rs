@@ -7,7 +7,6 @@
 
 use std::time::Duration;
 
-use super::service::Note;
 use super::{Context, Window};
 use crate::error::error;
 use crate::{Error, Rank, Result};
@@ -94,15 +93,8 @@ impl Context<'_, '_> {
         self.state.given_up = Some(cause.clone());
         self.desk.losses += 1;
         self.state.spread_fault(self.portals, &cause);
-        self.say_that_we_left();
+        self.state.say_that_we_left(self.portals, &self.window.group);
         self.ring_doorbells();
         cause
-    }
-
-    /// Has a member say so if it has given up. It may have done that before we were connected.
-    pub(super) fn inquire(&mut self, member: Rank) {
-        if self.state.fault.is_some() && member != self.state.rank {
-            self.tell(member, Note::Inquiry);
-        }
     }
 }

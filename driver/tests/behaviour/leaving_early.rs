@@ -1,9 +1,10 @@
-//! Ranks that shut down before the job, or its messages, have been wired up.
+//! Ranks that shut down before the job, or its messages, have been wired up, or before a window is freed.
 
 use std::io;
 use std::sync::{Arc, Barrier, Mutex};
 
 use portcullis::message::Messenger;
+use portcullis::window::Window;
 use portcullis::{ErrorKind, Job, Rank};
 
 on_every_fabric! {
@@ -30,6 +31,21 @@ on_every_fabric! {
                 assert!(error.kind() == kind && error.to_string().contains(&words), "rank {rank}: {error:?}");
             };
             std::thread::scope(|scope| (0..SIZE).for_each(|rank| drop(scope.spawn(move || join(rank)))));
+        }
+    }
+
+    fn members_that_drop_a_window_and_shut_down_do_not_fail_the_others_free(fabric) {
+        for (size, stayers) in [(4, &[3][..]), (7, &[0, 4]), (8, &[1, 2, 3, 5])] {
+            fabric.run_with(size, &fabric.settings(), |job| {
+                let window = Window::allocate(&job.world(), 8)?;
+                if !stayers.contains(&job.rank().0) {
+                    return Ok(());
+                }
+                for quitter in (0..size).filter(|rank| !stayers.contains(rank)) {
+                    assert!(job.group(&[job.rank(), Rank(quitter)])?.barrier().is_err());
+                }
+                window.free()
+            });
         }
     }
 

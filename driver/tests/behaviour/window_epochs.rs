@@ -45,9 +45,17 @@ on_every_fabric! {
                 exposure.wait()?;
             }
             expect(2)?;
-            (0..ROUNDS).try_for_each(|_| increment(&*window.lock(Rank(0), LockKind::Exclusive, NONE)?, 0))?;
+            for _ in 0..ROUNDS {
+                let lock = window.lock(Rank(0), LockKind::Exclusive, NONE)?;
+                increment(&lock, 0)?;
+                lock.unlock()?;
+            }
             expect(3)?;
-            (0..ROUNDS).try_for_each(|_| add(&*window.lock(Rank(0), LockKind::Shared, NONE)?))?;
+            for _ in 0..ROUNDS {
+                let lock = window.lock(Rank(0), LockKind::Shared, NONE)?;
+                add(&lock)?;
+                lock.unlock()?;
+            }
             expect(4)?;
             let all = window.lock_all(NONE)?;
             (0..ROUNDS).try_for_each(|_| add(&all).and_then(|()| all.flush_all()))?;
@@ -173,7 +181,7 @@ on_every_fabric! {
         });
     }
 
-    fn unchecked_and_abandoned_epochs_leave_later_ones_in_step(fabric) {
+    fn unchecked_epochs_and_dropped_exposures_leave_later_ones_in_step(fabric) {
         fabric.run(2, |job| {
             let (window, peer) = (Window::allocate(&job.world(), 8)?, [Rank(1 - job.rank().0)]);
             for round in 1..=6_u64 {
@@ -206,6 +214,7 @@ on_every_fabric! {
                     increment(&lock, 0)?;
                     lock.flush(Rank(0))?;
                     increment(&lock, 8)?;
+                    lock.unlock()?;
                 } else {
                     let (lock, mut first, mut second) = (window.lock(Rank(0), LockKind::Shared, NONE)?, [0_u64], [0_u64]);
                     lock.get(Rank(0), 8, &mut second)?;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use portcullis::window::{Assertions, LockKind, Window};
+use portcullis::window::{Assertions, Lock, LockKind, Window};
 use portcullis::{Buffer, ErrorKind, ProgressMode, Rank};
 
 use crate::harness::{assert_refused, compute};
@@ -75,7 +75,7 @@ on_every_fabric! {
                 // The fault may overtake this fence's last signal.
                 let _ = window.fence(NONE).and_then(|epoch| epoch.close());
                 job.barrier()?;
-                let failed = std::iter::repeat_with(|| window.fence(NONE)).find(|fence| fence.is_err());
+                let failed = std::iter::repeat_with(|| window.fence(Assertions::NO_SUCCEED)).find(|fence| fence.is_err());
                 assert_refused(failed.unwrap(), ErrorKind::PeerFailed, words);
             }
             window.lock(Rank(1), LockKind::Exclusive, NONE)?.unlock()?;
@@ -100,7 +100,7 @@ on_every_fabric! {
                 compute(5 * BRIEF);
                 job.barrier()?;
                 for (window, timeout) in &windows {
-                    let failed = std::iter::repeat_with(|| window.fence(NONE)).find(|fence| fence.is_err());
+                    let failed = std::iter::repeat_with(|| window.fence(Assertions::NO_SUCCEED)).find(|fence| fence.is_err());
                     assert_refused(failed.unwrap(), ErrorKind::PeerFailed, &words(*timeout));
                 }
             }
@@ -125,7 +125,7 @@ on_every_fabric! {
                 let held = (job.rank() == Rank(0)).then(take).transpose()?;
                 job.barrier()?;
                 job.barrier()?;
-                drop(held);
+                held.map_or(Ok(()), Lock::unlock)?;
                 assert_refused(window.start(&[Rank(1)], NONE), ErrorKind::PeerFailed, "rank 1 has");
                 lock(&window, 2)?;
             }

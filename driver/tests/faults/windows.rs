@@ -109,6 +109,7 @@ fn the_owner_a_neighbour_and_a_verbs_peer_update_one_word_and_lose_nothing() {
                     let (lock, mut word) = (window.lock(Rank(0), LockKind::Exclusive, NONE)?, [0_u64]);
                     lock.get(Rank(0), 8, &mut word)?;
                     lock.put(Rank(0), 8, &[word[0] + 1])?;
+                    lock.unlock()?;
                 }
                 job.barrier()?;
                 assert!(job.rank() != Rank(0) || window.memory().to_vec::<u64>() == [3 * ROUNDS, 30]);

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use portcullis::sim::{Pose, World};
-use portcullis::window::{Assertions, LockKind, Window};
+use portcullis::window::{Assertions, Lock, LockKind, Window};
 use portcullis::{Buffer, ErrorKind, Job, Rank, Settings};
 
 use crate::seeds;
@@ -30,7 +30,7 @@ fn a_time_out_comes_on_time_and_ends_the_wait_of_a_stranger_behind_it() {
                 assert!((SECOND..SECOND * 101 / 100).contains(&(process.now() - began)));
             }
             process.spend(2 * SECOND);
-            drop(held);
+            held.map_or(Ok(()), Lock::unlock).unwrap();
             if process.rank() == 40 {
                 let error = lock().unwrap_err();
                 assert!(error.kind() == ErrorKind::PeerFailed && error.to_string().contains("rank 13 has"));

@@ -63,7 +63,7 @@ fn a_post_and_a_complete_are_one_work_request_each_and_assertions_save_theirs() 
             let (wait, ()) = cost(process, || exposure.wait());
             assert_eq!([post, start, put, add, complete, wait], [posts, 0, 1, 1, 1, 0]);
         }
-        assert_eq!(cost(process, || window.fence(Assertions::NO_PRECEDE).map(drop)).0, 1);
+        assert_eq!(cost(process, || window.fence(Assertions::NO_SUCCEED).map(drop)).0, 1);
         assert_eq!(
             cost(process, || window.fence(Assertions::NO_PRECEDE | Assertions::NO_SUCCEED).map(drop)).0,
             0
@@ -99,7 +99,7 @@ fn a_long_wait_sends_little_and_ends_promptly() {
         let ends = run(world, |process, window| {
             let (requests, ()) = cost(process, || {
                 process.spend(Duration::from_millis(60_123) * process.rank());
-                window.fence(NONE).map(drop)
+                window.fence(Assertions::NO_SUCCEED).map(drop)
             });
             assert!(requests < 10, "{requests} work requests");
             Ok(process.now())
@@ -260,6 +260,85 @@ fn a_signal_to_oneself_that_fails_ends_the_wait_for_it() {
         }
         Ok(())
     });
+}
+
+#[test]
+fn a_member_that_drops_a_large_window_before_it_is_connected_is_not_polled_for_ever() {
+    let outcome = World::new(70, 1).run(|process| {
+        let job = Job::join_with(&Settings::default()).unwrap();
+        let window = Some(Window::allocate(&job.world(), 8).unwrap()).filter(|_| process.rank() != 13);
+        process.rendezvous();
+        if let Some(window) = window.as_ref().filter(|_| process.rank() == 43) {
+            let mut exposure = window.post(&[Rank(13)], NONE).unwrap();
+            let error = (0..100_000).find_map(|_| exposure.test().err()).unwrap();
+            assert!(error.to_string().contains("rank 13 has freed or dropped"), "{error}");
+        }
+        process.rendezvous();
+    });
+    outcome.unwrap();
+}
+
+#[test]
+fn free_waits_for_the_last_member_of_a_large_window_whose_others_have_shut_down() {
+    for seed in seeds(4) {
+        let stayers = [3, 40, 41 + seed as u32 % 29];
+        let outcome = World::new(70, seed).run(|process| {
+            let job = Job::join_with(&Settings::default()).unwrap();
+            let window = Window::allocate(&job.world(), 8).unwrap();
+            let Some(order) = stayers.iter().position(|&rank| rank == process.rank()) else { return };
+            process.spend(Duration::from_secs(2 + 2 * order as u64));
+            let lock = window.lock(Rank(3), LockKind::Shared, NONE).unwrap();
+            lock.accumulate(Rank(3), 0, Operation::Sum, &[1_u64]).and_then(|()| lock.unlock()).unwrap();
+            let memory = window.memory().clone();
+            window.free().unwrap();
+            assert_eq!(memory.get::<u64>(0).unwrap(), if order == 0 { 3 } else { 0 });
+        });
+        outcome.unwrap();
+    }
+}
+
+#[test]
+fn a_death_fails_a_free_that_would_hear_of_it_only_through_members_that_dropped_the_window() {
+    for victim in 1..8 {
+        let outcome = World::new(8, victim.into()).run(|process| {
+            let job = Job::join_with(&Settings::default()).unwrap();
+            let window = Window::allocate(&job.world(), 8).unwrap();
+            process.rendezvous();
+            match process.rank() {
+                0 => assert_names(&window.free().unwrap_err(), victim),
+                rank if rank == victim => process.kill(),
+                _ => drop(window),
+            }
+            process.rendezvous();
+        });
+        outcome.unwrap();
+    }
+}
+
+#[test]
+fn a_death_while_a_window_is_made_leaves_nobody_waiting_for_a_member_that_has_none() {
+    for seed in seeds(60) {
+        let outcome = World::new(5, seed).with_ranks_per_host(1).run(|process| {
+            let job = Job::join_with(&Settings::default()).unwrap();
+            Window::allocate(&job.world(), 8).unwrap().free().unwrap();
+            process.rendezvous();
+            if process.rank() == 4 {
+                // It takes no part in what follows, so that it can choose the moment.
+                process.spend(Duration::from_nanos(process.random(60_000)));
+                process.other(seed as u32 % 2).kill();
+            } else {
+                let group = job.group(&[0, 1, 2, 3].map(Rank)).unwrap();
+                let outcome = Window::allocate(&group, 8).and_then(|window| {
+                    let peer = [Rank(process.rank() ^ 1)];
+                    let _exposure = window.post(&peer, NONE)?;
+                    window.start(&peer, NONE)?.complete()
+                });
+                assert!(outcome.err().is_none_or(|error| error.kind() == ErrorKind::PeerFailed));
+            }
+            process.rendezvous();
+        });
+        outcome.unwrap();
+    }
 }
 
 #[test]

@@ -1,0 +1,94 @@
+//! Reaching the members of a new window: connections to them, and the memory of those on this host.
+
+use std::fs::File;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use super::members::ADDRESS_SPACE;
+use super::service::Windows;
+use crate::fabric::Peer;
+use crate::inspect::Topic;
+use crate::portals::engine::Engine;
+use crate::{Buffer, Group, Rank, Result};
+
+/// Another member on this host.
+pub(super) struct Neighbour {
+    pub member: Rank,
+    /// How many bytes of data follow the control memory in its file.
+    pub shared_data: u64,
+    pub is_mappable: bool,
+}
+
+/// Each neighbour's data, if it can be mapped, and its control memory.
+pub(super) type Mappings = Vec<(Rank, [Option<Buffer>; 2])>;
+
+/// What a member gives each of its neighbours.
+pub(super) struct Share<'a> {
+    pub window: u64,
+    pub file: &'a Arc<File>,
+    pub control_length: usize,
+    /// Whether neighbours also need a queue pair to each other.
+    pub needs_lane: bool,
+}
+
+impl Share<'_> {
+    /// Gives our memory to every neighbour, and maps theirs. Each waits for all the others, so no
+    /// failure cuts this short.
+    pub fn trade(&self, group: &Group, neighbours: &[Neighbour]) -> Result<Mappings> {
+        let (runner, control) = (group.node().runner(), self.control_length);
+        let mut outcome = connect(group, neighbours.iter().map(|neighbour| neighbour.member));
+        for neighbour in neighbours {
+            let mut engine = runner.lock();
+            let peer = peer_of(&mut engine, group, neighbour.member);
+            outcome = outcome.and(engine.fabric.send_parcel(peer, self.window, self.file, self.needs_lane));
+        }
+        let map = |neighbour: &Neighbour| {
+            let data = neighbour.shared_data.min(ADDRESS_SPACE) as usize;
+            let whole = Buffer::map(self.await_file(group, neighbour.member)?, control + data)?;
+            let data = neighbour.is_mappable.then(|| whole.part(control, data));
+            Ok((neighbour.member, [data, Some(whole.part(0, control))]))
+        };
+        let mappings: Vec<Result<_>> = neighbours.iter().map(map).collect();
+        outcome.and(mappings.into_iter().collect())
+    }
+
+    /// A death can fail the first allgather on some members only. Those send no file though they
+    /// live, so the death of any member ends this wait.
+    fn await_file(&self, group: &Group, member: Rank) -> Result<OwnedFd> {
+        let runner = group.node().runner();
+        let peer = peer_of(&mut runner.lock(), group, member);
+        let topic = || Topic::Other("a neighbour's part of a new window");
+        let file = runner.wait_on(topic, None, |engine| {
+            engine.fabric.take_parcel(peer, self.window).or_else(|| group.death(engine).map(Err))
+        });
+        file?.expect("there is no time-out")
+    }
+}
+
+fn peer_of(engine: &mut Engine, group: &Group, member: Rank) -> Peer {
+    let in_job = group.members()[member.0 as usize];
+    engine
+        .serve(|_: &mut Windows, portals| portals.resolve(in_job.into()).expect("every member is in the map"))
+}
+
+/// Waits until the connection to each of `members` is up or lost.
+pub(super) fn connect(group: &Group, members: impl Iterator<Item = Rank>) -> Result<()> {
+    let runner = group.node().runner();
+    let mut engine = runner.lock();
+    let peers: Vec<_> = members.map(|member| peer_of(&mut engine, group, member)).collect();
+    for &peer in &peers {
+        engine.fabric.reach(peer);
+    }
+    drop(engine);
+    let outcomes = peers.into_iter().map(|peer| {
+        let outcome = runner.wait_on(
+            || Topic::Other("its connections to a new window's members"),
+            None,
+            |Engine { fabric, .. }| {
+                fabric.is_up(peer).then_some(Ok(())).or_else(|| fabric.failure(peer).map(Err))
+            },
+        );
+        outcome?.expect("there is no time-out")
+    });
+    outcomes.fold(Ok(()), Result::and)
+}
