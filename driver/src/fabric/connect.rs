@@ -6,7 +6,8 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::time::Duration;
 
 use portcullis_verbs::Endpoint;
@@ -30,14 +31,15 @@ pub(super) struct Call {
     pub peer: Option<Peer>,
     pub since: Duration,
     /// Shared memory that we have offered, until the caller sends its bell.
-    pub segment: Option<File>,
+    pub segment: Option<Arc<File>>,
 }
 
 impl Fabric {
     /// When [`Self::attend`] must next be called, even if no alarm is raised.
     pub(crate) fn deadline(&self) -> Option<Duration> {
         let next_round = self.links.queues.as_ref().and_then(|queues| queues.next_round());
-        self.redials.iter().map(|&(due, _)| due).chain(self.next_dismissal()).chain(next_round).min()
+        let redials = self.redials.iter().map(|&(due, _)| due);
+        redials.chain(self.next_dismissal()).chain(self.handovers.due).chain(next_round).min()
     }
 
     /// Serves the side channel, the device's events and the timers. It makes system calls.
@@ -62,13 +64,14 @@ impl Fabric {
         let now = self.now();
         self.dismiss_strangers(now);
         self.redial_if_due(now);
+        self.retry_handovers(now);
         if let Some(queues) = &mut self.links.queues {
             queues.keep_vigil(now, self.patience, &mut self.links.happenings);
         }
     }
 
     /// Takes one step on a line. If it fails, the line ends, and its peer with it.
-    fn go_on(&mut self, line: Line, step: impl FnOnce(&mut Self) -> Result<()>) {
+    pub(super) fn go_on(&mut self, line: Line, step: impl FnOnce(&mut Self) -> Result<()>) {
         if !self.calls.contains_key(&line) {
             return;
         }
@@ -83,16 +86,26 @@ impl Fabric {
     }
 
     pub(super) fn say(&mut self, line: Line, step: Step, files: &[BorrowedFd<'_>]) -> Result<()> {
-        let Some(call) = self.calls.get(&line) else { return Ok(()) };
+        self.send_record(line, step, files)?.map_err(Error::system("write to the side channel"))
+    }
+
+    /// The outer error is the secret's, and the inner one the socket's.
+    pub(super) fn send_record(
+        &mut self,
+        line: Line,
+        step: Step,
+        files: &[BorrowedFd<'_>],
+    ) -> Result<io::Result<()>> {
+        let Some(call) = self.calls.get(&line) else { return Ok(Ok(())) };
         let key = self.secrets.key(call.medium, self.switchboard.credentials(line))?;
         match self.switchboard.send(line, &call.handshake.compose(key, step), files) {
             // The line's end will be reported in its turn, after whatever the peer said last.
             Err(cause)
                 if matches!(cause.kind(), io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset) =>
             {
-                Ok(())
+                Ok(Ok(()))
             }
-            sent => sent.map_err(Error::system("write to the side channel")),
+            sent => Ok(sent),
         }
     }
 
@@ -134,9 +147,9 @@ impl Fabric {
             let endpoint = self.open_queues(peer)?;
             return self.say(line, Step::Accept(self.details(Some(endpoint))), &[]);
         };
-        let segment = shared::create_segment().map_err(Error::system("create shared memory"))?;
-        self.say(line, Step::Accept(self.details(None)), &[bell.as_fd(), segment.as_fd()])?;
-        self.calls.entry(line).and_modify(|call| call.segment = Some(segment));
+        let segment = Arc::new(shared::create_segment().map_err(Error::system("create shared memory"))?);
+        call.segment = Some(Arc::clone(&segment));
+        self.hand_over(line, Step::Accept(self.details(None)), vec![Arc::new(bell), segment]);
         Ok(())
     }
 
@@ -147,11 +160,11 @@ impl Fabric {
                 self.peers[peer].stage = Stage::Joining;
                 let ours = details.endpoint.map(|_| self.open_queues(peer)).transpose()?;
                 self.join(line, peer, details, files)?;
-                let bell = self.neighbourhood.clone().filter(|_| ours.is_none());
-                self.say(line, Step::Ready(self.details(ours)), bell.as_ref().map(AsFd::as_fd).as_slice())?;
-                // A ring can be written at once. A queue pair must hear that the other is ready to receive.
-                if ours.is_none() {
-                    self.bring_up(peer);
+                let ready = Step::Ready(self.details(ours));
+                // A ring is up once this is sent. A queue pair must hear that the other is ready to receive.
+                match self.neighbourhood.clone().filter(|_| ours.is_none()) {
+                    Some(bell) => self.hand_over(line, ready, vec![Arc::new(bell)]),
+                    None => self.say(line, ready, &[])?,
                 }
             }
             Step::Ready(details) => {
@@ -213,7 +226,7 @@ impl Fabric {
         let end = if ours.is_some() { End::Creator } else { End::Guest };
         let (Some(bell), Some(segment), Some(credentials)) = (
             files.next(),
-            ours.map(OwnedFd::from).or_else(|| files.next()),
+            ours.and_then(Arc::into_inner).map(OwnedFd::from).or_else(|| files.next()),
             self.switchboard.credentials(line),
         ) else {
             return Err(error!(

@@ -21,6 +21,7 @@ mod dialling;
 mod explain;
 mod failure;
 mod frame;
+mod handover;
 mod id;
 mod inbound;
 mod links;
@@ -108,6 +109,7 @@ pub(crate) struct Fabric {
     /// Callers that have proved nothing yet, oldest first.
     strangers: VecDeque<strangers::Stranger>,
     redials: Vec<(Duration, Peer)>,
+    handovers: handover::Handovers,
     /// Our bell, if peers of this host are reached through shared memory.
     neighbourhood: Option<Bell>,
     /// This node as reached through the adapter, if it also reaches itself through shared memory.

@@ -6,8 +6,10 @@
 //! A *lane* is a queue pair to a neighbour, for atomics that must go through its adapter. It is a
 //! [`Peer`] of its own, and is lost together with the neighbour. Each side's half rides on a parcel.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::fs::File;
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
 
 use portcullis_verbs::Endpoint;
 use sha2::{Digest, Sha256};
@@ -51,12 +53,11 @@ impl Fabric {
 
     /// Hands a file to a connected neighbour, with our half of a lane if one is wanted. The
     /// neighbour gets a parcel even if the lane cannot be made, so that it need not wait in vain.
-    pub(crate) fn send_parcel(&mut self, peer: Peer, label: u64, file: impl AsFd, lane: bool) -> Result<()> {
+    pub(crate) fn send_parcel(&mut self, peer: Peer, label: u64, file: &Arc<File>, lane: bool) -> Result<()> {
         let half = lane.then(|| self.open_lane(peer)).transpose();
         let step = Step::Parcel(label, half.as_ref().ok().copied().flatten());
-        let files: [BorrowedFd<'_>; 1] = [file.as_fd()];
         if let Some(line) = self.peers[peer].line {
-            self.say(line, step, &files).inspect_err(|cause| self.lose(peer, &cause.to_string()))?;
+            self.hand_over(line, step, vec![file.clone()]);
         }
         half.map(drop)
     }

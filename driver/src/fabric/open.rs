@@ -67,6 +67,7 @@ impl Fabric {
             strangers: VecDeque::new(),
             redials: Vec::new(),
             absent: FxHashSet::default(),
+            handovers: Default::default(),
             neighbourhood,
             loopback: None,
             parcels: Vec::new(),
