@@ -145,9 +145,9 @@ impl Fabric {
     /// Whether more work for a peer would find a slot and a buffer. Callers that can wait should
     /// do so until it is true, for the queue of work has no other bound.
     #[inline]
-    pub(crate) fn has_room(&self, peer: Peer) -> bool {
+    pub(crate) fn has_room(&mut self, peer: Peer) -> bool {
         let state = &self.peers[peer];
-        match (&state.stage, state.route, &self.links.queues) {
+        match (&state.stage, state.route, &mut self.links.queues) {
             (Stage::Up, Some(Route::Queued(index)), Some(queues)) => queues.has_room(index),
             _ => state.ledger.early.len() < 16,
         }

@@ -17,6 +17,7 @@ use super::control::{Layout, RankSet};
 use super::members::{ADDRESS_SPACE, Entry, Members, Method, Part};
 use super::service::Windows;
 use super::state::State;
+use super::transfer::new_bounce;
 #[cfg(doc)]
 use crate::ErrorKind;
 use crate::error::error;
@@ -128,6 +129,10 @@ impl Window {
         let mappings = plan.meet_neighbours(group, &memory);
         let entry = mappings.as_ref().map_err(Error::clone).and_then(|_| {
             let entry = runner.lock().serve(|windows: &mut Windows, portals| {
+                // The window may leave no memlock for it later.
+                if plan.is_registered && windows.desk.bounces.is_empty() {
+                    windows.desk.bounces.push(new_bounce(portals.fabric)?);
+                }
                 memory.open(&mut windows.states[place], portals, plan.is_registered)
             })?;
             if layout.members <= CONNECTED_AT_ONCE {

@@ -61,6 +61,10 @@ impl Busy {
     }
 }
 
+pub(super) fn new_bounce(fabric: &Fabric) -> Result<Registered> {
+    fabric.register(&Buffer::zeroed(PIECE)?, Access::LOCAL_WRITE, None)
+}
+
 impl Context<'_, '_> {
     /// The peer whose queue pair leads to a member's adapter.
     #[inline]
@@ -106,7 +110,7 @@ impl Window {
     pub(super) fn with_bounce<T>(&self, call: impl FnOnce(&Registered) -> Result<T>) -> Result<T> {
         let bounce = self.with(|context| match context.desk.bounces.pop() {
             Some(bounce) => Ok(bounce),
-            None => context.portals.fabric.register(&Buffer::zeroed(PIECE)?, Access::LOCAL_WRITE, None),
+            None => new_bounce(context.portals.fabric),
         })?;
         // After a failure it may still be written, so it is not lent again.
         call(&bounce).inspect(|_| self.with(|context| context.desk.bounces.push(bounce)))

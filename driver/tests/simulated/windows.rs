@@ -342,6 +342,28 @@ fn a_death_while_a_window_is_made_leaves_nobody_waiting_for_a_member_that_has_no
 }
 
 #[test]
+fn a_window_that_takes_the_last_of_the_memlock_limit_can_be_used() {
+    const LENGTH: usize = 1 << 20;
+    for world in worlds(3) {
+        let outcome = world.run(|process| {
+            let job = Job::join_with(&Settings::default()).unwrap();
+            let window = Window::allocate(&job.world(), LENGTH).unwrap();
+            process.adapter().set_memlock(Some(process.adapter().counts().pinned_bytes));
+            let next = Rank((process.rank() + 1) % 3);
+            let (ours, mut read) = (vec![process.rank() as u8 + 1; LENGTH], vec![0_u8; LENGTH]);
+            // Its packets hold the buffers that the put needs.
+            let gathered = job.world().start_allgather(&ours[..200_000]).unwrap();
+            let lock = window.lock(next, LockKind::Exclusive, NONE).unwrap();
+            lock.put(next, 0, &ours).and_then(|()| lock.flush(next)).unwrap();
+            lock.get(next, 0, &mut read).and_then(|()| lock.unlock()).unwrap();
+            assert!(read == ours && gathered.wait().unwrap().len() == 3);
+            window.free().unwrap();
+        });
+        outcome.unwrap();
+    }
+}
+
+#[test]
 fn a_registration_that_fails_on_one_rank_fails_the_window_on_all() {
     let outcome = World::new(4, 5).run(|process| {
         let world = Job::join_with(&Settings::default()).unwrap().world();

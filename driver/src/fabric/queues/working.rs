@@ -108,10 +108,23 @@ impl Queues {
 
     /// Whether one more request would neither wait long for a slot, nor pin more than its share.
     #[inline]
-    pub(in crate::fabric) fn has_room(&self, index: usize) -> bool {
-        let link = &self.links[index];
-        // A link that holds no buffer gets no completion to wait for.
-        link.unposted.len() < SEND_DEPTH as usize
-            && (self.sends.available() > 0 || self.sends.len() < SEND_BUFFERS || link.held.is_empty())
+    pub(in crate::fabric) fn has_room(&mut self, index: usize) -> bool {
+        self.links[index].unposted.len() < SEND_DEPTH as usize
+            && (self.sends.available() > 0 || self.add_send_buffers(index))
+    }
+
+    /// Says whether there are buffers now. If not, the completion that returns one will be news.
+    #[cold]
+    fn add_send_buffers(&mut self, index: usize) -> bool {
+        // A link that holds no buffer should not wait for another, whose peer may be silent.
+        let may_grow = self.sends.len() < SEND_BUFFERS || self.links[index].held.is_empty();
+        // Growth fails where windows have taken the rest of the memlock limit.
+        if may_grow && self.sends.grow().is_ok() {
+            return true;
+        }
+        for (_, link) in self.links.iter_mut().filter(|(_, link)| !link.held.is_empty()) {
+            link.awaited = link.awaited.max(link.next_number());
+        }
+        false
     }
 }
