@@ -191,8 +191,11 @@ fn nodes_come_and_go_under_one_buffer(fabric: FabricKind) {
         }
         (std::fs::read_dir("/proc/self/fd").unwrap().count(), status("VmPin"), HEAP.load(Relaxed))
     };
-    let ((descriptors, _, heap), (later_descriptors, pinned, later_heap)) = (after(2), after(8));
-    assert_eq!((later_descriptors, pinned, later_heap), (descriptors, 0, heap));
+    let nodes = if fabric == FabricKind::Verbs { 8 } else { 300 };
+    let ((descriptors, _, heap), (later_descriptors, pinned, later_heap)) = (after(2), after(nodes));
+    assert_eq!((later_descriptors, pinned), (descriptors, 0));
+    // The test harness's own thread allocates a little, at a moment of its choosing.
+    assert!(later_heap < heap + 2048, "{heap} bytes became {later_heap}");
 }
 
 mod shm {
