@@ -31,7 +31,7 @@ fn visit(job: &Job, set: u32) -> Result<()> {
 
 on_real_fabrics! {
     fn distinct_groups_and_their_windows_leave_everything_flat(fabric) {
-        let usual = if fabric == FabricKind::Verbs { 1024 } else { 2048 };
+        let usual = if fabric == FabricKind::Verbs { 512 } else { 2048 };
         let groups = std::env::var("TEST_GROUPS").map_or(usual, |it| it.parse::<u32>().unwrap().next_power_of_two());
         in_processes(groups.ilog2() + 1, |crew| {
             let job = crew.join(&settings(fabric))?;

@@ -260,7 +260,7 @@ fn a_process_without_a_node_is_an_error_that_says_so() {
 
 #[test]
 #[ignore = "needs root, as in the guest with the verbs device"]
-fn only_the_owner_is_answered_or_believed_in_the_verbs_guest() {
+fn only_the_owner_is_answered_or_believed_as_root_in_the_verbs_guest() {
     let job = Hung::start("another_user", 1, "shm", &[]);
     let output = job.inspect(&[]);
     assert!(!output.status.success() && output.stdout.is_empty(), "{output:?}");
