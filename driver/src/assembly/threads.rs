@@ -9,6 +9,7 @@ use parking_lot::{Condvar, Mutex};
 
 use crate::error::error;
 use crate::job::launcher::Exchange;
+use crate::progress::threads::Threads;
 use crate::{Error, Job, Node, Result, Settings};
 
 #[derive(Default)]
@@ -23,6 +24,7 @@ struct Board {
 struct Meeting {
     size: u32,
     settings: Settings,
+    threads: Threads,
     board: Mutex<Board>,
     changed: Condvar,
 }
@@ -56,6 +58,7 @@ impl Meeting {
         let mut job = None;
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             let (node, meeting) = (Node::open(&self.settings)?, Arc::clone(self));
+            node.with_threads(|threads| threads.merge_into(&self.threads));
             self.board.lock().nodes.insert(rank, node.clone());
             let exchange = Exchange::new(rank, self.size, move |ours| meeting.allgather(rank, ours));
             body(job.insert(Job::assemble(node, Box::new(exchange))?))
@@ -91,7 +94,13 @@ impl Job {
             let word = || getrandom::u64().map_err(|cause| error!(System, "cannot make a secret: {cause}"));
             settings.set_secret(&format!("{:016x}{:016x}", word()?, word()?));
         }
-        let meeting = &Arc::new(Meeting { size, settings, board: Mutex::default(), changed: Condvar::new() });
+        let meeting = &Arc::new(Meeting {
+            size,
+            settings,
+            threads: Threads::default(),
+            board: Mutex::default(),
+            changed: Condvar::new(),
+        });
         let body = &body;
         let mut outcomes: Vec<_> = std::thread::scope(|scope| {
             let start = |rank| {

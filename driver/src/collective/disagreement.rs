@@ -51,8 +51,7 @@ impl Collectives {
 
     /// The collective that this rank's program has long been blocked in.
     fn blocked_in(&self, portals: &Portals<'_>) -> Option<usize> {
-        let (threads, since) = portals.blocked_waits();
-        let is_long = threads == 1 && portals.fabric.now() - since >= portals.fabric.patience() / 2;
+        let is_long = portals.blocked_threads() == 1 && portals.is_every_thread_blocked();
         portals.awaited_collective().filter(|&key| is_long && self.operations[key].phase == Phase::Running)
     }
 

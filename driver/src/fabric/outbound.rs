@@ -158,6 +158,11 @@ impl Fabric {
         self.enqueue(peer, outgoing);
     }
 
+    /// Whether a payload waits for room in a link, or for its peer to read it.
+    pub(crate) fn is_sending(&self) -> bool {
+        !self.offers.is_empty() || self.backlogged.iter().any(|&peer| self.backlog(peer) > 0)
+    }
+
     /// Lets the peer read a payload, if that is possible and worth it.
     fn expose(&self, peer: Peer, payload: &Buffer) -> Option<(RemoteAddress, Option<Pinned>)> {
         let start = payload.contiguous()?;

@@ -1,9 +1,9 @@
 //! Telling a program that cannot move within its limits from one that is only slow.
 //!
 //! A sender whose messages have lacked room for a whole time-out, and whose own program is blocked,
-//! asks the receiver what its program waits for, then asks that rank, and so on. One rank that is
-//! computing, or in a wait that will time out, ends the inquiry: it may yet set the rest going. If
-//! all are blocked, nothing ever will, and the waiting call fails.
+//! asks the receiver what its program waits for, then asks that rank, and so on. One rank with a
+//! thread that can still act ends the inquiry: it may yet set the rest going. If all
+//! [prove that they are blocked](Portals::is_every_thread_blocked), nothing ever will, and the waiting call fails.
 //!
 //! ```text
 //! sender ── Question ─────────────────▶ the receiver, and then each rank that an answer names
@@ -11,7 +11,7 @@
 //!        ── Stalled ──────────────────▶ the receiver, if the sender has no call here to fail
 //! ```
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
 use super::service::{Messages, Operation};
@@ -42,7 +42,7 @@ struct Inquiry {
     started: Duration,
     /// The rank whose answer is awaited.
     asking: u32,
-    unasked: Vec<u32>,
+    unasked: VecDeque<u32>,
     seen: BTreeSet<u32>,
 }
 
@@ -88,14 +88,17 @@ impl Messages {
             pair.still_since = pair.lacks_room().then(|| pair.still_since.unwrap_or(now));
             longest = longest.into_iter().chain(pair.still_since.map(|since| (since, rank))).min();
         }
-        self.watch.inquiry.take_if(|inquiry| now - inquiry.started > self.patience);
+        self.watch.inquiry.take_if(|inquiry| now - inquiry.started >= self.patience / 2);
         let Some((since, receiver)) = longest else { return false };
-        let own = self.awaited(portals);
-        if now - since >= self.patience && self.watch.inquiry.is_none() && own != MOVING {
+        if now - since >= self.patience
+            && self.watch.inquiry.is_none()
+            && let own @ ..MOVING = self.awaited(portals)
+        {
             let seen = BTreeSet::from([self.rank]);
-            let mut inquiry = Inquiry { receiver, started: now, asking: receiver, unasked: Vec::new(), seen };
-            self.widen(&mut inquiry, own);
+            let mut inquiry =
+                Inquiry { receiver, started: now, asking: receiver, unasked: VecDeque::new(), seen };
             self.widen(&mut inquiry, receiver.into());
+            self.widen(&mut inquiry, own);
             self.ask_next(portals, inquiry);
         }
         true
@@ -103,12 +106,11 @@ impl Messages {
 
     /// What this rank's program has been waiting for, with nothing that could end the wait here.
     fn awaited(&self, portals: &Portals<'_>) -> u64 {
-        let (blocked, since) = portals.blocked_waits();
-        if blocked == 0 || portals.fabric.now() - since < self.patience / 2 || !self.fragments.is_empty() {
+        if !self.fragments.is_empty() || !portals.is_every_thread_blocked() {
             return MOVING;
         }
         match self.watch.waits[..] {
-            [Some(rank)] if blocked == 1 => rank.into(),
+            [Some(rank)] if portals.blocked_threads() == 1 => rank.into(),
             _ => ANYONE,
         }
     }
@@ -122,14 +124,15 @@ impl Messages {
     }
 
     fn ask_next(&mut self, portals: &mut Portals<'_>, mut inquiry: Inquiry) {
-        while let Some(rank) = inquiry.unasked.pop() {
+        while let Some(rank) = inquiry.unasked.pop_front() {
             if self.reach(portals, rank).is_ok() {
                 self.watch.inquiry = Some(Inquiry { asking: rank, ..inquiry });
                 return self.tell(portals, rank, Note::Question, 0);
             }
         }
         let receiver = inquiry.receiver;
-        if self.awaited(portals) == MOVING
+        if portals.fabric.now() - inquiry.started >= self.patience / 2
+            || self.awaited(portals) == MOVING
             || self.pair(receiver).still_since.is_none_or(|it| it > inquiry.started)
         {
             return;

@@ -281,6 +281,7 @@ impl Machine for Engine {
     }
 
     fn arm(&mut self) -> bool {
+        self.agenda.blocked.note_traffic(&self.fabric);
         self.fabric.arm();
         self.fabric.needs_barrier()
     }
@@ -307,7 +308,7 @@ impl Machine for Engine {
     }
 
     fn count_blocked(&mut self, change: isize) {
-        self.agenda.blocked = (self.agenda.blocked.0.wrapping_add_signed(change), self.fabric.now());
+        self.agenda.blocked.count(change, &self.fabric);
     }
 
     fn observe(&mut self, topic: Topic, sighting: Sighting) {

@@ -25,6 +25,7 @@
 
 pub(crate) mod address;
 pub(crate) mod arithmetic;
+mod blocked;
 mod claims;
 mod counter;
 mod descriptor;

@@ -11,6 +11,7 @@ use crate::error::error;
 use crate::fabric::Fabric;
 use crate::inspect::{Inspection, LISTED_UNASKED, Section, Topic};
 use crate::progress::Runner;
+use crate::progress::threads::Threads;
 use crate::{FabricKind, ProcessId, Result, Settings};
 
 /// One end of any number of connections: a process id, an adapter, and a helper thread.
@@ -54,7 +55,17 @@ impl Node {
         let (mut engine, inspection) = (Engine::new(fabric), Inspection::open(settings));
         alarms.inspectors = inspection.socket.as_ref().map(|socket| socket.descriptor());
         engine.inspection = Some(Box::new(inspection));
-        Ok(Self::new(Runner::start(engine, alarms, settings.progress)?, settings))
+        let threads = engine.agenda.blocked.threads.insert(Threads::default()).clone();
+        let runner = Runner::start(engine, alarms, settings.progress)?;
+        threads.add_own(runner.helper_thread());
+        Ok(Self::new(runner, settings))
+    }
+
+    /// Changes what the node knows of this process's threads. A simulated one knows of none.
+    pub(crate) fn with_threads(&self, change: impl FnOnce(&mut Threads)) {
+        if let Some(threads) = &mut self.runner().lock().agenda.blocked.threads {
+            change(threads);
+        }
     }
 
     pub(crate) fn new(runner: Runner<Engine>, settings: &Settings) -> Self {

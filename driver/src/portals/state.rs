@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::Limits;
 use super::address::Map;
+use super::blocked::Blocked;
 use super::counter::CounterState;
 use super::descriptor::Bound;
 use super::direct::Direct;
@@ -143,8 +144,7 @@ pub(crate) struct Agenda {
     /// Whether there is a deadline that a sleeping helper does not know of.
     pub(super) is_changed: bool,
     pub(super) aborted: Option<Error>,
-    /// How many threads sleep in a wait with no time-out, and when that last changed.
-    pub(super) blocked: (usize, Duration),
+    pub(super) blocked: Blocked,
     /// The key of the collective that a thread is in a slow wait for.
     pub(super) collective: Option<usize>,
 }
@@ -161,11 +161,6 @@ impl Portals<'_> {
     pub(crate) fn set_alarm(&mut self, time: Duration) {
         self.state.alarm = Some(self.state.alarm.map_or(time, |set| set.min(time)));
         self.agenda.is_changed = true;
-    }
-
-    /// How many threads sleep in a wait with no time-out, and when that last changed.
-    pub(crate) fn blocked_waits(&self) -> (usize, Duration) {
-        self.agenda.blocked
     }
 
     pub(crate) fn awaited_collective(&self) -> Option<usize> {

@@ -15,6 +15,7 @@ mod inheritance;
 mod lease;
 #[cfg(test)]
 mod tests;
+pub(crate) mod threads;
 mod wait;
 mod watch;
 
@@ -32,6 +33,7 @@ use portcullis_verbs::Owner;
 pub(crate) use self::future::Listing;
 use self::lease::Lease;
 pub use self::lease::this_thread;
+use self::threads::ThreadId;
 use crate::fabric::{Alarms, Bell};
 use crate::forking::ChildHook;
 use crate::inspect::{Sighting, Topic};
@@ -171,7 +173,7 @@ struct Shared<M> {
 /// A machine, and the threads that drive it.
 pub(crate) struct Runner<M: Machine> {
     shared: Arc<Shared<M>>,
-    helper: Option<JoinHandle<()>>,
+    helper: Option<(JoinHandle<()>, ThreadId)>,
     _child_hook: Option<ChildHook>,
 }
 
@@ -235,6 +237,10 @@ impl<M: Machine> Runner<M> {
     pub(crate) fn lock(&self) -> Guard<'_, M> {
         self.shared.lock()
     }
+
+    pub(crate) fn helper_thread(&self) -> Option<ThreadId> {
+        self.helper.as_ref().map(|&(_, id)| id)
+    }
 }
 
 impl<M: Machine> Drop for Runner<M> {
@@ -245,8 +251,7 @@ impl<M: Machine> Drop for Runner<M> {
         self.shared.stopping.store(true, Relaxed);
         self.shared.bell().into_iter().for_each(Bell::ring);
         // A waker that the helper runs may drop the last handle.
-        if let Some(helper) = self.helper.take().filter(|it| it.thread().id() != std::thread::current().id())
-        {
+        if let Some((helper, _)) = self.helper.take().filter(|(_, id)| *id != threads::current()) {
             let _ = helper.join();
         }
     }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::crowding::{is_crowded, yield_core};
 use super::helper::NAP;
-use super::{Guard, Machine, Pace, Runner, Scheduling, Shared, Sleeper, Waiter};
+use super::{Guard, Machine, Pace, Runner, Scheduling, Shared, Sleeper, Waiter, threads};
 use crate::fabric::{Alarms, Bell};
 use crate::inspect::{Sighting, Topic};
 use crate::{Result, barrier, clock};
@@ -254,7 +254,7 @@ impl<M: Machine> Runner<M> {
         ready: &mut dyn FnMut(&mut M) -> bool,
     ) -> Result<bool> {
         // A waker that the helper runs may wait, by dropping the last handle.
-        let unaided = self.helper.as_ref().is_none_or(|it| it.thread().id() == thread::current().id());
+        let unaided = self.helper_thread().is_none_or(|helper| helper == threads::current());
         let rouser =
             if unaided { Rouser::Ring(alarms.bell.clone()) } else { Rouser::Unpark(thread::current()) };
         let waker = Waker::from(Arc::new(rouser));

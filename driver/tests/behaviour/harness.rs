@@ -17,9 +17,10 @@ pub const SIZES: [usize; 11] = [0, 1, 8, 17, 300, 8192, 8193, 16_385, 32_768, 70
 /// Declares tests that take a [`Fabric`], and runs each on all of them.
 ///
 /// Simulated ranks take turns on one thread, so a test must [`compute`] in place of sleeping. One
-/// that needs threads, processes or the real clock is marked `#[not_simulated]`.
+/// that needs threads, processes or the real clock is marked `#[not_simulated]`. One that needs
+/// every thread of its process to be idle is marked `#[alone]`.
 macro_rules! on_every_fabric {
-    ($($(#[$mark:ident])? fn $name:ident($fabric:ident) $body:block)*) => {$(
+    ($($(#[$mark:ident])* fn $name:ident($fabric:ident) $body:block)*) => {$(
         mod $name {
             use super::*;
             use crate::harness::Fabric;
@@ -28,20 +29,22 @@ macro_rules! on_every_fabric {
 
             #[test]
             fn shm() {
-                behaviour(Fabric::SharedMemory);
+                on_every_fabric!(@real behaviour(Fabric::SharedMemory), $($mark)*);
             }
 
             #[test]
             #[ignore = "needs a verbs device"]
             fn verbs() {
-                behaviour(Fabric::Verbs);
+                on_every_fabric!(@real behaviour(Fabric::Verbs), $($mark)*);
             }
 
-            on_every_fabric!(@simulated $($mark)?);
+            on_every_fabric!(@simulated $($mark)*);
         }
     )*};
-    (@simulated not_simulated) => {};
-    (@simulated) => {
+    (@real $test:expr, alone $($mark:ident)?) => { crate::alone::alone(|| $test) };
+    (@real $test:expr, $(not_simulated)?) => { $test };
+    (@simulated $(alone)? not_simulated) => {};
+    (@simulated $(alone)?) => {
         #[test]
         fn simulated() {
             Fabric::simulated().for_each(behaviour);

@@ -3,6 +3,9 @@
 #[macro_use]
 mod harness;
 
+#[path = "../faults/alone.rs"]
+#[expect(dead_code, reason = "no behaviour test limits its process")]
+mod alone;
 mod atomics;
 mod bad_input;
 mod channels;

@@ -12,6 +12,8 @@ pub fn alone(test: impl FnOnce()) {
     let name = std::thread::current().name().unwrap().to_owned();
     let mut command = Command::new(std::env::current_exe().unwrap());
     command.args(["--exact", "--include-ignored", "--nocapture", &name]).env("TEST_IS_ALONE", "1");
+    // With more, the harness would wait with a time-out, and so count as a thread that may yet act.
+    command.arg("--test-threads=1");
     // The allocator counts what its threads' caches hold as in use, and they fill for minutes.
     command.env("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0");
     let output = command.output().unwrap();

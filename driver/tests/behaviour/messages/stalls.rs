@@ -46,6 +46,7 @@ on_every_fabric! {
         });
     }
 
+    #[alone]
     fn a_send_that_can_never_go_names_the_limit_and_is_not_sent(fabric) {
         for shares in [true, false] {
             run_impatiently(fabric, 2, shares, |_, messenger| {
@@ -66,6 +67,7 @@ on_every_fabric! {
         }
     }
 
+    #[alone]
     fn a_receive_that_waits_behind_its_own_ranks_sends_names_the_limit(fabric) {
         run_impatiently(fabric, 2, true, |job, messenger| {
             if messenger.rank() == SECOND {
@@ -78,6 +80,46 @@ on_every_fabric! {
             sends.iter_mut().rev().try_for_each(|send| send.cancel().map(drop))?;
             messenger.send::<u8>(&[], SECOND, Tag(1))?;
             job.barrier()
+        });
+    }
+
+    #[alone]
+    #[not_simulated]
+    fn a_stall_is_proved_among_threads_that_are_parked_or_joining(fabric) {
+        run_impatiently(fabric, 2, true, |_, messenger| {
+            let (wake, parked) = std::sync::mpsc::channel::<()>();
+            let blocked = move || {
+                let _wake = wake;
+                if messenger.rank() == SECOND {
+                    return messenger.receive::<u8>(&mut [], FIRST, Tag(1)).map(drop);
+                }
+                let error = (0..100).find_map(|_| messenger.send(&[0_u8], SECOND, Tag(0)).err()).unwrap();
+                assert_names_the_limit(&error, ErrorKind::LimitReached);
+                messenger.send::<u8>(&[], SECOND, Tag(1))
+            };
+            std::thread::scope(|scope| {
+                scope.spawn(move || parked.recv());
+                scope.spawn(blocked).join().unwrap()
+            })
+        });
+    }
+
+    #[alone]
+    #[not_simulated]
+    fn a_rank_with_one_thread_blocked_and_another_computing_is_not_stalled(fabric) {
+        run_impatiently(fabric, 2, true, |_, messenger| {
+            let other = Rank(1 - messenger.rank().0);
+            std::thread::scope(|scope| {
+                let listener = scope.spawn(|| messenger.receive::<u8>(&mut [], other, Tag(1)));
+                if other == SECOND {
+                    (0..50_u32).try_for_each(|number| messenger.send(&[number], SECOND, Tag(0)))?;
+                } else {
+                    compute(TIMEOUT * 5 / 2);
+                    (0..50).try_for_each(|_| messenger.receive(&mut [0_u32], FIRST, Tag(0)).map(drop))?;
+                }
+                messenger.send::<u8>(&[], other, Tag(1))?;
+                listener.join().unwrap().map(drop)
+            })
         });
     }
 
