@@ -1,6 +1,6 @@
 //! Puts and gets between two ranks.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use portcullis::Buffer;
 use portcullis::portals::{
     Ack, Action, Counter, EntryOptions, Interface, MatchEntry, MemoryDescriptor, PortalOptions, Transfer,
@@ -22,8 +22,7 @@ impl Tally {
     #[inline]
     pub fn wait(&mut self, interface: &Interface, more: usize) -> Result<()> {
         self.seen += more as u64;
-        let count = interface.wait_counter(self.counter, self.seen, None)?;
-        ensure!(count.failure == 0, "{} operations failed", count.failure);
+        interface.wait_counter(self.counter, self.seen, None)?;
         Ok(())
     }
 }

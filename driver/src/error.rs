@@ -53,6 +53,10 @@ pub enum ErrorKind {
     Truncated,
     /// The operation was cancelled.
     Cancelled,
+    /// A counter has counted an operation that failed, for another reason than a lost peer.
+    OperationFailed,
+    /// The node has been closed, or closing it left messages unreceived.
+    Closed,
 }
 
 impl Error {

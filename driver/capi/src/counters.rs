@@ -59,7 +59,10 @@ extern "C" fn PtlCTWait(ct_handle: Handle, test: u64, event: Out<PtlCount>) -> c
     on_object("PtlCTWait", ct_handle, |interface| {
         let place = event.place("event")?;
         check_not_aborted()?;
-        place.set(interface.wait_counter(Counter::from_bits(ct_handle), test, None)?.into());
+        // In C a failure ends the wait well, and the program looks at the count.
+        if let Some((_, count)) = interface.poll_counters(&[(Counter::from_bits(ct_handle), test)], None)? {
+            place.set(count.into());
+        }
         Ok(PTL_OK)
     })
 }

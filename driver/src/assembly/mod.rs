@@ -86,6 +86,7 @@ impl Job {
     fn assemble(node: Node, launcher: Box<dyn Launcher>) -> Result<Self> {
         Collectives::install(&mut node.runner().lock(), Rank(launcher.rank()))?;
         let job = Self::wire_up(node, launcher, Collectives::leave)?;
+        job.node().with_threads(|own| own.add_own(crate::progress::threads::named(launcher::CLIENT_THREAD)));
         job.node().runner().lock().serve(|collectives: &mut Collectives, portals| {
             collectives.open(portals, job.shared_processes())
         })?;

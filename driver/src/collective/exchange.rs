@@ -69,7 +69,7 @@ impl Collectives {
     pub(super) fn drive(&mut self, portals: &mut Portals<'_>, key: usize) {
         match self.run_stages(portals, key) {
             Ok(false) => {}
-            Ok(true) if self.operations[key].pipeline.is_none() => self.finish(key),
+            Ok(true) if self.operations[key].pipeline.is_none() => self.finish(portals, key),
             Ok(true) => self.run_pipeline(portals, key),
             Err(cause) => self.fail(portals, key, cause),
         }

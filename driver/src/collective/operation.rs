@@ -6,6 +6,7 @@ use super::Collectives;
 use super::call::{Call, Name, SHORT, kind};
 use super::pipeline::Pipeline;
 use crate::error::error;
+use crate::inspect::Topic;
 use crate::portals::state::Portals;
 use crate::portals::{Counter, DescriptorHandle, DescriptorOptions, MemoryDescriptor};
 use crate::{Buffer, Error, Rank, Result};
@@ -181,7 +182,8 @@ impl Collectives {
 
     /// Ends an operation that touches no memory any more.
     #[inline(always)]
-    pub(super) fn finish(&mut self, key: usize) {
+    pub(super) fn finish(&mut self, portals: &mut Portals<'_>, key: usize) {
+        portals.tasks().wake(Topic::Collective(key));
         let operation = &mut self.operations[key];
         operation.phase = Phase::Over;
         self.open.remove(operation.name);

@@ -213,7 +213,7 @@ impl Collectives {
             self.pipelines -= 1;
         }
         if operation.pipeline.is_none() {
-            self.finish(key);
+            self.finish(portals, key);
         }
     }
 

@@ -129,6 +129,9 @@ impl Fabric {
 
     /// A caller has proved the secret: it gets our half of the link, unless another call has won.
     fn admit(&mut self, line: Line, peer: Peer) -> Result<()> {
+        if self.is_closed {
+            return self.say(line, Step::Goodbye, &[]).inspect(|()| self.hang_up(line));
+        }
         let busy = match self.peers[peer].stage {
             Stage::Idle => false,
             Stage::Lost(_) => !self.notices.is_empty(),

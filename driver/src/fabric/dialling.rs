@@ -28,6 +28,10 @@ impl Fabric {
     /// Starts connecting to a peer unless that is under way. `false` means that it is lost.
     pub(crate) fn reach(&mut self, peer: Peer) -> bool {
         match &self.peers[peer].stage {
+            _ if self.is_closed => {
+                self.close_link(peer);
+                return false;
+            }
             Stage::Idle => {}
             Stage::Lost(loss) if loss.orderly && self.notices.is_empty() => {}
             stage => return !matches!(stage, Stage::Lost(_)),

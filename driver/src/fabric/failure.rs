@@ -7,13 +7,21 @@ use super::contact::Step;
 use super::links::Route;
 use super::peer::{Loss, Stage};
 use super::{Fabric, Notice, Peer, ProcessId};
-use crate::Error;
 use crate::error::error;
+use crate::{Error, Result};
 
 impl Fabric {
     /// How long a peer may be silent.
     pub(crate) fn patience(&self) -> Duration {
         self.patience
+    }
+
+    /// Why a peer is gone, if it is. Otherwise it is connected to, so that its going will be noticed.
+    pub(crate) fn watch(&mut self, peer: Peer) -> Option<Error> {
+        if self.failure(peer).is_none() {
+            self.reach(peer);
+        }
+        self.failure(peer)
     }
 
     /// Gives a peer up at once. Nothing of ours is touched on its behalf afterwards.
@@ -156,8 +164,35 @@ impl Fabric {
         found
     }
 
+    /// Whether the layer above has heard of all that has happened.
+    pub(crate) fn is_settled(&self) -> bool {
+        self.notices.is_empty()
+    }
+
+    /// Whether there is a link to a process, or one is being made.
+    pub(crate) fn is_connected(&self, id: ProcessId) -> bool {
+        self.by_id.get(&id).is_some_and(|&peer| self.peers[peer].route.is_some())
+    }
+
+    #[inline]
+    pub(crate) fn check_open(&self) -> Result<()> {
+        if self.is_closed { Err(closed()) } else { Ok(()) }
+    }
+
+    /// Ends every link, after the goodbye.
+    pub(crate) fn close(&mut self) {
+        self.peers.all().for_each(|peer| self.close_link(peer));
+    }
+
+    pub(super) fn close_link(&mut self, peer: Peer) {
+        if !matches!(self.peers[peer].stage, Stage::Lost(_)) {
+            self.bury(peer, Loss { error: closed(), orderly: true });
+        }
+    }
+
     /// Tells every peer that this node is closing on purpose.
     pub(crate) fn say_goodbye(&mut self) {
+        self.is_closed = true;
         for line in self.peers.all().filter_map(|peer| self.peers[peer].line).collect::<Vec<_>>() {
             // A peer that has gone first needs no goodbye.
             let _ = self.say(line, Step::Goodbye, &[]);
@@ -165,4 +200,9 @@ impl Fabric {
             self.hang_up(line);
         }
     }
+}
+
+#[cold]
+fn closed() -> Error {
+    error!(Closed, "the node has been closed")
 }

@@ -52,7 +52,6 @@ pub use self::id::ProcessId;
 use self::inbound::Incoming;
 use self::links::Links;
 pub use self::memory::Buffer;
-pub(crate) use self::memory::Hold;
 pub(crate) use self::memory::Registered;
 pub(crate) use self::one_sided::{Local, Ticket, Work};
 pub(crate) use self::outbound::Handling;
@@ -123,6 +122,8 @@ pub(crate) struct Fabric {
     flushes: Flushes,
     patience: Duration,
     totals: Totals,
+    /// Whether it has said goodbye, and connects to nobody any more.
+    is_closed: bool,
 }
 
 impl Fabric {

@@ -75,6 +75,7 @@ impl Fabric {
             flushes: Default::default(),
             patience: settings.timeout,
             totals: Totals::default(),
+            is_closed: false,
         }
     }
 }

@@ -4,6 +4,7 @@
 //! polls while nothing comes or goes. Both count as one here.
 
 use std::cell::Cell;
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use slab::Slab;
@@ -12,7 +13,7 @@ use slab::Slab;
 const PAUSE: Duration = Duration::from_millis(250);
 
 /// What a wait is for. It is a few plain words, which the layer that owns them explains on demand.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Topic {
     /// Completes the sentence "it waits for".
     Other(&'static str),
@@ -54,6 +55,18 @@ impl Topic {
 
     /// For a wait on an empty list.
     pub(crate) const NOTHING: Self = Self::Other("its time-out alone");
+
+    /// Every wait for an event or a count.
+    pub(crate) const EVENTS_AND_COUNTS: RangeInclusive<Self> = Self::Event { queue: 0, others: 0 }
+        ..=Self::Count { counter: u32::MAX, threshold: Some(u64::MAX), others: usize::MAX };
+
+    /// Every probe.
+    pub(crate) const PROBES: RangeInclusive<Self> = Self::Probe { bits: 0, ignored: 0, source: None }
+        ..=Self::Probe { bits: u64::MAX, ignored: u64::MAX, source: Some(u32::MAX) };
+
+    /// Every wait for a broadcast to come.
+    pub(crate) const BROADCAST_TAGS: RangeInclusive<Self> =
+        Self::BroadcastTag(0)..=Self::BroadcastTag(u32::MAX);
 
     /// An event on any of the queues with these handles.
     pub(crate) fn event(mut queues: impl ExactSizeIterator<Item = u32>) -> Self {

@@ -1,5 +1,7 @@
 //! Broadcasts that any rank may start, and that the others need not expect.
 
+use std::time::Duration;
+
 use super::bulletin::{Bulletin, Subject};
 use super::pending::Claim;
 use super::relay::Relay;
@@ -7,10 +9,13 @@ use super::{Job, Pending};
 use crate::error::error;
 use crate::inspect::Topic;
 use crate::portals::engine::Engine;
-use crate::{Rank, Result};
+use crate::{Error, Rank, Result};
 
 /// The most broadcasts that may be passing through a rank when it starts another.
 const MOST_IN_FLIGHT: usize = 1 << 16;
+
+/// The time between two looks at whether another thread could still send a broadcast.
+const BETWEEN_LOOKS: Duration = Duration::from_millis(250);
 
 /// What [`Job::start_tagged_broadcast`] has brought.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -50,10 +55,11 @@ impl Job {
     /// wait that returns it, so dropping the request loses nothing.
     ///
     /// A rank that dies might have been the sender. So its death fails the requests that are open
-    /// then, or else the next that finds nothing. Later ones wait as usual.
+    /// then, or else the next that finds nothing. Later ones wait as usual. A wait also fails once every other rank
+    /// has left, unless another thread of this one could still send.
     pub fn start_receive_broadcast(&self, tag: u32) -> Pending<Broadcast> {
         let troubles = self.node().runner().lock().serve(|relay: &mut Relay, _| relay.inbox.reported);
-        Pending::new(self, Receiving { tag, troubles })
+        Pending::new(self, Receiving { tag, troubles, next_look: Duration::ZERO })
     }
 }
 
@@ -77,6 +83,7 @@ struct Receiving {
     tag: u32,
     /// How many troubles had been reported before it was started.
     troubles: usize,
+    next_look: Duration,
 }
 
 impl Claim<Broadcast> for Receiving {
@@ -88,6 +95,23 @@ impl Claim<Broadcast> for Receiving {
                 Some(Err(trouble))
             })
         })
+    }
+
+    fn futility(&mut self, engine: &mut Engine, is_task: bool) -> Option<Error> {
+        let is_in_vain = engine.serve(|relay: &mut Relay, portals| {
+            if !relay.is_alone(portals) || is_task {
+                return relay.is_alone(portals);
+            }
+            let now = portals.fabric.now();
+            let is_due = now >= self.next_look;
+            if is_due {
+                self.next_look = now + BETWEEN_LOOKS;
+            }
+            portals.set_alarm(self.next_look);
+            is_due && portals.is_only_thread_that_can_act()
+        });
+        is_in_vain
+            .then(|| error!(PeerFailed, "no rank is left to send a broadcast with the tag {}", self.tag))
     }
 
     fn topic(&self) -> Topic {

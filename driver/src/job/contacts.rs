@@ -19,7 +19,9 @@ pub(super) struct Gone {
 impl Relay {
     /// Says farewell, so that nobody takes the end of the connection for a death.
     pub fn leave(&mut self, portals: &mut Portals<'_>) {
-        self.has_left = true;
+        if std::mem::replace(&mut self.has_left, true) {
+            return;
+        }
         let words = self.farewell();
         self.contacts.keys().for_each(|&rank| self.tell(portals, rank, words, &[]));
     }
@@ -77,7 +79,7 @@ impl Relay {
         };
         let peer = portals.fabric.peer(process);
         if portals.fabric.condemn(peer, &death) {
-            self.inbox.complain(&death);
+            self.inbox.complain(portals, &death);
             self.bypass(portals, rank, Gone { is_bare: false, death: Some(death) });
         }
     }

@@ -6,6 +6,7 @@ use super::Broadcast;
 use super::bulletin::{Bulletin, LONGEST_PAYLOAD, Subject};
 use super::relay::{Relay, Stamp};
 use crate::error::error;
+use crate::inspect::Topic;
 use crate::portals::state::Portals;
 use crate::{Error, Rank, Result};
 
@@ -43,7 +44,8 @@ impl Inbox {
     }
 
     /// Keeps a trouble for a receive to report, unless it repeats the last that none has.
-    pub fn complain(&mut self, trouble: &Error) {
+    pub fn complain(&mut self, portals: &mut Portals<'_>, trouble: &Error) {
+        portals.tasks().wake_range(Topic::BROADCAST_TAGS);
         if self.troubles[self.reported..].last().is_none_or(|last| last.to_string() != trouble.to_string()) {
             self.troubles.push(trouble.clone());
         }
@@ -65,7 +67,7 @@ impl Relay {
         *latest = number;
         let text = || String::from_utf8_lossy(&payload);
         match subject {
-            Subject::User => return self.keep(tag, Broadcast { origin, payload }),
+            Subject::User => return self.keep(portals, tag, Broadcast { origin, payload }),
             Subject::Map => self.take_map(portals, &payload),
             Subject::Obituary => self.note_death(portals, Rank(tag), error!(PeerFailed, "{}", text())),
             Subject::Abort if origin == self.rank => {}
@@ -78,7 +80,7 @@ impl Relay {
         Ok(())
     }
 
-    fn keep(&mut self, tag: u32, broadcast: Broadcast) -> Result<()> {
+    fn keep(&mut self, portals: &mut Portals<'_>, tag: u32, broadcast: Broadcast) -> Result<()> {
         let (inbox, cost) = (&mut self.inbox, broadcast.payload.len() + OVERHEAD);
         if inbox.waiting_bytes + cost > MOST_WAITING {
             let rank = self.rank;
@@ -86,20 +88,21 @@ impl Relay {
                 LimitReached,
                 "rank {rank} dropped a broadcast: {MOST_WAITING} bytes of them are waiting to be received there"
             );
-            inbox.complain(&refusal);
+            inbox.complain(portals, &refusal);
             return Err(refusal);
         }
         inbox.waiting_bytes += cost;
         inbox.by_tag.entry(tag).or_default().push_back(broadcast);
+        portals.tasks().wake_oldest(Topic::BroadcastTag(tag));
         Ok(())
     }
 
     /// A bulletin is damaged, and goes no further.
-    pub(super) fn reject(&mut self, origin: Rank, cause: &Error) -> Error {
+    pub(super) fn reject(&mut self, portals: &mut Portals<'_>, origin: Rank, cause: &Error) -> Error {
         let refusal =
             error!(PeerFailed, "rank {} refused a broadcast from rank {origin}: {cause}", self.rank);
         tracing::warn!("{refusal}");
-        self.inbox.complain(&refusal);
+        self.inbox.complain(portals, &refusal);
         refusal
     }
 }

@@ -19,10 +19,13 @@ pub(crate) mod pending;
 mod relay;
 #[cfg(all(test, feature = "sim"))]
 mod tests;
+mod watch;
 mod wireup;
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -32,8 +35,6 @@ use self::bulletin::{Bulletin, Subject};
 use self::launcher::{Launcher, LauncherError};
 pub use self::pending::Pending;
 use self::relay::Relay;
-#[cfg(doc)]
-use crate::Settings;
 use crate::inspect::Topic;
 use crate::portals::engine::Engine;
 use crate::portals::{Interface, InterfaceKind, Limits};
@@ -48,8 +49,8 @@ const COURTESY: Duration = Duration::from_secs(1);
 /// This process's place among the ranks that were started with it. Clones share it.
 ///
 /// The rank leaves the job when the last clone is dropped, those in groups and requests included.
-/// That waits for its own broadcasts to arrive, for at most [`Settings::timeout`], and not for the
-/// other ranks. Collectives that it has yet to do its part of then fail.
+/// That waits for its own broadcasts to arrive, and not for the other ranks' programs. Collectives
+/// that it has yet to do its part of then fail. [`Self::close`] does the same, and reports lost data.
 ///
 /// ```
 /// let job = portcullis::Job::join()?;
@@ -65,6 +66,7 @@ struct Inner {
     rank: Rank,
     processes: Arc<[ProcessId]>,
     launcher: Mutex<Box<dyn Launcher>>,
+    has_left: AtomicBool,
     /// Tells the layers above that the rank is leaving.
     on_leaving: fn(&mut Engine),
 }
@@ -77,7 +79,8 @@ impl Job {
     ) -> Result<Self> {
         let processes = wireup::run(&node, &mut *launcher)?;
         let (rank, launcher) = (Rank(launcher.rank()), Mutex::new(launcher));
-        Ok(Self(Arc::new(Inner { node, rank, processes, launcher, on_leaving })))
+        node.limit_senders(Arc::clone(&processes), rank);
+        Ok(Self(Arc::new(Inner { node, rank, processes, launcher, has_left: false.into(), on_leaving })))
     }
 
     /// This process's rank.
@@ -118,6 +121,25 @@ impl Job {
         Ok(interface)
     }
 
+    /// Leaves the job, for all clones, and [closes](Node::close) the node. It waits until what this
+    /// rank has sent is delivered, and for no other rank to close.
+    ///
+    /// ```
+    /// let job = portcullis::Job::join()?;
+    /// // The program.
+    /// job.close()?;
+    /// # Ok::<(), portcullis::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As for [`Node::close`].
+    pub fn close(&self) -> Result<()> {
+        self.0.node.runner().check_owner()?;
+        self.0.leave();
+        self.0.node.close()
+    }
+
     /// Ends the whole job with `status`, after printing `message`.
     ///
     /// Every wait of every other rank fails with [`Aborted`](ErrorKind::Aborted), and then the
@@ -133,38 +155,45 @@ impl Job {
             let _ =
                 runner.wait(Some(COURTESY), |engine| engine.serve(|relay: &mut Relay, _| relay.claim(id)));
         }
+        self.0.node.abort();
         self.0.launcher.lock().abort(status, message);
         std::process::exit(status)
     }
 }
 
-impl Drop for Inner {
-    fn drop(&mut self) {
-        let runner = self.node.runner();
-        if std::thread::panicking() || runner.is_inherited() {
+impl Inner {
+    fn leave(&self) {
+        if self.has_left.swap(true, Relaxed) {
             return;
         }
+        let runner = self.node.runner();
         (self.on_leaving)(&mut runner.lock());
         let linger = |timeout, is_done: fn(&Relay) -> bool| {
             runner.wait_on(
                 || Topic::Other("broadcasts to be passed on, before it leaves the job"),
-                Some(timeout),
+                timeout,
                 |engine| engine.serve(|relay: &mut Relay, _| is_done(relay).then_some(())),
             )
         };
-        if let Ok(None) = linger(self.node.settings().timeout, Relay::has_published_all) {
-            tracing::warn!("rank {} leaves before its broadcasts have reached every rank", self.rank);
-        }
-        let _ = linger(COURTESY, Relay::is_idle);
+        let _ = linger(None, Relay::has_published_all);
+        let _ = linger(Some(COURTESY), Relay::is_idle);
         let abort = runner.lock().serve(|relay: &mut Relay, portals| {
             relay.leave(portals);
             relay.inbox.abort.take()
         });
-        let launcher = self.launcher.get_mut();
+        let mut launcher = self.launcher.lock();
         match abort {
             // This process may exit before the one that aborted, and must not set the job's status.
             Some((status, cause)) => launcher.abort(status, &cause.to_string()),
             None => drop(launcher.finalize()),
+        }
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        if !std::thread::panicking() && !self.node.runner().is_inherited() {
+            self.leave();
         }
     }
 }

@@ -17,6 +17,11 @@ pub(crate) trait Claim<T>: Send + Sync {
     /// The result, if there is one. After that, the claim is dropped.
     fn take(&mut self, engine: &mut Engine) -> Option<Result<T>>;
 
+    /// Why the result can no longer come, if that is so. It is asked while a thread or a task waits for it.
+    fn futility(&mut self, _: &mut Engine, _is_task: bool) -> Option<Error> {
+        None
+    }
+
     /// What a wait for it is for.
     fn topic(&self) -> Topic;
 
@@ -85,7 +90,11 @@ impl<T> Pending<T> {
         let claim = self.claim.as_mut().ok_or_else(spent)?;
         let topic = claim.topic();
         self.listing = None;
-        let outcome = self.job.node().runner().wait_on(|| topic, timeout, |engine| claim.take(engine))?;
+        let waits = timeout != Some(Duration::ZERO);
+        let ready = |engine: &mut Engine| {
+            claim.take(engine).or_else(|| waits.then(|| claim.futility(engine, false))?.map(Err))
+        };
+        let outcome = self.job.node().runner().wait_on(|| topic, timeout, ready)?;
         outcome.inspect(|_| self.claim = None).transpose()
     }
 }
@@ -102,8 +111,9 @@ impl<T> Future for Pending<T> {
         let this = self.get_mut();
         let claim = this.claim.as_mut().ok_or_else(spent)?;
         let listing = (claim.topic(), &mut this.listing);
-        let outcome =
-            std::task::ready!(this.job.node().runner().poll(context, listing, |engine| claim.take(engine)))?;
+        let ready =
+            |engine: &mut Engine| claim.take(engine).or_else(|| claim.futility(engine, true).map(Err));
+        let outcome = std::task::ready!(this.job.node().runner().poll(context, listing, ready))?;
         this.claim = None;
         Poll::Ready(outcome)
     }

@@ -18,6 +18,7 @@ use portcullis_topology::Tree;
 use super::bulletin::{Bulletin, Subject};
 use super::contacts::Gone;
 use super::delivery::Inbox;
+use super::watch::Watch;
 use super::wireup::WireUp;
 use crate::error::error;
 use crate::fabric::Peer;
@@ -40,6 +41,8 @@ pub(super) mod kind {
     pub const DONE: u64 = 5;
     /// Its second word says whether the sender's whole subtree has gone.
     pub const FAREWELL: u64 = 6;
+    /// Opens a contact. Its second word asks for one in answer.
+    pub const HELLO: u64 = 7;
 }
 
 /// Who published a bulletin, and which of theirs it is.
@@ -85,6 +88,7 @@ pub(super) struct Relay {
     pub contacts: BTreeMap<Rank, (Peer, bool)>,
     pub gone: BTreeMap<Rank, Gone>,
     pub has_left: bool,
+    pub watch: Watch,
     errands: BTreeMap<u64, Errand>,
     hops: BTreeMap<u64, Hop>,
     last_id: u64,
@@ -102,6 +106,7 @@ impl Relay {
             contacts: BTreeMap::new(),
             gone: BTreeMap::new(),
             has_left: false,
+            watch: Watch::default(),
             errands: BTreeMap::new(),
             hops: BTreeMap::new(),
             last_id: 0,
@@ -172,7 +177,7 @@ impl Relay {
             let (bulletin, stamp) = (self.errand(id).bulletin.clone(), self.errand(id).stamp);
             match bulletin.payload() {
                 Ok(payload) => (self.deliver(portals, stamp, &bulletin, payload).err(), true),
-                Err(cause) => (Some(self.reject(stamp.origin, &cause)), false),
+                Err(cause) => (Some(self.reject(portals, stamp.origin, &cause)), false),
             }
         } else if let Some(gone) = self.gone.get(&top) {
             (gone.death.clone(), !gone.is_bare)
@@ -210,6 +215,8 @@ impl Relay {
             let (client, failure) = (errand.client, errand.failure.take());
             self.errands.remove(&id);
             self.report(portals, client, failure);
+        } else if errand.unfinished == 0 {
+            portals.tasks().wake(Topic::Broadcast(id));
         }
     }
 
@@ -227,6 +234,7 @@ impl Relay {
         for (_, hop) in self.hops.extract_if(.., |_, hop| hop.target == rank).collect::<Vec<_>>() {
             self.route(portals, hop.errand, hop.kind, rank);
         }
+        self.review_watch(portals);
     }
 
     /// Does one unfinished part of an errand: sends it up from here, or down from `top`.
@@ -247,6 +255,8 @@ impl Relay {
             kind::IDS => self.take_ids(portals, source, data),
             kind::WIRE_UP_FAILED => self.mourn(portals, source, &text()),
             kind::FAREWELL => self.bypass(portals, source, Gone { is_bare: ticket != 0, death: None }),
+            kind::HELLO if ticket != 0 => self.tell(portals, source, [kind::HELLO, 0, 0], &[]),
+            kind::HELLO => self.end_search(),
             kind::DONE if self.hops.get(&ticket).is_some_and(|hop| hop.target == source) => {
                 let Some(hop) = self.hops.remove(&ticket) else { return };
                 self.finish_part(portals, hop.errand, (!data.is_empty()).then(text));
@@ -260,7 +270,7 @@ impl Relay {
                     self.route(portals, id, kind, self.rank);
                 }
                 Err(cause) => {
-                    let failure = self.reject(origin, &cause);
+                    let failure = self.reject(portals, origin, &cause);
                     self.report(portals, Client::Sender(source, ticket), Some(failure));
                 }
             },
@@ -287,6 +297,15 @@ impl Service for Relay {
             self.read(portals, note.source, note.words, data);
             self.go_on_wiring_up(portals);
         }
+        self.watch_if_due(portals);
+    }
+
+    fn wind_down(&mut self, portals: &mut Portals<'_>) -> bool {
+        // A rank that has not joined says no farewell, or its neighbours would go on waiting for the map.
+        if !self.processes.is_empty() && self.has_published_all() {
+            self.leave(portals);
+        }
+        self.has_left || self.processes.is_empty()
     }
 
     fn peer_lost(&mut self, portals: &mut Portals<'_>, id: ProcessId, cause: &Error) {

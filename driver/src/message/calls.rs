@@ -6,7 +6,8 @@ use std::time::Duration;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::memory::sealed::{Lend, Seal};
-use super::memory::{Borrowed, Memory};
+use super::memory::{Borrowed, Memory, Tenure};
+use super::receiving::Destination;
 use super::service::{Key, Messages, Started};
 use super::wire::SYNC;
 use super::{Messenger, Request, Status, Tag};
@@ -54,21 +55,25 @@ impl Messenger {
         self.send_slowly(Borrowed::source(values), target, bits | SYNC)
     }
 
-    /// Starts sending all of `memory` to `target`. It never blocks.
+    /// Starts sending all of `memory` to `target`.
+    ///
+    /// It blocks only to bound the memory of sends whose requests were dropped: while more than eight
+    /// hold more than 128 MiB, and some of them go to `target`.
     ///
     /// # Errors
     ///
-    /// [`InvalidArgument`](ErrorKind::InvalidArgument) for a rank or a tag out of range. Other
-    /// errors come from the request.
+    /// [`InvalidArgument`](ErrorKind::InvalidArgument) for a rank or a tag out of range; those of a wait,
+    /// if it blocks. Other errors come from the request.
     #[inline(always)]
     pub fn start_send<M: Memory>(&self, mut memory: M, target: Rank, tag: Tag) -> Result<Request<'_, M>> {
         let (target, bits) = self.address(target, tag)?;
         if self.try_send(target, bits, &mut memory)? {
             let status = Status { source: self.rank(), tag, length: memory.byte_length() };
-            return Ok(Request::ended(self, memory, status));
+            return Ok(Request::sent(self, memory, status));
         }
+        self.throttle(target)?;
         let started = self.queue(target, bits, memory.view(Seal(())));
-        Ok(Request::new(self, memory, started.map(Started::Pending)))
+        Ok(Request::sending(self, memory, started))
     }
 
     /// As [`Self::start_send`], but the request ends only once a receive has matched the message.
@@ -83,8 +88,9 @@ impl Messenger {
         tag: Tag,
     ) -> Result<Request<'_, M>> {
         let (target, bits) = self.address(target, tag)?;
+        self.throttle(target)?;
         let started = self.queue(target, bits | SYNC, memory.view(Seal(())));
-        Ok(Request::new(self, memory, started.map(Started::Pending)))
+        Ok(Request::sending(self, memory, started))
     }
 
     /// Receives the oldest message that matches `source` and `tag` into the start of `values`.
@@ -132,7 +138,9 @@ impl Messenger {
         tag: impl Into<Option<Tag>>,
     ) -> Result<Request<'_, M>> {
         let wish = self.wish(source.into(), tag.into())?;
-        let posted = memory.short_view(Seal(())).map(ManuallyDrop::new).and_then(
+        let may_return = M::TENURE != Tenure::Borrowed;
+        let into = |buffer| Destination { buffer, may_return };
+        let posted = memory.short_view(Seal(())).map(|buffer| ManuallyDrop::new(into(buffer))).and_then(
             #[inline(always)]
             |view| {
                 self.try_serve(
@@ -144,15 +152,15 @@ impl Messenger {
         );
         let started = match posted {
             Some(key) => Ok(Started::Pending(key)),
-            None => self.post(wish.source, wish.bits, wish.ignored, memory.view(Seal(()))),
+            None => self.post(wish.source, wish.bits, wish.ignored, into(memory.view(Seal(())))),
         };
-        Ok(Request::new(self, memory, started))
+        Ok(Request::receiving(self, memory, started))
     }
 
     /// It takes the wish in parts, so that its caller need not store them.
     #[inline(never)]
-    fn post(&self, source: Option<u32>, bits: u64, ignored: u64, buffer: Buffer) -> Result<Started> {
-        self.try_serve(|messages, portals| messages.receive(portals, Wish { bits, ignored, source }, buffer))?
+    fn post(&self, source: Option<u32>, bits: u64, ignored: u64, into: Destination) -> Result<Started> {
+        self.try_serve(|messages, portals| messages.receive(portals, Wish { bits, ignored, source }, into))?
     }
 
     #[inline(always)]
@@ -162,6 +170,22 @@ impl Messenger {
             #[inline(always)]
             |messages, portals| messages.try_send(portals, target, bits, &view),
         )
+    }
+
+    #[inline(never)]
+    fn throttle(&self, target: u32) -> Result<()> {
+        if !self.try_serve(|messages, _| messages.is_throttled(target))? {
+            return Ok(());
+        }
+        self.serve(|messages, portals| {
+            messages.pair(target).waiters += 1;
+            messages.look_round_soon(portals);
+        });
+        let topic = || Topic::Other("sends whose requests were dropped to end, before it starts another");
+        let waited =
+            self.wait_until(None, topic, |messages, _| (!messages.is_throttled(target)).then_some(()));
+        self.serve(|messages, _| messages.pair(target).waiters -= 1);
+        waited.map(drop)
     }
 
     #[inline(never)]
@@ -177,7 +201,7 @@ impl Messenger {
     #[inline(never)]
     fn send_slowly(&self, mut memory: Borrowed<'_>, target: u32, bits: u64) -> Result<()> {
         let started = self.queue(target, bits, memory.view(Seal(())));
-        Request::new(self, memory, started.map(Started::Pending)).wait_or_cancel(None)?;
+        Request::sending(self, memory, started).wait_or_cancel(None)?;
         let has_room = |messages: &mut Messages, portals: &mut Portals<'_>| {
             (portals.fabric.backlog(messages.lanes[target as usize].peer) <= BACKLOG).then_some(())
         };

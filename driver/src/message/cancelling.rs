@@ -1,4 +1,4 @@
-//! Ending an operation early: by cancelling it, by dropping its request, or by force.
+//! Cancelling an operation.
 //!
 //! ```text
 //! sender ── Cancel(ticket) ───▶ receiver
@@ -19,10 +19,11 @@ impl Messages {
             return self.unpost(portals, key, cancelled());
         };
         let (target, ticket) = (send.target, send.ticket(key));
+        let sequence = send.sequence;
         match (send.stage, std::mem::replace(&mut send.is_cancelling, true)) {
             (Stage::Queued, _) => {
                 let pair = self.pair(target);
-                pair.queue.retain(|&queued| queued != key);
+                pair.queue.remove(&sequence);
                 pair.refused.retain(|&refused| refused != key);
                 self.end_send(portals, key, Err(cancelled()));
                 self.pump(portals, target);
@@ -30,26 +31,5 @@ impl Messages {
             (Stage::Announced, false) => self.tell(portals, target, Note::Cancel, ticket),
             _ => {}
         }
-    }
-
-    /// A request is dropped. A receive that has not matched is cancelled, and anything else goes
-    /// on with `memory`. Without it, the operation is made to let go of its buffer now.
-    pub(super) fn detach(&mut self, portals: &mut Portals<'_>, key: Key, memory: Option<Box<dyn Send>>) {
-        if memory.is_none() || matches!(self.operations[key], Operation::Posted(_)) {
-            self.cancel(portals, key);
-        }
-        let peer = match &self.operations[key] {
-            Operation::Sending(send) => send.target,
-            Operation::Pulling(pull) => pull.summary.source,
-            _ => return drop(self.operations.remove(key)),
-        };
-        if memory.is_none() {
-            self.break_with(portals, peer, "a message was in transit when our wait for it was aborted");
-            // Nothing is sent to a lost rank, or lands from it, so only an entry could reach the memory.
-            if let Operation::Sending(_) = self.operations[key] {
-                self.withdraw_data(portals, key);
-            }
-        }
-        self.orphans.insert(key, memory.unwrap_or_else(|| Box::new(())));
     }
 }

@@ -17,8 +17,11 @@ use crate::{Error, Group, Job, Node, Rank, Result};
 /// A context for tagged messages among a group of ranks, like an MPI communicator.
 ///
 /// Messages match only within their context, and those from one sender to one receiver never
-/// overtake one another. Clones are the same context, and any thread may use one. Dropping a
-/// rank's last messenger waits until its sends have ended, or for [`Settings::timeout`](crate::Settings::timeout).
+/// overtake one another. Clones are the same context, and any thread may use one.
+///
+/// Dropping the last clone closes the context here. Messages that it has not received are discarded, which
+/// [`Node::close`] reports. Its own sends go on until the node closes. Dropping a rank's last messenger waits
+/// for them, for at most [`Settings::timeout`](crate::Settings::timeout).
 #[derive(Clone)]
 pub struct Messenger(Arc<Inner>);
 
@@ -96,8 +99,9 @@ impl Messenger {
     fn open(group: &Group, options: Result<Options>) -> Result<Self> {
         let node = group.node().clone();
         let opened = options.and_then(|options| {
-            let open =
-                |messages: &mut Messages, _: &mut Portals<'_>| messages.open_context(group.members().into());
+            let open = |messages: &mut Messages, _: &mut Portals<'_>| {
+                messages.open_context(group.members().into(), group.rank())
+            };
             Ok((node.runner().lock().serve(open)?, options.table()))
         });
         let ours = opened
@@ -195,10 +199,20 @@ impl Messenger {
     }
 
     #[inline(always)]
-    pub(super) fn status(&self, Summary { source, tag, length }: Summary) -> Status {
+    pub(super) fn status(&self, Summary { source, tag, length, .. }: Summary) -> Status {
         let places = &self.0.places;
         let source = if places.is_empty() { source } else { places.get(&source).copied().unwrap_or(source) };
         Status { source: Rank(source), tag: Tag(tag), length }
+    }
+
+    /// The inverse of [`Self::status`].
+    pub(super) fn summary(&self, Status { source, tag, length }: Status, sequence: u64) -> Summary {
+        let source = self.member(source).map_or(source.0, |(rank, _)| rank);
+        Summary { source, tag: tag.0, length, sequence }
+    }
+
+    pub(super) fn context(&self) -> u32 {
+        self.0.context
     }
 
     #[inline(always)]
@@ -226,18 +240,13 @@ impl Drop for Inner {
         if runner.is_inherited() || std::thread::panicking() {
             return;
         }
-        runner.lock().serve(|messages: &mut Messages, _| messages.contexts.remove(&self.context));
+        runner.lock().serve(|messages: &mut Messages, portals| messages.close_context(portals, self.context));
         let is_over = |messages: &mut Messages, _: &mut Portals<'_>| {
-            (!messages.contexts.is_empty() || messages.slots.unfinished == 0 && messages.fragments.is_empty())
-                .then_some(())
+            (!messages.contexts.is_empty() || messages.is_drained()).then_some(())
         };
+        // The program may exit next. But its peers may also receive only after its next barrier.
         let topic = || Topic::Other("its sends and receives to end, before its last messenger closes");
-        if let Ok(None) =
-            runner.wait_on(topic, Some(self.node.settings().timeout), |engine| engine.serve(is_over))
-        {
-            let lines = runner.lock().serve(|messages: &mut Messages, portals| messages.summary(portals));
-            runner.lock().warn(&format!("closing with messages undelivered: {}", lines.join("; ")));
-        }
+        let _ = runner.wait_on(topic, Some(self.node.settings().timeout), |engine| engine.serve(is_over));
     }
 }
 

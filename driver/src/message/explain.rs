@@ -1,10 +1,11 @@
 //! What the message layer waits for, in words. Ranks are those of the job.
 
+use super::pulling::Pull;
 use super::sending::Stage;
 use super::service::{Key, Messages, Operation};
 use super::wire::{self, MESSAGES};
 use crate::inspect::{Item, LISTED_UNASKED, Report, Section, Topic};
-use crate::portals::direct::Wish;
+use crate::portals::direct::{Envelope, Wish};
 use crate::portals::explain::Dialect;
 use crate::portals::state::Portals;
 
@@ -40,10 +41,13 @@ impl Messages {
     pub(super) fn describe(&self, key: Key) -> String {
         match &self.operations[key] {
             Operation::Posted(posted) => format!("a receive waits for {}", describe_wish(posted.wish)),
-            Operation::Pulling(pull) => format!(
-                "a receive is pulling {} bytes from rank {}, and has asked for {}",
-                pull.wanted, pull.summary.source, pull.asked
-            ),
+            Operation::Pulling(pull) => {
+                let Pull { wanted, summary, asked, .. } = &self.fragments.pulls[*pull];
+                format!(
+                    "a receive is pulling {wanted} bytes from rank {}, and has asked for {asked}",
+                    summary.source
+                )
+            }
             Operation::Sending(send) => {
                 let reason = match send.stage {
                     Stage::Announced if !send.is_squeezed(self.longest_eager) => "its receive".into(),
@@ -76,12 +80,21 @@ impl Messages {
         portals.explain_lists(MESSAGES, &DIALECT, report);
         for (key, operation) in self.operations.iter() {
             let (bytes, rank) = match operation {
-                Operation::Pulling(pull) => (pull.wanted, pull.summary.source),
+                &Operation::Pulling(pull) => {
+                    (self.fragments.pulls[pull].wanted, self.fragments.pulls[pull].summary.source)
+                }
                 Operation::Sending(send) => (send.buffer.len(), send.target),
                 _ => continue,
             };
             report.add(Section::Transfers, || {
                 Item::new(self.describe(key)).with("bytes", bytes).with("rank", rank)
+            });
+        }
+        for &Envelope { bits, data, rank, .. } in self.returned.envelopes() {
+            report.add(Section::Unexpected, || {
+                let (tag, context) = (wire::tag_of(bits), wire::context_of(bits));
+                let words = format!("a dropped receive returned {data} bytes from rank {rank} with tag {tag} in context {context}");
+                Item::new(words).with("bytes", data).with("rank", rank).with("tag", tag)
             });
         }
         self.recovery

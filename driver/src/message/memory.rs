@@ -9,13 +9,12 @@
 #![allow(unsafe_code)]
 
 use std::marker::PhantomData;
-use std::mem::ManuallyDrop;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+pub(super) use self::sealed::Tenure;
 use self::sealed::{Lend, Seal};
 use crate::Buffer;
-use crate::fabric::Hold;
 use crate::portals::direct::LONGEST;
 
 /// What a request can own while its operation runs: a [`Buffer`], or a `Vec` of plain values.
@@ -32,12 +31,20 @@ pub(super) mod sealed {
     #[derive(Debug)]
     pub struct Seal(pub(in crate::message) ());
 
-    pub trait Lend {
-        /// What keeps the bytes where they are. It fits two registers.
-        type Keeper: Send + 'static;
+    /// Who else can reach the memory of a request.
+    #[derive(Clone, Copy, Debug, PartialEq)]
+    pub enum Tenure {
+        /// Nobody, so it can be kept after the request is dropped.
+        Owned,
+        /// The program, through a clone.
+        Shared,
+        /// The program, once its blocking call has returned.
+        Borrowed,
+    }
 
-        /// Whether that outlasts the call that it was made in.
-        const CAN_BE_KEPT: bool = true;
+    pub trait Lend {
+        const TENURE: Tenure;
+
         /// The bytes, which stay where they are while `self` is moved and not used.
         fn view(&mut self, seal: Seal) -> Buffer;
 
@@ -49,14 +56,15 @@ pub(super) mod sealed {
 
         fn byte_length(&self) -> usize;
 
-        fn keep(self, seal: Seal) -> Self::Keeper;
+        /// What keeps the bytes where they are after the call, if anything can.
+        fn keep(self, seal: Seal) -> Option<Box<dyn Send>>;
     }
 }
 
 impl Memory for Buffer {}
 
 impl Lend for Buffer {
-    type Keeper = Hold;
+    const TENURE: Tenure = Tenure::Shared;
 
     #[inline(always)]
     fn view(&mut self, _: Seal) -> Buffer {
@@ -76,16 +84,15 @@ impl Lend for Buffer {
         self.len()
     }
 
-    #[inline(always)]
-    fn keep(self, _: Seal) -> Hold {
-        self.into_hold()
+    fn keep(self, _: Seal) -> Option<Box<dyn Send>> {
+        Some(Box::new(self))
     }
 }
 
 impl<T: FromBytes + IntoBytes + Copy + Send + 'static> Memory for Vec<T> {}
 
 impl<T: FromBytes + IntoBytes + Copy + Send + 'static> Lend for Vec<T> {
-    type Keeper = Storage<T>;
+    const TENURE: Tenure = Tenure::Owned;
 
     #[inline(always)]
     fn view(&mut self, _: Seal) -> Buffer {
@@ -100,27 +107,8 @@ impl<T: FromBytes + IntoBytes + Copy + Send + 'static> Lend for Vec<T> {
         self.len() * size_of::<T>()
     }
 
-    #[inline(always)]
-    fn keep(self, _: Seal) -> Storage<T> {
-        let mut vector = ManuallyDrop::new(self);
-        Storage { start: vector.as_mut_ptr(), capacity: vector.capacity() }
-    }
-}
-
-/// The allocation of a vector whose elements need no dropping.
-#[derive(Debug)]
-pub struct Storage<T> {
-    start: *mut T,
-    capacity: usize,
-}
-
-// SAFETY: it owns the allocation, as the vector did.
-unsafe impl<T: Send> Send for Storage<T> {}
-
-impl<T> Drop for Storage<T> {
-    fn drop(&mut self) {
-        // SAFETY: the parts are those of a vector that was not dropped.
-        drop(unsafe { Vec::from_raw_parts(self.start, 0, self.capacity) });
+    fn keep(self, _: Seal) -> Option<Box<dyn Send>> {
+        Some(Box::new(self))
     }
 }
 
@@ -148,9 +136,7 @@ impl<'a> Borrowed<'a> {
 impl Memory for Borrowed<'_> {}
 
 impl Lend for Borrowed<'_> {
-    type Keeper = ();
-
-    const CAN_BE_KEPT: bool = false;
+    const TENURE: Tenure = Tenure::Borrowed;
 
     #[inline(always)]
     fn view(&mut self, _: Seal) -> Buffer {
@@ -163,6 +149,7 @@ impl Lend for Borrowed<'_> {
         self.length
     }
 
-    #[inline(always)]
-    fn keep(self, _: Seal) {}
+    fn keep(self, _: Seal) -> Option<Box<dyn Send>> {
+        None
+    }
 }

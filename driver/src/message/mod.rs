@@ -50,13 +50,16 @@
 
 // The layout, for readers of the source: `context`, `calls`, `probing`, `request` and `waiting` are
 // the public calls. They take the engine, and call the `service`, whose protocols are `sending`,
-// `receiving`, `pulling`, `cancelling`, `recovery` and `stall`. `wire` is what those exchange.
+// `receiving`, `pulling`, `recovery` and `stall`. `cancelling`, `dropping`, `returning`, `sources` and
+// `closing` end operations early. `wire` is what the protocols exchange.
 
 #![deny(unsafe_code)]
 
 mod calls;
 mod cancelling;
+mod closing;
 mod context;
+mod dropping;
 mod explain;
 mod memory;
 mod operations;
@@ -67,8 +70,10 @@ mod pulling;
 mod receiving;
 mod recovery;
 mod request;
+mod returning;
 mod sending;
 mod service;
+mod sources;
 mod stall;
 mod status;
 mod waiting;

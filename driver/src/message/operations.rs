@@ -5,7 +5,7 @@
 
 use std::ops::{Index, IndexMut};
 
-use super::pulling::Pull;
+use super::pulling::PullKey;
 use super::receiving::Posted;
 use super::sending::Outgoing;
 use crate::{Error, Result};
@@ -19,11 +19,16 @@ pub(super) struct Summary {
     pub source: u32,
     pub tag: u32,
     pub length: usize,
+    /// Its place in the order of arrival, or [`SENT`].
+    pub sequence: u64,
 }
+
+/// The sequence of a send.
+pub(super) const SENT: u64 = u64::MAX;
 
 pub(super) enum Operation {
     Posted(Posted),
-    Pulling(Pull),
+    Pulling(PullKey),
     Sending(Outgoing),
     Done(Summary),
     Failed(Error),

@@ -1,15 +1,13 @@
-//! What is kept about each rank and each context, and what becomes of it when a rank is lost.
+//! What is kept about each rank, and what becomes of it when the rank is lost.
 
-use std::collections::VecDeque;
-use std::sync::Arc;
+use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use super::service::{Key, Messages, Operation};
-use super::wire::{self, MOST_CONTEXTS};
+use super::pulling::PullKey;
+use super::service::{Key, Messages};
 use crate::error::error;
 use crate::fabric::Peer;
 use crate::portals::EntryHandle;
-use crate::portals::direct::Wish;
 use crate::portals::state::Portals;
 use crate::{Error, Rank, Result};
 
@@ -21,6 +19,8 @@ pub(super) enum Standing {
     Clear,
     /// Messages to it wait, or may yet be refused.
     Held,
+    /// It or this rank is closing, so only the transfers that have been started go on.
+    Leaving,
     Lost,
 }
 
@@ -40,16 +40,28 @@ impl Lane {
     pub(super) fn new(share: usize) -> Self {
         Self { standing: Standing::Unknown, peer: Peer(0), credit: share as u32, owed: 0 }
     }
+
+    /// Turns its sends and receives away from the fast paths for good.
+    pub(super) fn hold(&mut self) {
+        if matches!(self.standing, Standing::Clear | Standing::Held) {
+            self.standing = Standing::Leaving;
+        }
+    }
 }
 
 /// The rest, for a rank that has needed a slow path.
 #[derive(Default)]
 pub(super) struct Pair {
-    /// Sends that have yet to go, in order.
-    pub queue: VecDeque<Key>,
+    /// Sends that have yet to go, by their sequence numbers.
+    pub queue: BTreeMap<u64, Key>,
     /// Sends that go back to the front of the queue once no ack is awaited.
     pub refused: Vec<Key>,
     pub unacked: usize,
+    /// Sends that have yet to end, and those of them whose requests were dropped.
+    pub unfinished: usize,
+    pub orphans: usize,
+    /// The calls that wait for some of its sends to end, without holding their requests.
+    pub waiters: usize,
     /// Whether the rank has refused a send, and has accepted none since.
     pub is_barred: bool,
     /// Whether it is listed for a send slot.
@@ -61,7 +73,7 @@ pub(super) struct Pair {
     /// When the pair was first seen to stand still for want of room.
     pub still_since: Option<Duration>,
     /// Receives with fragments yet to be asked for, in order.
-    pub pulls: VecDeque<Key>,
+    pub pulls: VecDeque<PullKey>,
     pub gets: usize,
     pub bytes_asked: usize,
     /// Entries that were in use when their sends were given up.
@@ -70,6 +82,8 @@ pub(super) struct Pair {
     pub is_mourned: bool,
     /// Whether it is known to have died or been cut off, and not to have left.
     pub has_failed: bool,
+    /// Whether it has been told that this node is closing.
+    pub has_had_notice: bool,
 }
 
 impl Pair {
@@ -77,31 +91,19 @@ impl Pair {
     pub(super) fn lacks_room(&self) -> bool {
         self.loss.is_none() && (self.squeezed > 0 || !self.queue.is_empty() || !self.refused.is_empty())
     }
-}
 
-pub(super) struct Context {
-    /// Its members' ranks in the job.
-    pub members: Arc<[Rank]>,
-    /// How many of the others are lost.
-    lost: usize,
-    /// Failures of members that no wildcard has reported yet.
-    unreported: VecDeque<Error>,
-    is_watched: bool,
+    /// Whether this rank waits for the other's program to receive something.
+    pub(super) fn is_stuck(&self) -> bool {
+        self.lacks_room() || (self.loss.is_none() && self.waiters > 0 && self.unfinished > 0)
+    }
+
+    /// Whether a send has yet to reach the rank's match lists.
+    pub(super) fn is_held(&self) -> bool {
+        self.unacked > 0 || !self.queue.is_empty() || !self.refused.is_empty()
+    }
 }
 
 impl Messages {
-    /// Opens a context, and returns the number by which peers address it here.
-    pub(super) fn open_context(&mut self, members: Arc<[Rank]>) -> Result<u32> {
-        let id = self.next_context;
-        if id == MOST_CONTEXTS {
-            return Err(error!(LimitReached, "a rank can make {MOST_CONTEXTS} message contexts in its life"));
-        }
-        self.next_context += 1;
-        self.contexts
-            .insert(id, Context { members, lost: 0, unreported: VecDeque::new(), is_watched: false });
-        Ok(id)
-    }
-
     pub(super) fn pair(&mut self, rank: u32) -> &mut Pair {
         self.pairs.entry(rank).or_default()
     }
@@ -110,7 +112,8 @@ impl Messages {
     pub(super) fn reach(&mut self, portals: &mut Portals<'_>, rank: u32) -> Result<()> {
         let lane = &mut self.lanes[rank as usize];
         if lane.standing == Standing::Unknown {
-            (lane.peer, lane.standing) = (portals.resolve(Rank(rank).into())?, Standing::Clear);
+            let standing = if self.closing.has_begun { Standing::Leaving } else { Standing::Clear };
+            (lane.peer, lane.standing) = (portals.resolve(Rank(rank).into())?, standing);
             if !portals.fabric.reach(lane.peer)
                 && let Some(cause) = portals.fabric.failure(lane.peer)
             {
@@ -158,64 +161,10 @@ impl Messages {
             return;
         }
         pair.has_failed = has_failed;
-        for context in self.contexts.values_mut().filter(|context| context.members.contains(&Rank(rank))) {
-            context.lost += usize::from(!was_mourned);
-            context.unreported.extend(has_failed.then(|| cause.clone()));
-        }
         self.fail_sends_to(portals, rank, &cause);
         self.fail_pulls_from(portals, rank, &cause);
-
-        let mut told = Vec::new();
-        for (key, wish) in self.posted() {
-            let context = wire::context_of(wish.bits);
-            let is_member = || self.contexts.get(&context).is_some_and(|it| it.members.contains(&Rank(rank)));
-            if wish.source.map_or_else(|| has_failed && is_member(), |source| source == rank) {
-                told.extend(wish.source.is_none().then_some(context));
-                self.unpost(portals, key, cause.clone());
-            }
-        }
-        self.contexts
-            .iter_mut()
-            .filter(|(id, _)| told.contains(id))
-            .for_each(|(_, it)| _ = it.unreported.pop_back());
+        self.lose_source(portals, rank, &cause, has_failed);
         self.recover_alone(portals);
         self.watch_without(portals, rank);
-    }
-
-    /// The receives that wait for a message.
-    pub(super) fn posted(&self) -> Vec<(Key, Wish)> {
-        let wish_of = |(key, operation): (Key, &Operation)| match operation {
-            Operation::Posted(posted) => Some((key, posted.wish)),
-            _ => None,
-        };
-        self.operations.iter().filter_map(wish_of).collect()
-    }
-
-    /// Fails if a wait for a message must not start or go on: its source is lost, or for a
-    /// wildcard, a member has failed and no other wildcard has said so.
-    pub(super) fn check_sources(&mut self, portals: &mut Portals<'_>, wish: Wish) -> Result<()> {
-        match wish.source {
-            Some(source) => self.reach(portals, source),
-            None => {
-                let context = self.contexts.get_mut(&wire::context_of(wish.bits));
-                context.and_then(|context| context.unreported.pop_front()).map_or(Ok(()), Err)
-            }
-        }
-    }
-
-    /// Connects to every source of a wildcard that has waited a while. It fails if none is left.
-    pub(super) fn watch_sources(&mut self, portals: &mut Portals<'_>, wish: Wish) -> Result<()> {
-        let Some(context) = self.contexts.get_mut(&wire::context_of(wish.bits)) else { return Ok(()) };
-        let (members, lost, own) = (Arc::clone(&context.members), context.lost, self.rank);
-        let mut others = members.iter().map(|member| member.0).filter(|&member| member != own);
-        if !std::mem::replace(&mut context.is_watched, true) {
-            others.clone().for_each(|member| drop(self.reach(portals, member)));
-        }
-        if lost + 1 >= members.len()
-            && let Some(cause) = others.find_map(|member| self.loss(member))
-        {
-            return Err(error!(PeerFailed, "no rank is left to send a message: {cause}"));
-        }
-        Ok(())
     }
 }

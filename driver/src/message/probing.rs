@@ -1,36 +1,28 @@
 //! Looking at a message before receiving it.
 
 use std::fmt;
-
 use std::time::Duration;
 
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::memory::sealed::Seal;
-use super::memory::{Borrowed, Memory};
-use super::receiving::summary_of;
-use super::service::Messages;
+use super::memory::{Borrowed, Memory, Tenure};
+use super::receiving::{Destination, summary_of};
+use super::returning::Unreceived;
+use super::service::{Messages, Started};
 use super::waiting::BRIEF;
-use super::wire::MESSAGES;
+use super::wire::Note;
 use super::{Messenger, Request, Status, Tag};
 #[cfg(doc)]
 use crate::ErrorKind;
 use crate::error::error;
 use crate::inspect::Topic;
-use crate::portals::direct::{Envelope, Wish};
+use crate::portals::direct::Wish;
 use crate::portals::state::Portals;
-use crate::{Buffer, Rank, Result};
+use crate::{Rank, Result};
 
 /// A way of finding an unreceived message.
 type Look<T> = fn(&mut Messages, &mut Portals<'_>, Wish) -> Option<T>;
-
-fn peek(_: &mut Messages, portals: &mut Portals<'_>, wish: Wish) -> Option<Envelope> {
-    portals.peek_header(MESSAGES, wish)
-}
-
-fn take(messages: &mut Messages, portals: &mut Portals<'_>, wish: Wish) -> Option<(Envelope, Buffer)> {
-    portals.take_header(MESSAGES, wish).inspect(|(envelope, _)| messages.repay(portals, envelope))
-}
 
 impl Messages {
     /// What `look` finds, or why it never will. A wildcard that `lingers` watches all its sources.
@@ -67,7 +59,8 @@ impl Messenger {
         tag: impl Into<Option<Tag>>,
         timeout: impl Into<Option<Duration>>,
     ) -> Result<Status> {
-        let envelope = self.look(self.wish(source.into(), tag.into())?, timeout.into(), peek)?;
+        let envelope =
+            self.look(self.wish(source.into(), tag.into())?, timeout.into(), Messages::peek_unreceived)?;
         Ok(self.status(summary_of(&envelope)))
     }
 
@@ -82,7 +75,7 @@ impl Messenger {
         source: impl Into<Option<Rank>>,
         tag: impl Into<Option<Tag>>,
     ) -> Result<Option<Status>> {
-        let envelope = self.glance(self.wish(source.into(), tag.into())?, peek)?;
+        let envelope = self.glance(self.wish(source.into(), tag.into())?, Messages::peek_unreceived)?;
         Ok(envelope.map(|envelope| self.status(summary_of(&envelope))))
     }
 
@@ -97,8 +90,8 @@ impl Messenger {
         tag: impl Into<Option<Tag>>,
         timeout: impl Into<Option<Duration>>,
     ) -> Result<Claimed<'_>> {
-        let (envelope, payload) = self.look(self.wish(source.into(), tag.into())?, timeout.into(), take)?;
-        Ok(Claimed { messenger: self, envelope, payload: Some(payload) })
+        let wish = self.wish(source.into(), tag.into())?;
+        self.look(wish, timeout.into(), Messages::take_unreceived).map(|message| self.claimed(message))
     }
 
     /// As [`Self::claim`], without waiting.
@@ -111,8 +104,8 @@ impl Messenger {
         source: impl Into<Option<Rank>>,
         tag: impl Into<Option<Tag>>,
     ) -> Result<Option<Claimed<'_>>> {
-        let found = self.glance(self.wish(source.into(), tag.into())?, take)?;
-        Ok(found.map(|(envelope, payload)| Claimed { messenger: self, envelope, payload: Some(payload) }))
+        let found = self.glance(self.wish(source.into(), tag.into())?, Messages::take_unreceived)?;
+        Ok(found.map(|message| self.claimed(message)))
     }
 
     /// [`Self::claim`] as a future, for any executor. Dropping it loses no message.
@@ -126,11 +119,19 @@ impl Messenger {
         tag: impl Into<Option<Tag>>,
     ) -> Result<Claimed<'_>> {
         let wish = self.wish(source.into(), tag.into())?;
-        let ready =
-            |messages: &mut Messages, portals: &mut Portals<'_>| messages.seek(portals, wish, take, true);
+        let ready = |messages: &mut Messages, portals: &mut Portals<'_>| {
+            messages.seek(portals, wish, Messages::take_unreceived, true)
+        };
         let found = self.node().runner().wait_async(topic(wish), |engine| engine.serve(ready));
-        let (envelope, payload) = found.await??;
-        Ok(Claimed { messenger: self, envelope, payload: Some(payload) })
+        Ok(self.claimed(found.await??))
+    }
+
+    fn claimed(&self, message: Unreceived) -> Claimed<'_> {
+        Claimed {
+            messenger: self,
+            status: self.status(summary_of(&message.envelope)),
+            message: Some(message),
+        }
     }
 
     /// Receives a message of any length into a new vector.
@@ -197,15 +198,15 @@ impl Messenger {
 #[must_use = "dropping it discards the message"]
 pub struct Claimed<'a> {
     messenger: &'a Messenger,
-    envelope: Envelope,
-    /// What came with the header. `None` once it is being received.
-    payload: Option<Buffer>,
+    status: Status,
+    /// `None` once it is being received.
+    message: Option<Unreceived>,
 }
 
 impl<'a> Claimed<'a> {
     /// The message's source, tag and length.
     pub fn status(&self) -> Status {
-        self.messenger.status(summary_of(&self.envelope))
+        self.status
     }
 
     /// Receives it into the start of `values`.
@@ -218,23 +219,21 @@ impl<'a> Claimed<'a> {
     }
 
     /// Starts receiving it into the start of `memory`.
-    pub fn start_receive<M: Memory>(mut self, memory: M) -> Request<'a, M> {
-        self.start(memory)
-    }
-
-    fn start<M: Memory>(&mut self, mut memory: M) -> Request<'a, M> {
-        let (payload, view) = (self.payload.take().unwrap_or_default(), memory.view(Seal(())));
-        view.copy_range(0, &payload, 0, payload.len().min(view.len()));
-        let started =
-            self.messenger.serve(|messages, portals| messages.complete(portals, &self.envelope, &view));
-        Request::new(self.messenger, memory, Ok(started))
+    pub fn start_receive<M: Memory>(mut self, mut memory: M) -> Request<'a, M> {
+        let message = self.message.take().expect("only this call and dropping take the message");
+        let into = Destination { buffer: memory.view(Seal(())), may_return: M::TENURE != Tenure::Borrowed };
+        let key =
+            self.messenger.try_serve(|messages, portals| messages.receive_message(portals, message, into));
+        Request::receiving(self.messenger, memory, key.map(Started::Pending))
     }
 }
 
 impl Drop for Claimed<'_> {
     fn drop(&mut self) {
-        if self.payload.is_some() && !self.messenger.node().runner().is_inherited() {
-            drop(self.start(Buffer::empty()));
+        if let Some(message) = self.message.take() {
+            let _ = self
+                .messenger
+                .try_serve(|messages, portals| messages.discard(portals, message, Note::Received));
         }
     }
 }

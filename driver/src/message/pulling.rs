@@ -11,12 +11,17 @@
 //! ```
 //!
 //! A pull ends only when every one of its gets has come back, so it ends once however many fail.
+//!
+//! It goes on if its receive is dropped, so a loop that drops and restarts a receive still gets a long
+//! message. The data then lands in *staging* memory, and is copied to the receive that takes it over.
 
 use std::time::Duration;
 
 use slab::Slab;
 
-use super::receiving::summary_of;
+use super::dropping::Dropped;
+use super::memory::Tenure;
+use super::receiving::{Destination, summary_of};
 use super::service::{Key, Messages, Operation, Summary};
 use super::wire::{EXPOSED, Note, Ticket};
 use crate::error::error;
@@ -33,22 +38,42 @@ const PIPELINE: usize = 4;
 const SHORTEST_PAUSE: Duration = Duration::from_micros(10);
 const LONGEST_PAUSE: Duration = Duration::from_millis(50);
 
+pub(super) type PullKey = usize;
+
 pub(super) struct Pull {
     pub summary: Summary,
     ticket: Ticket,
     descriptor: DescriptorHandle,
-    /// The bytes that fit the receive.
+    owner: Owner,
+    staging: Option<Staging>,
+    /// The bytes to pull.
     pub wanted: usize,
     /// The bytes that have been asked for.
     pub asked: usize,
     /// Its fragments that have yet to land or to fail.
     open: usize,
     failure: Option<Error>,
+    has_ended: bool,
+}
+
+/// Who gets a pull's data.
+enum Owner {
+    Receive(Key, Buffer),
+    /// Its message has been returned, and the next receive will.
+    Unreceived,
+    Nobody,
+}
+
+/// Where a pull lands, if that is not its receive's memory.
+struct Staging {
+    buffer: Buffer,
+    /// The vector of a dropped receive, if `buffer` points into it.
+    keeper: Option<Box<dyn Send>>,
 }
 
 #[derive(Clone, Copy)]
 struct Fragment {
-    key: Key,
+    key: PullKey,
     offset: usize,
     length: usize,
     first_refused: Option<Duration>,
@@ -56,6 +81,7 @@ struct Fragment {
 
 #[derive(Default)]
 pub(super) struct Fragments {
+    pub pulls: Slab<Pull>,
     open: Slab<Fragment>,
     /// Those that were refused, and when each is asked for again.
     refused: Vec<(Duration, usize)>,
@@ -76,29 +102,103 @@ impl Fragments {
 }
 
 impl Messages {
-    pub(super) fn pull(&mut self, portals: &mut Portals<'_>, key: Key, envelope: &Envelope, buffer: Buffer) {
+    pub(super) fn pull(
+        &mut self,
+        portals: &mut Portals<'_>,
+        key: Key,
+        envelope: &Envelope,
+        into: Destination,
+    ) {
         let (summary, ticket) = (summary_of(envelope), envelope.label);
+        // A receive that is too short may yet be dropped, when the sender's memory is long gone.
+        let needs_whole = into.may_return && summary.length > into.buffer.len();
+        let whole = needs_whole.then(|| Buffer::zeroed(summary.length).ok()).flatten();
+        let buffer = whole.clone().unwrap_or_else(|| into.buffer.clone());
         let wanted = summary.length.min(buffer.len());
         let descriptor = MemoryDescriptor { buffer, ..MemoryDescriptor::default() }.reporting_to(self.events);
         match self.reach(portals, summary.source).and_then(|()| portals.bind(descriptor)) {
             Ok(descriptor) => {
-                let pull = Pull { summary, ticket, descriptor, wanted, asked: 0, open: 0, failure: None };
+                let pull = self.fragments.pulls.insert(Pull {
+                    summary,
+                    ticket,
+                    descriptor,
+                    owner: Owner::Receive(key, into.buffer),
+                    staging: whole.map(|buffer| Staging { buffer, keeper: None }),
+                    wanted,
+                    asked: 0,
+                    open: 0,
+                    failure: None,
+                    has_ended: false,
+                });
                 self.operations[key] = Operation::Pulling(pull);
-                self.pair(summary.source).pulls.push_back(key);
+                self.pair(summary.source).pulls.push_back(pull);
                 self.ask_for_more(portals, summary.source);
             }
             Err(cause) => {
                 self.tell(portals, summary.source, Note::Unreadable, ticket);
-                self.finish(key, Err(cause));
+                self.finish(portals, key, Err(cause));
             }
         }
     }
 
-    fn pull_at(&mut self, key: Key) -> &mut Pull {
-        let Operation::Pulling(pull) = &mut self.operations[key] else {
-            unreachable!("a fragment keeps its pull")
-        };
-        pull
+    fn pull_at(&mut self, key: PullKey) -> &mut Pull {
+        &mut self.fragments.pulls[key]
+    }
+
+    /// Takes a pull from a receive that is being dropped, unless that must wait for data that is landing.
+    pub(super) fn divert_pull(
+        &mut self,
+        portals: &mut Portals<'_>,
+        key: PullKey,
+        dropped: &mut Dropped,
+    ) -> bool {
+        let pull = self.pull_at(key);
+        if pull.staging.is_none() {
+            let view = dropped.view.part(0, pull.wanted);
+            let staging = match dropped.tenure {
+                _ if pull.wanted < pull.summary.length => return false,
+                Tenure::Owned => Staging { buffer: view, keeper: dropped.keeper.take() },
+                _ if portals.is_landing(pull.descriptor) => return false,
+                _ => {
+                    let Ok(buffer) = Buffer::zeroed(pull.wanted) else { return false };
+                    buffer.copy_range(0, &view, 0, pull.asked);
+                    portals.rebind(pull.descriptor, buffer.clone());
+                    Staging { buffer, keeper: None }
+                }
+            };
+            pull.staging = Some(staging);
+        }
+        pull.owner = Owner::Unreceived;
+        true
+    }
+
+    /// Gives a returned message's pull to the receive at `receive`.
+    pub(super) fn adopt_pull(&mut self, portals: &mut Portals<'_>, key: PullKey, receive: Key, into: Buffer) {
+        self.operations[receive] = Operation::Pulling(key);
+        self.pull_at(key).owner = Owner::Receive(receive, into);
+        self.hand_over(portals, key);
+    }
+
+    pub(super) fn disown_pull(&mut self, portals: &mut Portals<'_>, key: PullKey) {
+        self.pull_at(key).owner = Owner::Nobody;
+        self.hand_over(portals, key);
+    }
+
+    /// Gives a pull's outcome to its owner, if it has both.
+    fn hand_over(&mut self, portals: &mut Portals<'_>, key: PullKey) {
+        if !self.pull_at(key).has_ended || matches!(self.pull_at(key).owner, Owner::Unreceived) {
+            return;
+        }
+        let Pull { summary, owner, staging, failure, .. } = self.fragments.pulls.remove(key);
+        let Owner::Receive(receive, into) = owner else { return };
+        if let (None, Some(Staging { buffer, keeper })) = (&failure, staging) {
+            into.copy_range(0, &buffer, 0, buffer.len().min(into.len()));
+            if buffer.len() > into.len() {
+                let whole = if keeper.is_some() { buffer.snapshot(&[]) } else { buffer };
+                portals.keep_overlong(summary.sequence, whole);
+            }
+        }
+        self.finish(portals, receive, failure.map_or(Ok(summary), Err));
     }
 
     /// Fills the pipeline from a rank.
@@ -109,8 +209,8 @@ impl Messages {
             && pair.gets < slots
             && pair.bytes_asked < PIPELINE * size
             && let Some(&key) = pair.pulls.front()
-            && let Operation::Pulling(pull) = &mut self.operations[key]
         {
+            let pull = &mut self.fragments.pulls[key];
             let (offset, length) = (pull.asked, (pull.wanted - pull.asked).min(size));
             (pull.asked, pull.open) = (offset + length, pull.open + 1);
             (pair.gets, pair.bytes_asked) = (pair.gets + 1, pair.bytes_asked + length);
@@ -184,7 +284,7 @@ impl Messages {
     }
 
     /// Stops asking after a failure, and ends the pull if nothing of it is in flight.
-    fn settle_pull(&mut self, portals: &mut Portals<'_>, key: Key, failure: Option<Error>) {
+    fn settle_pull(&mut self, portals: &mut Portals<'_>, key: PullKey, failure: Option<Error>) {
         let pull = self.pull_at(key);
         let &mut Pull { summary, ticket, descriptor, .. } = pull;
         if pull.failure.is_none() && failure.is_some() {
@@ -193,9 +293,10 @@ impl Messages {
         }
         let pull = self.pull_at(key);
         if pull.open == 0 && pull.asked == pull.wanted {
-            let failure = pull.failure.take().or(portals.release(descriptor).err());
-            let note = if failure.is_none() { Note::Received } else { Note::Unreadable };
-            self.finish(key, failure.map_or(Ok(summary), Err));
+            pull.failure = pull.failure.take().or(portals.release(descriptor).err());
+            pull.has_ended = true;
+            let note = if pull.failure.is_none() { Note::Received } else { Note::Unreadable };
+            self.hand_over(portals, key);
             self.tell(portals, summary.source, note, ticket);
         }
     }

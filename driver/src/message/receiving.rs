@@ -9,6 +9,7 @@ use std::mem::ManuallyDrop;
 use super::peers::Standing;
 use super::service::{Key, Messages, Operation, Started, Summary};
 use super::wire::{self, MESSAGES, Note, PULL, SYNC, Ticket};
+use crate::inspect::Topic;
 use crate::portals::EntryHandle;
 use crate::portals::direct::{Envelope, Wish};
 use crate::portals::engine::Arrival;
@@ -22,15 +23,24 @@ const LONGEST_SCAN: usize = 8;
 pub(super) struct Posted {
     /// `None` while it is fresh.
     pub entry: Option<EntryHandle>,
-    pub buffer: Buffer,
+    buffer: Buffer,
+    may_return: bool,
     pub wish: Wish,
     /// Whether it was there at the last look round.
     pub is_old: bool,
 }
 
+/// The memory of a receive.
+pub(super) struct Destination {
+    pub buffer: Buffer,
+    /// Whether its request may be dropped, and must then return its message whole.
+    pub may_return: bool,
+}
+
 #[inline]
 pub(super) fn summary_of(envelope: &Envelope) -> Summary {
-    Summary { source: envelope.rank, tag: wire::tag_of(envelope.bits), length: envelope.data as usize }
+    let &Envelope { bits, data, rank, sequence, .. } = envelope;
+    Summary { source: rank, tag: wire::tag_of(bits), length: data as usize, sequence }
 }
 
 impl Messages {
@@ -40,28 +50,25 @@ impl Messages {
         &mut self,
         portals: &Portals<'_>,
         wish: Wish,
-        buffer: ManuallyDrop<Buffer>,
+        into: ManuallyDrop<Destination>,
     ) -> Option<Key> {
         let standing = self.lanes.get(wish.source? as usize)?.standing;
-        let is_usual =
-            matches!(standing, Standing::Clear | Standing::Held) && portals.is_free_to_post(self.fresh.len());
+        let is_usual = matches!(standing, Standing::Clear | Standing::Held)
+            && self.returned.is_empty()
+            && portals.is_free_to_post(self.fresh.len());
         is_usual.then(
             #[inline(always)]
-            || self.post(wish, buffer),
+            || self.post(wish, into),
         )
     }
 
     #[inline(always)]
-    fn post(&mut self, wish: Wish, buffer: ManuallyDrop<Buffer>) -> Key {
+    fn post(&mut self, wish: Wish, into: ManuallyDrop<Destination>) -> Key {
         let key = self.operations.insert(
             #[inline(always)]
             move || {
-                Operation::Posted(Posted {
-                    entry: None,
-                    buffer: ManuallyDrop::into_inner(buffer),
-                    wish,
-                    is_old: false,
-                })
+                let Destination { buffer, may_return } = ManuallyDrop::into_inner(into);
+                Operation::Posted(Posted { entry: None, buffer, may_return, wish, is_old: false })
             },
         );
         self.fresh.push_back(key);
@@ -72,14 +79,18 @@ impl Messages {
         &mut self,
         portals: &mut Portals<'_>,
         wish: Wish,
-        buffer: Buffer,
+        into: Destination,
     ) -> Result<Started> {
-        if let Some(envelope) = portals.claim(MESSAGES, wish, &buffer) {
+        if !self.returned.is_empty() {
+            if let Some(message) = self.take_unreceived(portals, wish) {
+                return Ok(Started::Pending(self.receive_message(portals, message, into)));
+            }
+        } else if let Some(envelope) = portals.claim(MESSAGES, wish, &into.buffer) {
             self.repay(portals, &envelope);
-            return Ok(self.complete(portals, &envelope, &buffer));
+            return Ok(self.complete(portals, &envelope, into));
         }
         portals.check_room_to_post(self.fresh.len())?;
-        let key = self.post(wish, ManuallyDrop::new(buffer));
+        let key = self.post(wish, ManuallyDrop::new(into));
         // It must end if those who could send to it are lost.
         match self.check_sources(portals, wish) {
             Err(cause) => self.unpost(portals, key, cause),
@@ -105,6 +116,7 @@ impl Messages {
             buffer.copy_in(0, payload);
             std::mem::forget(std::mem::replace(operation, Operation::Done(summary_of(&envelope))));
             self.fresh.pop_front();
+            portals.tasks().wake(Topic::Message(key));
             self.repay(portals, &envelope);
             return true;
         }
@@ -121,7 +133,11 @@ impl Messages {
             if let Operation::Posted(Posted { wish, buffer, .. }) = &self.operations[key]
                 && wish.matches(&envelope)
             {
-                buffer.copy_in(0, &payload[..payload.len().min(buffer.len())]);
+                if payload.len() > buffer.len() {
+                    self.link_fresh(portals);
+                    return false;
+                }
+                buffer.copy_in(0, payload);
                 self.fresh.remove(place);
                 self.matched(portals, key, &envelope);
                 return true;
@@ -149,45 +165,50 @@ impl Messages {
         if let Operation::Posted(Posted { entry: Some(entry), .. }) = self.operations[key]
             && portals.unlink(entry).is_ok()
         {
-            self.finish(key, Err(cause));
+            self.finish(portals, key, Err(cause));
         }
     }
 
-    /// Goes on with a message that had arrived before it was asked for. Eager data is in `buffer`.
+    /// Goes on with a message that had arrived before it was asked for. Eager data has been copied.
     #[inline]
-    pub(super) fn complete(
-        &mut self,
-        portals: &mut Portals<'_>,
-        envelope: &Envelope,
-        buffer: &Buffer,
-    ) -> Started {
+    fn complete(&mut self, portals: &mut Portals<'_>, envelope: &Envelope, into: Destination) -> Started {
         if envelope.bits & (PULL | SYNC) == 0 {
             return Started::Done(summary_of(envelope));
         }
         let key = self.operations.insert(|| Operation::Done(summary_of(envelope)));
-        self.go_on(portals, key, envelope, buffer.clone());
+        self.go_on(portals, key, envelope, into);
         Started::Pending(key)
+    }
+
+    /// The memory of a posted receive that has been taken off the lists. The caller gives it its next state.
+    pub(super) fn take_destination(&mut self, key: Key) -> Option<Destination> {
+        let Operation::Posted(posted) = self.operations.get_mut(key)? else { return None };
+        Some(Destination { buffer: std::mem::take(&mut posted.buffer), may_return: posted.may_return })
     }
 
     /// A message has landed in a posted receive.
     pub(super) fn matched(&mut self, portals: &mut Portals<'_>, key: Key, envelope: &Envelope) {
-        let Some(operation @ Operation::Posted(_)) = self.operations.get_mut(key) else { return };
-        if let Operation::Posted(posted) = std::mem::replace(operation, Operation::Done(summary_of(envelope)))
-            && envelope.bits & (PULL | SYNC) != 0
-        {
-            self.go_on(portals, key, envelope, posted.buffer);
+        if let Some(into) = self.take_destination(key) {
+            self.go_on(portals, key, envelope, into);
+            self.repay(portals, envelope);
         }
-        self.repay(portals, envelope);
     }
 
-    /// Does what the sender of a matched message waits for.
-    #[inline(never)]
-    fn go_on(&mut self, portals: &mut Portals<'_>, key: Key, envelope: &Envelope, buffer: Buffer) {
-        if envelope.bits & PULL != 0 && envelope.data > 0 && !buffer.is_empty() {
-            self.pull(portals, key, envelope, buffer);
-        } else {
+    /// Does what the sender of a matched message waits for, and ends the receive unless it must pull.
+    pub(super) fn go_on(
+        &mut self,
+        portals: &mut Portals<'_>,
+        key: Key,
+        envelope: &Envelope,
+        into: Destination,
+    ) {
+        if envelope.bits & PULL != 0 && envelope.data > 0 && (into.may_return || !into.buffer.is_empty()) {
+            return self.pull(portals, key, envelope, into);
+        }
+        if envelope.bits & (PULL | SYNC) != 0 {
             self.tell(portals, envelope.rank, Note::Received, envelope.label);
         }
+        self.finish(portals, key, Ok(summary_of(envelope)));
     }
 
     /// A message has left the overflow space, or never needed it.
@@ -203,7 +224,7 @@ impl Messages {
 
     /// A sender cancels a message. If that is matched already, its sender hears that it is received.
     pub(super) fn forget_message(&mut self, portals: &mut Portals<'_>, rank: u32, ticket: Ticket) {
-        if let Some(envelope) = portals.discard_header(MESSAGES, rank, ticket) {
+        if let Some(envelope) = portals.discard_header(rank, ticket) {
             self.repay(portals, &envelope);
             self.tell(portals, rank, Note::Cancelled, ticket);
         }

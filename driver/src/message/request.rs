@@ -1,13 +1,14 @@
 //! Operations in progress.
 
 use std::fmt;
-
 use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use super::memory::Memory;
+use super::dropping::{Dropped, note_failed_send};
 use super::memory::sealed::Seal;
+use super::memory::{Memory, Tenure};
+use super::operations::SENT;
 use super::service::{Key, Messages, Started, Summary};
 use super::waiting::BRIEF;
 use super::{Messenger, Status, Tag};
@@ -21,24 +22,33 @@ use crate::{Error, ErrorKind, Rank, Result};
 /// A send or a receive that has been started. It owns its memory, and gives it back at the end.
 ///
 /// It moves without being looked at. It can be tested, waited for, or awaited on any executor.
-/// Dropping it is safe: a send goes on, and a receive is cancelled unless it has matched.
+///
+/// Dropping it loses nothing. A send goes on. A receive is cancelled; if it has matched a message, and no
+/// test or wait has reported that, the message goes to the next receive in its turn. So a receive
+/// may lose a `select!` or a time-out. If a long message is landing in a [`Buffer`](crate::Buffer), which
+/// the program may still hold a clone of, dropping waits for the fragments that are being written.
 ///
 /// # Panics
 ///
 /// If it is polled or waited for after it has been awaited to its end, and so has given its memory back.
-#[must_use = "dropping a receive cancels it, and dropping a send hides its failure"]
+#[must_use = "dropping a receive cancels it, and dropping a send leaves its failure for closing to report"]
 pub struct Request<'a, M: Memory> {
     messenger: &'a Messenger,
     /// `None` once it has been given back.
     memory: Option<M>,
-    /// [`ENDED`] once its end has been seen. Plain words, unlike an enum, let a request move in registers.
+    /// Or else [`ENDED`] or [`REPORTED`]. Plain words, unlike an enum, let a request move in registers.
     key: Key,
     status: Status,
+    /// [`SENT`] for a send. For a receive, that of its message, or 0 until it has one.
+    sequence: u64,
     failure: Option<Error>,
     listing: Option<Box<Listing<Engine>>>,
 }
 
-const ENDED: Key = Key::MAX;
+/// The request has the operation's outcome.
+const ENDED: Key = Key::MAX - 1;
+/// And the program has been told.
+const REPORTED: Key = Key::MAX;
 
 const NO_STATUS: Status = Status { source: Rank(0), tag: Tag(0), length: 0 };
 
@@ -53,13 +63,32 @@ fn truncated(source: Rank, tag: Tag, length: usize, room: usize) -> Error {
 
 impl<'a, M: Memory> Request<'a, M> {
     #[inline(always)]
-    pub(super) fn ended(messenger: &'a Messenger, memory: M, status: Status) -> Self {
-        Self { messenger, memory: Some(memory), key: ENDED, status, failure: None, listing: None }
+    pub(super) fn sent(messenger: &'a Messenger, memory: M, status: Status) -> Self {
+        Self {
+            messenger,
+            memory: Some(memory),
+            key: ENDED,
+            status,
+            sequence: SENT,
+            failure: None,
+            listing: None,
+        }
     }
 
     #[inline(always)]
-    pub(super) fn new(messenger: &'a Messenger, memory: M, started: Result<Started>) -> Self {
-        let mut request = Self::ended(messenger, memory, NO_STATUS);
+    pub(super) fn sending(messenger: &'a Messenger, memory: M, started: Result<Key>) -> Self {
+        Self::new(messenger, memory, started.map(Started::Pending), SENT)
+    }
+
+    #[inline(always)]
+    pub(super) fn receiving(messenger: &'a Messenger, memory: M, started: Result<Started>) -> Self {
+        Self::new(messenger, memory, started, 0)
+    }
+
+    #[inline(always)]
+    fn new(messenger: &'a Messenger, memory: M, started: Result<Started>, sequence: u64) -> Self {
+        let mut request = Self::sent(messenger, memory, NO_STATUS);
+        request.sequence = sequence;
         match started {
             Ok(Started::Pending(key)) => request.key = key,
             Ok(Started::Done(summary)) => request.end(Ok(summary)),
@@ -74,7 +103,7 @@ impl<'a, M: Memory> Request<'a, M> {
         let failure = match outcome {
             Ok(summary) => {
                 let room = self.memory.as_ref().map_or(0, M::byte_length);
-                self.status = self.messenger.status(summary);
+                (self.status, self.sequence) = (self.messenger.status(summary), summary.sequence);
                 if summary.length <= room {
                     return;
                 }
@@ -88,12 +117,18 @@ impl<'a, M: Memory> Request<'a, M> {
 
     #[inline(always)]
     fn key(&self) -> Option<Key> {
-        (self.key != ENDED).then_some(self.key)
+        (self.key < ENDED).then_some(self.key)
     }
 
     #[inline(always)]
     fn outcome(&self) -> Option<Result<Status>> {
-        (self.key == ENDED).then(|| self.failure.clone().map_or(Ok(self.status), Err))
+        (self.key >= ENDED).then(|| self.failure.clone().map_or(Ok(self.status), Err))
+    }
+
+    /// The outcome, for the program.
+    #[inline(always)]
+    fn report(&mut self) -> Option<Result<Status>> {
+        self.outcome().inspect(|_| self.key = REPORTED)
     }
 
     /// Waits for the end, and fails only if the wait does.
@@ -130,7 +165,7 @@ impl<'a, M: Memory> Request<'a, M> {
     #[inline]
     pub fn test(&mut self) -> Result<Option<Status>> {
         self.settle(Some(Duration::ZERO))?;
-        self.outcome().transpose()
+        self.report().transpose()
     }
 
     /// Waits for the end, and gives the memory back.
@@ -155,7 +190,7 @@ impl<'a, M: Memory> Request<'a, M> {
     pub fn wait_timeout(&mut self, timeout: impl Into<Option<Duration>>) -> Result<Status> {
         let timeout = timeout.into();
         self.settle(timeout)?;
-        self.outcome().unwrap_or_else(|| Err(self.messenger.timed_out(timeout, Topic::Message(self.key))))
+        self.report().unwrap_or_else(|| Err(self.messenger.timed_out(timeout, Topic::Message(self.key))))
     }
 
     /// Cancels the operation if it has not been matched, and says whether that worked. Either way
@@ -188,6 +223,7 @@ impl<'a, M: Memory> Request<'a, M> {
         if self.key().is_none()
             && let Some(memory) = self.memory.take()
         {
+            self.key = REPORTED;
             if self.failure.is_none() && self.listing.is_none() {
                 std::mem::forget(self);
             }
@@ -212,24 +248,56 @@ impl<'a, M: Memory> Request<'a, M> {
 
     #[cold]
     fn give_up(&mut self, cause: Error) -> Result<Status> {
-        if self.cancel()? { Err(cause) } else { self.outcome().unwrap_or(Err(cause)) }
+        if self.cancel()? { Err(cause) } else { self.report().unwrap_or(Err(cause)) }
     }
 }
 
-/// Ends a request, which it takes by value and in parts, as a [`Hold`](crate::fabric::Hold) is dropped.
-#[inline(never)]
-fn let_go<M: Memory>(
-    messenger: &Messenger,
+/// What is left of a request that is being dropped. It is moved out, so that the request's address
+/// is never taken.
+struct Remains<M> {
+    memory: Option<M>,
     key: Key,
-    keeper: Option<M::Keeper>,
-    _: (Option<Error>, Option<Box<Listing<Engine>>>),
-) {
-    if key == ENDED {
+    status: Status,
+    sequence: u64,
+    failure: Option<Error>,
+    _listing: Option<Box<Listing<Engine>>>,
+}
+
+#[inline(never)]
+fn let_go<M: Memory>(messenger: &Messenger, remains: Remains<M>) {
+    let Remains { memory, key, status, sequence, failure, .. } = remains;
+    let is_send = sequence == SENT;
+    if (failure.is_none() && (key == REPORTED || (key == ENDED && is_send)))
+        || messenger.node().runner().is_inherited()
+    {
         return;
     }
-    let memory = keeper.filter(|_| M::CAN_BE_KEPT).map(|keeper| Box::new(keeper) as Box<dyn Send>);
-    if !messenger.node().runner().is_inherited() {
-        messenger.serve(|messages, portals| messages.detach(portals, key, memory));
+    let (view, keeper) = memory.map(|mut it| (it.view(Seal(())), it.keep(Seal(())))).unwrap_or_default();
+    let dropped = Dropped { context: messenger.context(), is_send, view, tenure: M::TENURE, keeper };
+    if key < ENDED {
+        return messenger.detach(key, dropped);
+    }
+    messenger.serve(|messages, portals| match (key, failure) {
+        (REPORTED, _) => drop(portals.take_overlong(sequence)),
+        (_, Some(cause)) if is_send => note_failed_send(portals, cause),
+        _ if sequence == 0 => {}
+        _ => messages.take_back(portals, messenger.summary(status, sequence), &dropped),
+    });
+}
+
+impl Messenger {
+    #[cold]
+    fn detach(&self, key: Key, mut dropped: Dropped) {
+        let topic = || Topic::Message(key);
+        let detach = |engine: &mut Engine| {
+            engine.serve(|messages: &mut Messages, portals| {
+                messages.detach(portals, key, &mut dropped).then_some(())
+            })
+        };
+        if self.node().runner().wait_on(topic, None, detach).is_err() {
+            dropped.tenure = Tenure::Borrowed;
+            self.serve(|messages, portals| messages.detach(portals, key, &mut dropped));
+        }
     }
 }
 
@@ -261,41 +329,49 @@ pub fn wait_all<M: Memory>(
             collect,
         )?;
     }
-    for request in requests.iter_mut().filter(|request| request.key != ENDED || request.failure.is_some()) {
-        match request.wait_timeout(timeout) {
-            Ok(_) => {}
-            Err(cause) if request.key().is_some() => return Err(cause),
-            Err(cause) => first_failure = first_failure.or(Some(cause)),
+    for request in requests.iter_mut().filter(|request| request.key < ENDED) {
+        request.settle(timeout)?;
+        if let Some(key) = request.key() {
+            return Err(request.messenger.timed_out(timeout, Topic::Message(key)));
         }
+    }
+    for request in requests {
+        request.key = REPORTED;
+        first_failure = first_failure.or_else(|| request.failure.clone());
     }
     first_failure.map_or(Ok(()), Err)
 }
 
-/// Waits until one of the requests has ended, well or badly, and returns the index of the first that
-/// has. Take it out before the next call: its own [`Request::wait`] returns at once.
+/// Waits until one of the requests has ended, well or badly, and returns its index. Its own
+/// [`Request::wait`] then returns at once.
+///
+/// Each is reported once: one whose end this call, a test or a wait has already reported is passed over.
 ///
 /// # Errors
 ///
-/// [`InvalidArgument`](ErrorKind::InvalidArgument) if there is no request, or they belong to several
+/// [`InvalidArgument`](ErrorKind::InvalidArgument) if no request is left to report, or they belong to several
 /// jobs; and those of a wait, as for [`Request::wait_timeout`].
 pub fn wait_any<M: Memory>(
     requests: &mut [Request<'_, M>],
     timeout: impl Into<Option<Duration>>,
 ) -> Result<usize> {
-    let first = requests.first().ok_or_else(|| error!(InvalidArgument, "there is no request to wait for"))?;
+    let first = requests.iter().find(|request| request.key != REPORTED);
+    let first = first.ok_or_else(|| error!(InvalidArgument, "there is no request left to wait for"))?;
     let (messenger, timeout) = (first.messenger, timeout.into());
     if !requests.iter().all(|request| request.messenger.shares_a_job_with(messenger)) {
         return Err(error!(InvalidArgument, "the requests of one wait must belong to one job"));
     }
-    let has_ended = |messages: &Messages, key: Option<Key>| key.is_none_or(|key| messages.has_ended(key));
+    let has_ended = |messages: &Messages, key: Key| key == ENDED || (key < ENDED && messages.has_ended(key));
     let found = messenger.wait_until(
         timeout,
         || Topic::Other("any of several messages"),
-        |messages, _| requests.iter().position(|request| has_ended(messages, request.key())),
+        |messages, _| requests.iter().position(|request| has_ended(messages, request.key)),
     )?;
     let index = found
         .ok_or_else(|| messenger.timed_out(timeout, first.key().map_or(Topic::UNNAMED, Topic::Message)))?;
-    requests[index].settle(None).map(|()| index)
+    requests[index].settle(None)?;
+    requests[index].key = REPORTED;
+    Ok(index)
 }
 
 /// Nothing points into a request, so it may move while it is awaited.
@@ -320,8 +396,9 @@ impl<M: Memory> Future for Request<'_, M> {
 impl<M: Memory> Drop for Request<'_, M> {
     #[inline(always)]
     fn drop(&mut self) {
-        let keeper = self.memory.take().map(|memory| memory.keep(Seal(())));
-        let_go::<M>(self.messenger, self.key, keeper, (self.failure.take(), self.listing.take()));
+        let &mut Self { messenger, key, status, sequence, .. } = self;
+        let (memory, failure, _listing) = (self.memory.take(), self.failure.take(), self.listing.take());
+        let_go(messenger, Remains { memory, key, status, sequence, failure, _listing });
     }
 }
 

@@ -13,11 +13,13 @@
 
 use std::collections::VecDeque;
 
+use super::dropping::note_failed_send;
+use super::operations::SENT;
 use super::peers::Standing;
 use super::service::{Key, Messages, Operation, Summary};
 use super::wire::{self, CHARGED, EXPOSED, HEADER_COST, MESSAGES, Note, PULL, SYNC, Ticket};
 use crate::error::error;
-use crate::portals::direct::{Admission, Destination, Envelope};
+use crate::portals::direct::{Admission, Destination, Envelope, NO_LABEL};
 use crate::portals::state::Portals;
 use crate::portals::{EntryHandle, EntryOptions, Failure, MatchEntry};
 use crate::{Buffer, Error, Rank, Result};
@@ -40,7 +42,7 @@ pub(super) struct Outgoing {
     /// Whether it is counted in its pair's `beyond_share`.
     is_beyond_share: bool,
     pub is_cancelling: bool,
-    sequence: u64,
+    pub sequence: u64,
     /// The entry from which its data is pulled.
     pub exposed: Option<EntryHandle>,
 }
@@ -82,8 +84,13 @@ impl Messages {
             return false;
         };
         let cost = (HEADER_COST + data.len()) as u32;
-        let envelope =
-            Envelope { bits: bits | CHARGED, data: data.len() as u64, label: u64::MAX, rank: target };
+        let envelope = Envelope {
+            bits: bits | CHARGED,
+            data: data.len() as u64,
+            label: NO_LABEL,
+            rank: target,
+            sequence: 0,
+        };
         let sent = lane.standing == Standing::Clear
             && cost <= lane.credit
             && portals.try_put_assured(Destination { peer: lane.peer, portal: MESSAGES }, &envelope, data);
@@ -101,7 +108,7 @@ impl Messages {
         bits: u64,
         buffer: Buffer,
     ) -> Result<Key> {
-        self.reach(portals, target)?;
+        self.check_partner(portals, target)?;
         self.slots.next_sequence += 1;
         self.slots.unfinished += 1;
         let key = self.operations.insert(|| {
@@ -117,7 +124,9 @@ impl Messages {
                 exposed: None,
             })
         });
-        self.pair(target).queue.push_back(key);
+        let pair = self.pairs.entry(target).or_default();
+        pair.queue.insert(self.slots.next_sequence, key);
+        pair.unfinished += 1;
         self.pump(portals, target);
         Ok(key)
     }
@@ -135,9 +144,9 @@ impl Messages {
             self.launch(portals, key, admission);
         }
         let pair = self.pair(rank);
-        let (lacks_room, is_held) = (pair.lacks_room(), pair.unacked > 0 || !pair.queue.is_empty());
-        if pair.loss.is_none() {
-            self.lanes[rank as usize].standing = if is_held { Standing::Held } else { Standing::Clear };
+        let (lacks_room, is_held) = (pair.lacks_room(), pair.is_held());
+        if let standing @ (Standing::Clear | Standing::Held) = &mut self.lanes[rank as usize].standing {
+            *standing = if is_held { Standing::Held } else { Standing::Clear };
         }
         if lacks_room {
             self.look_round_soon(portals);
@@ -150,13 +159,13 @@ impl Messages {
             if pair.unacked > 0 {
                 return None;
             }
-            pair.refused.sort_unstable_by_key(|&key| match &self.operations[key] {
-                Operation::Sending(send) => send.sequence,
-                _ => 0,
-            });
-            pair.refused.drain(..).rev().for_each(|key| pair.queue.push_front(key));
+            for key in pair.refused.drain(..) {
+                if let Operation::Sending(send) = &self.operations[key] {
+                    pair.queue.insert(send.sequence, key);
+                }
+            }
         }
-        let &key = pair.queue.front()?;
+        let (_, &key) = pair.queue.first_key_value()?;
         let Operation::Sending(Outgoing { buffer, .. }) = &self.operations[key] else { return None };
         let cost = HEADER_COST + if buffer.len() <= self.longest_eager { buffer.len() } else { 0 };
         let admission = if cost <= self.lanes[rank as usize].credit as usize {
@@ -174,7 +183,7 @@ impl Messages {
             }
             if pair.is_barred { Admission::Resumed } else { Admission::Tentative }
         };
-        pair.queue.pop_front();
+        pair.queue.pop_first();
         Some((key, admission))
     }
 
@@ -194,8 +203,13 @@ impl Messages {
         let (lane, nothing) = (self.lanes[target as usize], self.nothing);
         let send = self.outgoing(key);
         let flags = if send.is_pulled { PULL } else { 0 } | if is_assured { CHARGED } else { 0 };
-        let envelope =
-            Envelope { bits: send.bits | flags, data: length as u64, label: send.ticket(key), rank: target };
+        let envelope = Envelope {
+            bits: send.bits | flags,
+            data: length as u64,
+            label: send.ticket(key),
+            rank: target,
+            sequence: 0,
+        };
         let payload = if send.is_pulled { &Buffer::empty() } else { &send.buffer };
         let destination = Destination { peer: lane.peer, portal: MESSAGES };
         portals.put_direct(destination, (&envelope, payload), admission, (nothing, key as u64));
@@ -327,6 +341,7 @@ impl Messages {
         let outcome = match note {
             Note::Received => Ok(()),
             Note::Cancelled => Err(cancelled()),
+            Note::Discarded => Err(error!(PeerFailed, "rank {rank} closed without receiving the message")),
             _ => Err(error!(TimedOut, "rank {rank} matched the message, but could not pull its data")),
         };
         self.end_send(portals, key, outcome);
@@ -340,8 +355,13 @@ impl Messages {
         self.count_beyond_share(key, false);
         self.slots.unfinished -= 1;
         let (source, send) = (self.rank, self.outgoing(key));
-        let summary = Summary { source, tag: wire::tag_of(send.bits), length: send.buffer.len() };
-        self.finish(key, outcome.map(|()| summary));
+        let (tag, length, target) = (wire::tag_of(send.bits), send.buffer.len(), send.target);
+        self.pair(target).unfinished -= 1;
+        if !self.end_orphan(key) {
+            self.finish(portals, key, outcome.map(|()| Summary { source, tag, length, sequence: SENT }));
+        } else if let Err(cause) = outcome {
+            note_failed_send(portals, cause);
+        }
     }
 
     /// Makes sure that the receiver cannot read a send's memory any more.

@@ -6,13 +6,16 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
+use super::closing::Closing;
+use super::dropping::Orphans;
 use super::operations::Operations;
 pub(super) use super::operations::{Key, Operation, Summary};
-use super::peers::{Context, Lane, Pair};
+use super::peers::{Lane, Pair};
 use super::pulling::Fragments;
-
 use super::recovery::Recovery;
+use super::returning::Returned;
 use super::sending::Slots;
+use super::sources::Context;
 use super::stall::Watch;
 use super::wire::{self, EXPOSED, MESSAGES, NOTES, Note, RECOVERY};
 use super::{Options, Statistics};
@@ -44,8 +47,9 @@ pub(super) struct Messages {
     pub operations: Operations,
     /// The receives that are on no match list yet, oldest first.
     pub fresh: VecDeque<Key>,
-    /// The memory of operations whose requests were dropped.
-    pub orphans: FxHashMap<Key, Box<dyn Send>>,
+    pub orphans: Orphans,
+    pub returned: Returned,
+    pub closing: Closing,
     pub lanes: Vec<Lane>,
     pub pairs: FxHashMap<u32, Pair>,
     pub contexts: FxHashMap<u32, Context>,
@@ -104,7 +108,9 @@ impl Messages {
             patience,
             operations: Operations::default(),
             fresh: VecDeque::new(),
-            orphans: FxHashMap::default(),
+            orphans: Orphans::default(),
+            returned: Returned::default(),
+            closing: Closing::default(),
             lanes: vec![Lane::new(share); processes.len()],
             pairs: FxHashMap::default(),
             contexts: FxHashMap::default(),
@@ -132,12 +138,9 @@ impl Messages {
     }
 
     /// Ends an operation. Nothing touches its memory any more.
-    pub(super) fn finish(&mut self, key: Key, outcome: Result<Summary>) {
-        if !self.orphans.is_empty() && self.orphans.remove(&key).is_some() {
-            self.operations.remove(key);
-        } else {
-            self.operations[key] = outcome.map_or_else(Operation::Failed, Operation::Done);
-        }
+    pub(super) fn finish(&mut self, portals: &mut Portals<'_>, key: Key, outcome: Result<Summary>) {
+        self.operations[key] = outcome.map_or_else(Operation::Failed, Operation::Done);
+        portals.tasks().wake(Topic::Message(key));
     }
 
     pub(super) fn has_ended(&self, key: Key) -> bool {
@@ -189,13 +192,14 @@ impl Messages {
     fn noted(&mut self, portals: &mut Portals<'_>, rank: u32, note: Option<Note>, argument: u64) {
         match note {
             Some(Note::Credit) => self.credited(portals, rank, argument),
-            Some(end @ (Note::Received | Note::Unreadable | Note::Cancelled)) => {
+            Some(end @ (Note::Received | Note::Unreadable | Note::Cancelled | Note::Discarded)) => {
                 self.answered(portals, rank, argument, end);
             }
             Some(Note::Cancel) => self.forget_message(portals, rank, argument),
             Some(Note::Question) => self.answer_question(portals, rank),
             Some(Note::Answer) => self.take_answer(portals, rank, argument),
             Some(Note::Stalled) => self.hear_of_stall(rank),
+            Some(Note::Leaving) => self.on_leaving(portals, rank),
             None => self.break_with(portals, rank, "it sent a note that makes no sense"),
         }
     }
@@ -234,10 +238,22 @@ impl Service for Messages {
         while let Ok(Some(event)) = portals.take_event(self.events) {
             self.handle(portals, &event);
         }
+        while let Some(context) = self.closing.unswept.pop() {
+            self.discard_unreceived(portals, context);
+        }
     }
 
     fn take_at_once(&mut self, portals: &mut Portals<'_>, arrival: &Arrival) -> bool {
-        self.meet_fresh(portals, arrival)
+        let is_met = self.meet_fresh(portals, arrival);
+        if !is_met && arrival.is_direct() {
+            let (bits, source) = arrival.origin();
+            self.announce(portals, bits, source);
+        }
+        is_met
+    }
+
+    fn wind_down(&mut self, portals: &mut Portals<'_>) -> bool {
+        self.close(portals)
     }
 
     fn peer_lost(&mut self, portals: &mut Portals<'_>, id: ProcessId, cause: &Error) {

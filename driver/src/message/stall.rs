@@ -14,6 +14,7 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
+use super::dropping::MOST_ORPHANED_BYTES;
 use super::service::{Messages, Operation};
 use super::wire::Note;
 use crate::Error;
@@ -62,7 +63,7 @@ impl Messages {
             Some(due) => return self.wake_at(portals, due),
             None => return,
         }
-        if self.look_at_wildcards(portals) | self.look_at_sends(portals, now) {
+        if self.look_at_wildcards(portals) | self.look_at_sends(portals, now) | self.give_notice(portals) {
             self.look_round_soon(portals);
         }
     }
@@ -85,14 +86,15 @@ impl Messages {
     fn look_at_sends(&mut self, portals: &mut Portals<'_>, now: Duration) -> bool {
         let mut longest = None;
         for (&rank, pair) in &mut self.pairs {
-            pair.still_since = pair.lacks_room().then(|| pair.still_since.unwrap_or(now));
+            pair.still_since = pair.is_stuck().then(|| pair.still_since.unwrap_or(now));
             longest = longest.into_iter().chain(pair.still_since.map(|since| (since, rank))).min();
         }
         self.watch.inquiry.take_if(|inquiry| now - inquiry.started >= self.patience / 2);
         let Some((since, receiver)) = longest else { return false };
         if now - since >= self.patience
             && self.watch.inquiry.is_none()
-            && let own @ ..MOVING = self.awaited(portals)
+            && let own = self.awaited(portals)
+            && own != MOVING
         {
             let seen = BTreeSet::from([self.rank]);
             let mut inquiry =
@@ -138,6 +140,9 @@ impl Messages {
             return;
         }
         self.pair(receiver).still_since = None;
+        if self.closing.has_begun {
+            return self.break_with(portals, receiver, "it waits for something else than our last messages, and so does every rank that could change that");
+        }
         if self.watch.waits.is_empty() {
             self.tell(portals, receiver, Note::Stalled, 0);
         }
@@ -162,11 +167,17 @@ impl Messages {
     }
 
     fn declare_stall(&mut self, sender: u32, receiver: u32) {
+        let reason = if sender == self.rank && !self.pair(receiver).lacks_room() {
+            format!(
+                "sends whose requests were dropped hold {MOST_ORPHANED_BYTES} bytes, rank {receiver} receives none"
+            )
+        } else {
+            self.describe_limit(sender, receiver)
+        };
         let cause = error!(
             LimitReached,
-            "no progress is possible: {}, and every rank that could change that is waiting too; receive the \
-             earlier messages first, or raise the limit",
-            self.describe_limit(sender, receiver)
+            "no progress is possible: {reason}, and every rank that could change that is waiting too; receive the \
+             earlier messages first, or raise the limit"
         );
         tracing::warn!("{cause}");
         self.watch.stalls = (self.watch.stalls.0 + 1, Some(cause));

@@ -22,7 +22,7 @@ impl Messages {
         };
         match &self.operations[key] {
             Operation::Posted(posted) => posted.wish.source,
-            Operation::Pulling(pull) => Some(pull.summary.source),
+            Operation::Pulling(pull) => Some(self.fragments.pulls[*pull].summary.source),
             Operation::Sending(send) => Some(send.target),
             Operation::Done(_) | Operation::Failed(_) => None,
         }

@@ -58,6 +58,12 @@ pub(super) fn wish(context: u32, source: Option<u32>, tag: Option<u32>) -> Wish 
     Wish { bits: bits(context, tag.unwrap_or(0)), ignored, source }
 }
 
+/// The four wishes that match a message.
+pub(super) fn wishes_for(bits: u64, source: u32) -> [Wish; 4] {
+    let (source, tag) = (Some(source), Some(tag_of(bits)));
+    [(source, tag), (source, None), (None, tag), (None, None)].map(|it| wish(context_of(bits), it.0, it.1))
+}
+
 pub(super) fn wished_tag(wish: Wish) -> Option<u32> {
     (wish.ignored & TAG == 0).then(|| tag_of(wish.bits))
 }
@@ -91,12 +97,26 @@ pub(super) enum Note {
     Answer,
     /// Nothing can move until you receive what I have sent.
     Stalled,
+    /// Your message with this ticket will never be received: its context has closed.
+    Discarded,
+    /// My node is closing. No message follows this, and none is received any more.
+    Leaving,
 }
 
 impl Note {
     pub(super) fn from_bits(bits: u64) -> Option<Self> {
-        use Note::{Answer, Cancel, Cancelled, Credit, Question, Received, Stalled, Unreadable};
-        let all = [Credit, Received, Unreadable, Cancel, Cancelled, Question, Answer, Stalled];
+        let all = [
+            Self::Credit,
+            Self::Received,
+            Self::Unreadable,
+            Self::Cancel,
+            Self::Cancelled,
+            Self::Question,
+            Self::Answer,
+            Self::Stalled,
+            Self::Discarded,
+            Self::Leaving,
+        ];
         all.into_iter().find(|&note| note as u64 == bits)
     }
 }

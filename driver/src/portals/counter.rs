@@ -3,11 +3,13 @@
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 
+use super::awaiting::waits_up_to;
 use super::limits::check_room;
 use super::state::{Portals, State};
 use super::table::Id;
-use super::{Counter, Event};
-use crate::Result;
+use super::{Address, Counter, Event, EventKind, Failure};
+use crate::error::error;
+use crate::{Error, Result};
 
 /// A counter's value.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -48,6 +50,12 @@ pub(super) struct CounterState {
     ascending: VecDeque<Waiting>,
     stragglers: BinaryHeap<Reverse<Waiting>>,
     arrivals: u64,
+    /// Whether an entry has ever counted on it.
+    pub is_fed: bool,
+    /// Whether a task must hear of its next change.
+    pub is_awaited: bool,
+    /// The latest operation that it has counted as a failure.
+    pub last_failure: Option<(EventKind, Address, Failure)>,
 }
 
 impl CounterState {
@@ -107,8 +115,12 @@ impl CounterState {
 impl State {
     #[inline(always)]
     fn change_count(&mut self, counter: Counter, change: impl FnOnce(Count) -> Count) -> Option<()> {
-        let counter = self.counters.get_mut(counter.0)?;
-        counter.set(change(counter.count), &mut self.due);
+        let state = self.counters.get_mut(counter.0)?;
+        state.set(change(state.count), &mut self.due);
+        if state.is_awaited {
+            state.is_awaited = false;
+            self.changed.push(counter.0);
+        }
         self.is_dirty = true;
         Some(())
     }
@@ -124,6 +136,7 @@ impl State {
 
     /// `None` means that the counter has been freed.
     pub(super) fn set_count(&mut self, counter: Counter, count: Count) -> Option<()> {
+        self.counters.get_mut(counter.0)?.last_failure = None;
         self.change_count(counter, |_| count)
     }
 
@@ -132,7 +145,12 @@ impl State {
     pub(super) fn count_event(&mut self, counter: Counter, event: &Event, bytes: bool) {
         let more = match event.failure {
             None => Count::successes(if bytes { event.length as u64 } else { 1 }),
-            Some(_) => Count { success: 0, failure: 1 },
+            Some(failure) => {
+                if let Some(state) = self.counters.get_mut(counter.0) {
+                    state.last_failure = Some((event.kind, event.peer, failure));
+                }
+                Count { success: 0, failure: 1 }
+            }
         };
         self.add_count(counter, more);
     }
@@ -154,6 +172,9 @@ impl Portals<'_> {
     pub(crate) fn free_counter(&mut self, counter: Counter) -> Result<()> {
         self.cancel_triggers(counter)?;
         self.state.counters.remove(counter.0);
+        if !self.agenda.tasks.is_empty() {
+            self.agenda.tasks.wake_range(waits_up_to(counter, u64::MAX));
+        }
         self.state.is_dirty = true;
         Ok(())
     }
@@ -161,6 +182,24 @@ impl Portals<'_> {
     #[inline(always)]
     pub(crate) fn count(&self, counter: Counter) -> Result<Count> {
         self.state.counters.get(counter.0).map(|state| state.count).ok_or_else(|| counter.stale())
+    }
+
+    /// The error of a wait that has found failures on a counter.
+    #[cold]
+    pub(super) fn failure_of(&mut self, counter: Counter, Count { success, failure }: Count) -> Error {
+        let counted = format!("the counter has counted {failure} failed operations, and {success} successes");
+        let last = self.state.counters.get(counter.0).and_then(|state| state.last_failure);
+        let Some((kind, peer, cause)) = last else { return error!(OperationFailed, "{counted}") };
+        if cause != Failure::Undeliverable {
+            return error!(
+                OperationFailed,
+                "{counted}; the latest ({kind:?}, with {peer}) failed because {cause}"
+            );
+        }
+        match self.resolve(peer).ok().and_then(|peer| self.fabric.failure(peer)) {
+            Some(loss) => error!(PeerFailed, "{counted}; {loss}"),
+            None => error!(PeerFailed, "{counted}; {peer} is lost"),
+        }
     }
 
     #[inline]

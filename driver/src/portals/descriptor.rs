@@ -1,5 +1,6 @@
 //! Memory descriptors: the initiator's side of memory.
 
+use super::initiator::Transit;
 use super::limits::{check_room, check_size};
 use super::state::{Portals, State};
 use super::{Counter, DescriptorHandle, Event, EventKind, EventQueue};
@@ -80,6 +81,14 @@ pub(super) struct Reporting {
     pub options: DescriptorOptions,
     pub events: Option<EventQueue>,
     pub counter: Option<Counter>,
+}
+
+impl Reporting {
+    /// Whether a failure to send reaches the program.
+    pub(super) fn reports_failed_send(&self) -> bool {
+        self.events.is_some()
+            || (self.counter.is_some() && self.options.contains(DescriptorOptions::COUNT_SENDS))
+    }
 }
 
 pub(super) struct Bound {
@@ -168,6 +177,16 @@ impl Portals<'_> {
             longest_plain_put: volatile_size.min(state.limits.message_size),
             is_silent_on_sending: !posts && !options.contains(DescriptorOptions::COUNT_SENDS),
         })))
+    }
+
+    /// Whether a reply is being written into a descriptor's memory.
+    pub(crate) fn is_landing(&self, handle: DescriptorHandle) -> bool {
+        self.state.transits.iter().any(|(_, it)| matches!(it, Transit::Own(_, own, _) if *own == handle))
+    }
+
+    /// Has the replies that have yet to start landing go to `buffer`, which is no shorter than the old one.
+    pub(crate) fn rebind(&mut self, handle: DescriptorHandle, buffer: Buffer) {
+        self.state.descriptors[handle.0].buffer = buffer;
     }
 
     #[inline]

@@ -12,7 +12,7 @@ use super::wire::{self, Message};
 use super::{InterfaceKind, Limits};
 use crate::fabric::{Buffer, Fabric, Notice, Peer};
 use crate::inspect::{Inspection, Report, Sighting, Topic};
-use crate::progress::{Machine, Pace};
+use crate::progress::{Machine, Pace, Tasks};
 use crate::{Error, ProcessId};
 
 /// The first slots are those of the public interfaces, one for each [`InterfaceKind`].
@@ -34,6 +34,11 @@ pub(crate) trait Service: Any + Send {
 
     /// Runs after a peer is lost, and what was in flight to it has failed. It may run again for the same peer.
     fn peer_lost(&mut self, portals: &mut Portals<'_>, id: ProcessId, cause: &Error);
+
+    /// The node is closing. It runs until the service says that nothing is left to wait for.
+    fn wind_down(&mut self, _: &mut Portals<'_>) -> bool {
+        true
+    }
 
     /// Adds what it holds and waits for to a report.
     fn explain(&mut self, portals: &mut Portals<'_>, report: &mut Report);
@@ -142,7 +147,7 @@ impl Engine {
     }
 
     #[inline(never)]
-    fn run_services(&mut self) {
+    pub(super) fn run_services(&mut self) {
         for place in 0..SERVICES {
             if self.states[PUBLIC + place].as_ref().is_some_and(|state| state.is_dirty) {
                 self.run_service(place);
@@ -192,7 +197,11 @@ impl Engine {
                 return self.deliver(&Arrival { peer, message: self.fabric.header(), length });
             }
             Notice::Done(token, succeeded) => {
-                if let Some((slot, id)) = wire::split_token(token)
+                if let Some(peer) = wire::unheard_peer(token) {
+                    if !succeeded {
+                        self.agenda.undelivered.note_lost_to(&self.fabric, peer);
+                    }
+                } else if let Some((slot, id)) = wire::split_token(token)
                     && let Some(mut portals) = self.try_portals(slot)
                 {
                     portals.end_transit(id, succeeded);
@@ -207,7 +216,7 @@ impl Engine {
     #[inline(always)]
     fn deliver(&mut self, arrival: &Arrival) -> bool {
         let slot = usize::from(arrival.message.slot);
-        let Some(state) = self.states.get_mut(slot).and_then(Option::as_mut).filter(|state| state.users > 0)
+        let Some(state) = self.states.get_mut(slot).and_then(Option::as_mut).filter(|state| state.is_open)
         else {
             self.turn_away(arrival.peer, &arrival.message);
             return false;
@@ -252,6 +261,10 @@ impl Engine {
                 .into_iter()
                 .for_each(|(service, mut portals)| service.peer_lost(&mut portals, id, &cause));
         }
+        let Agenda { tasks, senders, .. } = &mut self.agenda;
+        if tasks.has_asleep(Topic::EVENTS_AND_COUNTS) && senders.are_all_gone(&mut self.fabric) {
+            tasks.wake_range(Topic::EVENTS_AND_COUNTS);
+        }
         if self.tenant.is_none() && self.services.iter().all(Option::is_none) {
             self.fabric.let_go(peer);
         }
@@ -268,8 +281,14 @@ impl Machine for Engine {
         self.fabric.attend();
         let now = self.fabric.now();
         for state in self.states.iter_mut().flatten() {
-            state.is_dirty |= state.alarm.take_if(|alarm| *alarm <= now).is_some();
+            if state.alarm.take_if(|alarm| *alarm <= now).is_some() {
+                state.is_dirty = true;
+                if usize::from(state.slot) < PUBLIC {
+                    self.agenda.tasks.wake_range(Topic::EVENTS_AND_COUNTS);
+                }
+            }
         }
+        self.agenda.tasks.pass_unused_turns(now);
         self.run_services();
         self.attend_to_inspection();
     }
@@ -277,6 +296,7 @@ impl Machine for Engine {
     fn deadline(&self) -> Option<Duration> {
         let alarms =
             self.states.iter().flatten().filter_map(|state| state.alarm).chain(self.fabric.deadline());
+        let alarms = alarms.chain(self.agenda.tasks.deadline());
         alarms.chain(self.inspection.as_ref().and_then(|inspection| inspection.waits.alarm())).min()
     }
 
@@ -305,6 +325,16 @@ impl Machine for Engine {
             news += state.news;
         }
         news
+    }
+
+    fn tasks(&mut self) -> &mut Tasks {
+        let tasks = &mut self.agenda.tasks;
+        self.states[..PUBLIC].iter_mut().flatten().for_each(|state| state.wake_tasks(tasks));
+        if self.agenda.aborted.is_some() {
+            tasks.wake_all();
+        }
+        self.agenda.is_changed |= tasks.time_turns(|| self.fabric.now());
+        tasks
     }
 
     fn count_blocked(&mut self, change: isize) {

@@ -149,7 +149,9 @@ impl State {
             Pattern::ANY
         };
         let &mut super::portal::PortalState { events, has_flow_control, .. } = self.portal(index)?;
-        self.check_counter(counter)?;
+        if let Some(counter) = counter {
+            self.counters.get_mut(counter.0).ok_or_else(|| counter.stale())?.is_fed = true;
+        }
         check_size(buffer.part_count(), self.limits.buffer_parts.max(1), "buffer_parts")?;
         if stage != Stage::Searching {
             check_room(self.entries.len(), self.limits.entries, "entries")?;

@@ -6,6 +6,7 @@ use super::limits::check_room;
 use super::state::{Portals, State};
 use super::{Event, EventQueue};
 use crate::Result;
+use crate::inspect::Topic;
 
 pub(super) struct EventQueueState {
     events: VecDeque<Event>,
@@ -13,6 +14,8 @@ pub(super) struct EventQueueState {
     /// Events beyond the capacity that came from portals with flow control.
     excess: usize,
     lost_some: bool,
+    /// Whether a task must hear of its next event.
+    pub is_awaited: bool,
 }
 
 impl EventQueueState {
@@ -44,11 +47,15 @@ impl State {
     /// Posts an event, unless the queue has been freed.
     #[inline(always)]
     pub(super) fn post(&mut self, queue: EventQueue, flow_controlled: bool, event: Event) {
-        let Some(queue) = self.event_queues.get_mut(queue.0) else { return };
-        if queue.is_full(0) {
-            queue.overflow(flow_controlled);
+        let Some(state) = self.event_queues.get_mut(queue.0) else { return };
+        if state.is_full(0) {
+            state.overflow(flow_controlled);
         }
-        queue.events.push_back(event);
+        state.events.push_back(event);
+        if state.is_awaited {
+            state.is_awaited = false;
+            self.changed.push(queue.0);
+        }
         self.is_dirty = true;
     }
 
@@ -70,12 +77,15 @@ impl Portals<'_> {
             capacity,
             excess: 0,
             lost_some: false,
+            is_awaited: false,
         })))
     }
 
     pub(crate) fn free_event_queue(&mut self, queue: EventQueue) -> Result<()> {
         self.state.is_dirty = true;
-        self.state.event_queues.remove(queue.0).map(drop).ok_or_else(|| queue.stale())
+        self.state.event_queues.remove(queue.0).ok_or_else(|| queue.stale())?;
+        self.agenda.tasks.wake(Topic::Event { queue: queue.to_bits(), others: 0 });
+        Ok(())
     }
 
     /// Whether [`Self::take_event`] would give anything: an event, or an error.

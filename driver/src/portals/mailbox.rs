@@ -137,6 +137,7 @@ impl Portals<'_> {
             self.discard_payload();
             return self.fabric.lose(peer, "it sent a piece of a note that is longer than a frame");
         };
+        self.agenda.blocked.ignored_bytes += data.len() as u64;
         let start = mailbox.mail.bytes.len();
         if message.operation != 0 {
             let pieces = mailbox.unfinished.entry(peer).or_default();

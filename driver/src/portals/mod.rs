@@ -25,8 +25,10 @@
 
 pub(crate) mod address;
 pub(crate) mod arithmetic;
+mod awaiting;
 mod blocked;
 mod claims;
+mod closing;
 mod counter;
 mod descriptor;
 pub(crate) mod direct;
@@ -35,9 +37,12 @@ pub(crate) mod engine;
 mod entry;
 mod event;
 mod event_queue;
+#[allow(unsafe_code, reason = "it registers a hook with the C library")]
+mod exiting;
 pub(crate) mod explain;
 mod express;
 mod foreign;
+mod futility;
 mod handle;
 mod initiator;
 mod interface;

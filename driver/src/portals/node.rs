@@ -5,22 +5,23 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::engine::Engine;
+use super::futility::Senders;
 use super::state::State;
-use super::{Interface, InterfaceKind, Limits};
+use super::{Interface, InterfaceKind, Limits, exiting};
 use crate::error::error;
 use crate::fabric::Fabric;
 use crate::inspect::{Inspection, LISTED_UNASKED, Section, Topic};
-use crate::progress::Runner;
 use crate::progress::threads::Threads;
-use crate::{FabricKind, ProcessId, Result, Settings};
+use crate::progress::{Machine, Runner};
+use crate::{FabricKind, ProcessId, Rank, Result, Settings};
 
 /// One end of any number of connections: a process id, an adapter, and a helper thread.
 ///
 /// It needs no launcher: given a peer's [`ProcessId`], a physical [`Interface`] connects on first
 /// use. Most programs get theirs from a [`Job`](crate::Job). Clones share it.
 ///
-/// Dropping the last clone, interfaces included, waits until what was sent has left, or for
-/// [`Settings::timeout`]. A forked child may drop its parent's node, and all that was made from it.
+/// Dropping the last clone, interfaces included, [closes](Self::close) it, and writes any error to
+/// standard error. A forked child may drop its parent's node, and all that was made from it.
 /// Its calls on them fail with [`StaleHandle`](crate::ErrorKind::StaleHandle), or panic if they cannot fail.
 ///
 /// ```
@@ -42,7 +43,7 @@ use crate::{FabricKind, ProcessId, Result, Settings};
 #[derive(Clone)]
 pub struct Node(Arc<Inner>);
 
-struct Inner {
+pub(super) struct Inner {
     runner: Runner<Engine>,
     id: ProcessId,
     settings: Settings,
@@ -58,7 +59,14 @@ impl Node {
         let threads = engine.agenda.blocked.threads.insert(Threads::default()).clone();
         let runner = Runner::start(engine, alarms, settings.progress)?;
         threads.add_own(runner.helper_thread());
-        Ok(Self::new(runner, settings))
+        let node = Self::new(runner, settings);
+        exiting::register(&node.0);
+        Ok(node)
+    }
+
+    /// Says that only `processes`, of which this node is `own`, send to its logical interfaces.
+    pub(crate) fn limit_senders(&self, processes: Arc<[ProcessId]>, own: Rank) {
+        self.runner().lock().agenda.senders = Senders::new(processes, own);
     }
 
     /// Changes what the node knows of this process's threads. A simulated one knows of none.
@@ -116,8 +124,10 @@ impl Node {
     ///
     /// # Errors
     ///
-    /// [`Aborted`](crate::ErrorKind::Aborted) if the node is aborted while its predecessor is closing.
+    /// [`Aborted`](crate::ErrorKind::Aborted) if the node is aborted while its predecessor is closing;
+    /// [`Closed`](crate::ErrorKind::Closed).
     pub fn interface(&self, kind: InterfaceKind, limits: Limits) -> Result<Interface> {
+        self.runner().enter()?.fabric.check_open()?;
         self.runner().wait(None, |engine| {
             match &mut engine.states[kind as usize] {
                 Some(closing) if closing.users == 0 => return None,
@@ -135,16 +145,19 @@ impl Node {
             return;
         }
         let mut engine = self.runner().lock();
-        let users = &mut engine.portals(kind).state.users;
-        *users -= 1;
-        if *users > 0 {
+        let state = engine.portals(kind).state;
+        state.users -= 1;
+        if state.users > 0 {
             return;
         }
+        state.is_open = false;
         drop(engine);
         let topic = || Topic::Other("the transfers of an interface to end, before it closes");
-        let _ = self.runner().wait_on(topic, self.0.linger(), |engine| {
-            (engine.portals(kind).state.transits.len() == 0).then_some(())
-        });
+        // A panic is a failure, which peers should hear of at once.
+        let timeout = std::thread::panicking().then_some(Duration::ZERO);
+        let _ = self
+            .runner()
+            .wait_on(topic, timeout, |engine| (engine.portals(kind).state.transits.len() == 0).then_some(()));
         let mut engine = self.runner().lock();
         let Some(state) = engine.states[kind as usize].take() else { return };
         engine.news += state.news + 1;
@@ -167,12 +180,50 @@ impl Node {
     pub fn abort(&self) {
         self.runner().lock().agenda.aborted.get_or_insert_with(|| error!(Aborted, "the node was aborted"));
     }
+
+    /// Closes the node for all its clones, interfaces and messengers, whose calls then fail with
+    /// [`Closed`](crate::ErrorKind::Closed). Closing it again does nothing.
+    ///
+    /// It waits until all that was sent has been delivered, for as long as a slow or stopped peer takes.
+    /// Messages that this node has not received are discarded, and their senders are told.
+    ///
+    /// # Errors
+    ///
+    /// If data was lost, and no other call has said so: [`PeerFailed`](crate::ErrorKind::PeerFailed) if its
+    /// receiver died or left, and [`Closed`](crate::ErrorKind::Closed) if a message was left unreceived
+    /// here. [`Aborted`](crate::ErrorKind::Aborted) if the wait is.
+    pub fn close(&self) -> Result<()> {
+        let close = |engine: &mut Engine| engine.wind_down().then(|| engine.fabric.close());
+        self.runner().wait_on(|| CLOSING, None, close)?;
+        let mut engine = self.runner().lock();
+        while engine.progress() {}
+        engine.agenda.aborted = engine.fabric.check_open().err();
+        engine.agenda.undelivered.take()
+    }
 }
 
+const CLOSING: Topic = Topic::Other("what it has sent to be delivered, before it closes");
+
 impl Inner {
-    /// How long closing waits. A panic is a failure, which peers should hear of at once.
-    fn linger(&self) -> Option<Duration> {
-        Some(if std::thread::panicking() { Duration::ZERO } else { self.settings.timeout })
+    pub(super) fn is_usable(&self) -> bool {
+        self.runner.enter().is_ok_and(|engine| engine.aborted().is_none())
+    }
+
+    /// Waits until the links have taken all that was sent.
+    pub(super) fn flush(&self) {
+        let topic = || Topic::Other("what it has sent to leave, before the process exits");
+        let has_left = |engine: &mut Engine| {
+            (engine.fabric.is_settled() && engine.fabric.unflushed().is_none()).then_some(())
+        };
+        if self.runner.wait_on(topic, None, has_left).is_ok() {
+            warn_of_losses(&mut self.runner.lock());
+        }
+    }
+}
+
+fn warn_of_losses(engine: &mut Engine) {
+    if let Err(cause) = engine.agenda.undelivered.take() {
+        engine.warn(&cause.to_string());
     }
 }
 
@@ -181,13 +232,14 @@ impl Drop for Inner {
         if self.runner.is_inherited() || std::thread::panicking() {
             return;
         }
-        // One step, for between two the helper could send a credit, and the goodbye would be left out.
-        let leave =
-            |engine: &mut Engine| engine.fabric.unflushed().is_none().then(|| engine.fabric.say_goodbye());
-        let topic = || Topic::Other("what it has sent to leave, before it closes");
-        let has_left = matches!(self.runner.wait_on(topic, self.linger(), leave), Ok(Some(())));
+        exiting::prune();
+        let closed = self.runner.wait_on(|| CLOSING, None, |engine| engine.wind_down().then_some(()));
         let mut engine = self.runner.lock();
-        if !has_left && let Some(peer) = engine.fabric.unflushed() {
+        if engine.aborted().is_none() {
+            warn_of_losses(&mut engine);
+        } else if closed.is_err()
+            && let Some(peer) = engine.fabric.unflushed()
+        {
             engine.warn(&format!("closing with messages undelivered to {}", engine.fabric.describe(peer)));
         }
         if self.settings.stats {

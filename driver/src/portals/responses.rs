@@ -88,12 +88,25 @@ impl Portals<'_> {
                 if !succeeded && self.state.announces_losses {
                     self.fabric.announce_loss(peer);
                 }
+                if !succeeded && event.kind == EventKind::Send {
+                    self.note_failed_send(peer, descriptor);
+                }
                 self.finish_with(descriptor, Event { failure: event.failure.or(failure), ..event });
             }
             Some(Transit::Visiting(visit, staged)) => self.resume(visit, staged, failure),
             None => {}
         }
         self.fire();
+    }
+
+    /// A payload has not left. Unless an event or an ack will tell the program, closing does.
+    #[cold]
+    fn note_failed_send(&mut self, peer: Peer, descriptor: DescriptorHandle) {
+        let is_heard = self.state.descriptors[descriptor.0].reporting.reports_failed_send()
+            || self.state.awaited.iter().any(|(_, awaited)| awaited.peer == peer);
+        if !(is_heard && self.state.is_open) {
+            self.agenda.undelivered.note_lost_to(self.fabric, peer);
+        }
     }
 
     /// Gives up on every peer whose operation is still moving an entry's data. They end at the next poll.

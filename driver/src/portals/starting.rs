@@ -6,7 +6,7 @@ use super::{
     Ack, Action, Counter, Datatype, EntryHandle, Fetch, Interface, MatchEntry, Operation, Portal, Transfer,
 };
 #[cfg(doc)]
-use crate::ErrorKind::{Aborted, InvalidArgument, LimitReached, StaleHandle};
+use crate::ErrorKind::{Aborted, Closed, InvalidArgument, LimitReached, StaleHandle};
 use crate::Result;
 use crate::fabric::Peer;
 use crate::inspect::Topic;
@@ -28,7 +28,7 @@ impl Interface {
     /// # Errors
     ///
     /// [`InvalidArgument`] for an unknown target, or a range beyond the descriptor or a limit;
-    /// [`StaleHandle`]; [`Aborted`] if it had to wait, and then the put has been started.
+    /// [`StaleHandle`]; [`Closed`]; [`Aborted`] if it had to wait, and then the put has been started.
     #[inline]
     pub fn put(&self, transfer: &Transfer) -> Result<()> {
         let sent =
@@ -73,6 +73,7 @@ impl Interface {
     fn issue(&self, transfer: &Transfer, request: Request<'_>) -> Result<()> {
         let mut engine = self.node.runner().enter()?;
         let mut portals = engine.portals(self.kind);
+        portals.fabric.check_open()?;
         let peer = portals.issue(transfer, request)?;
         if !portals.is_congested(peer, 0, FEW_UNANSWERED) {
             return Ok(());

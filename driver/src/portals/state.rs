@@ -7,11 +7,13 @@ use std::time::Duration;
 use super::Limits;
 use super::address::Map;
 use super::blocked::Blocked;
+use super::closing::Undelivered;
 use super::counter::CounterState;
 use super::descriptor::Bound;
 use super::direct::Direct;
 use super::entry::Listed;
 use super::event_queue::EventQueueState;
+use super::futility::Senders;
 use super::initiator::{Awaited, Transit};
 use super::mailbox::Mailbox;
 use super::matching::Unexpected;
@@ -20,6 +22,7 @@ use super::table::{Table, Tag};
 use super::trigger::Deferred;
 use crate::Error;
 use crate::fabric::Fabric;
+use crate::progress::Tasks;
 
 /// The four interfaces that a node can have. An operation reaches only the target's interface of the same kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -68,13 +71,17 @@ pub(crate) struct State {
     pub(super) status: Refusals,
     /// The latest operation that `status` counts, with its failure.
     pub(super) last_refused: Option<super::Event>,
-    /// The handles that keep it open. With none, it refuses what arrives.
+    /// The handles that keep it open.
     pub(super) users: usize,
+    /// Once it is closing, it refuses what arrives.
+    pub(super) is_open: bool,
     /// Whether an event, a count or a timer has come since its service last ran.
     pub(super) is_dirty: bool,
     /// How often it has been found dirty.
     pub(super) news: u64,
-    /// When its service wants to run.
+    /// Counters and queues that a future awaits, and that have changed since its task was last looked at.
+    pub(super) changed: Vec<super::table::Id>,
+    /// When its service wants to run, or its waits to look again.
     pub(super) alarm: Option<Duration>,
     pub(super) map: Map,
     pub(super) portals: Vec<Option<PortalState>>,
@@ -113,8 +120,10 @@ impl State {
             status: Refusals::default(),
             last_refused: None,
             users: 1,
+            is_open: true,
             is_dirty: false,
             news: 0,
+            changed: Vec::new(),
             alarm: None,
             map: Map::default(),
             portals: Vec::new(),
@@ -145,6 +154,9 @@ pub(crate) struct Agenda {
     pub(super) is_changed: bool,
     pub(super) aborted: Option<Error>,
     pub(super) blocked: Blocked,
+    pub(super) tasks: Tasks,
+    pub(super) senders: Senders,
+    pub(super) undelivered: Undelivered,
     /// The key of the collective that a thread is in a slow wait for.
     pub(super) collective: Option<usize>,
 }
@@ -161,6 +173,12 @@ impl Portals<'_> {
     pub(crate) fn set_alarm(&mut self, time: Duration) {
         self.state.alarm = Some(self.state.alarm.map_or(time, |set| set.min(time)));
         self.agenda.is_changed = true;
+    }
+
+    /// The node's pending futures.
+    #[inline(always)]
+    pub(crate) fn tasks(&mut self) -> &mut Tasks {
+        &mut self.agenda.tasks
     }
 
     pub(crate) fn awaited_collective(&self) -> Option<usize> {

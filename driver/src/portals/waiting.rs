@@ -3,12 +3,14 @@
 use std::time::Duration;
 
 use super::engine::Engine;
+use super::futility::{LINGERING, Prospect};
+use super::table::Id;
 use super::{Count, Counter, Event, EventKind, EventQueue, Interface, Portal};
 #[cfg(doc)]
-use crate::ErrorKind::{Aborted, InvalidArgument, StaleHandle, TimedOut};
+use crate::ErrorKind::{Aborted, InvalidArgument, OperationFailed, PeerFailed, StaleHandle, TimedOut};
 use crate::error::error;
 use crate::inspect::Topic;
-use crate::{Node, Result};
+use crate::{Error, Node, Result};
 
 const BLANK: Event = Event::new(EventKind::Put, Portal(0), 0);
 
@@ -49,11 +51,84 @@ impl Interface {
         None
     }
 
+    /// Waits until `ready` gives a value, and looks into a wait that lingers: see [`futility`](super::futility).
+    /// Unless it `fails_early`, a wait that has a time-out lasts until then.
+    #[inline(always)]
+    fn wait_on_objects<T>(
+        &self,
+        (topic, ids): (impl Fn() -> Topic, impl Iterator<Item = Id>),
+        (timeout, fails_early): (Option<Duration>, bool),
+        mut ready: impl FnMut(&mut Engine) -> Option<Result<T>>,
+    ) -> Result<Option<T>> {
+        let lingers = timeout.is_none_or(|timeout| fails_early && timeout > LINGERING);
+        match self.node.runner().wait_on(
+            &topic,
+            if lingers { Some(LINGERING) } else { timeout },
+            &mut ready,
+        )? {
+            None if lingers => self.linger(topic(), &Vec::from_iter(ids), timeout, &mut ready),
+            found => found.transpose(),
+        }
+    }
+
+    #[cold]
+    fn linger<T>(
+        &self,
+        topic: Topic,
+        ids: &[Id],
+        timeout: Option<Duration>,
+        ready: &mut dyn FnMut(&mut Engine) -> Option<Result<T>>,
+    ) -> Result<Option<T>> {
+        let mut prospect = Prospect::default();
+        let ends = |engine: &mut Engine| {
+            ready(engine).or_else(|| engine.portals(self.kind).futility(ids, &mut prospect).map(Err))
+        };
+        self.node.runner().wait_on(|| topic, timeout.map(|timeout| timeout - LINGERING), ends)?.transpose()
+    }
+
+    #[inline(always)]
+    fn next_event(
+        &self,
+        queues: &[EventQueue],
+        limit: (Option<Duration>, bool),
+    ) -> Result<Option<(usize, Event)>> {
+        let mut event = BLANK;
+        let found = self.wait_on_objects(
+            (|| Topic::event(queues.iter().map(|queue| queue.to_bits())), queues.iter().map(|queue| queue.0)),
+            limit,
+            #[inline(always)]
+            |engine| self.first_event(engine, queues, &mut event),
+        );
+        Ok(found?.map(|index| (index, event)))
+    }
+
+    #[inline(always)]
+    fn next_count(
+        &self,
+        counters: &[(Counter, u64)],
+        limit: (Option<Duration>, bool),
+    ) -> Result<Option<(usize, Count)>> {
+        let topic = || {
+            counters.first().map_or(Topic::NOTHING, |&(counter, threshold)| Topic::Count {
+                counter: counter.to_bits(),
+                threshold: Some(threshold),
+                others: counters.len() - 1,
+            })
+        };
+        self.wait_on_objects(
+            (topic, counters.iter().map(|(counter, _)| counter.0)),
+            limit,
+            #[inline(always)]
+            |engine| self.first_reached(engine, counters),
+        )
+    }
+
     /// Takes an event from the first of `queues` that has one, with that queue's index. Returns
     /// `None` once `timeout` has passed; with zero, it looks once.
     ///
     /// # Errors
     ///
+    /// [`PeerFailed`] if there is no time-out, and no rank of the job is left that could cause an event;
     /// [`StaleHandle`]; [`Aborted`].
     #[inline]
     pub fn poll_events(
@@ -61,43 +136,22 @@ impl Interface {
         queues: &[EventQueue],
         timeout: impl Into<Option<Duration>>,
     ) -> Result<Option<(usize, Event)>> {
-        let mut event = BLANK;
-        let found = self.node.runner().wait_on(
-            || Topic::event(queues.iter().map(|queue| queue.to_bits())),
-            timeout.into(),
-            #[inline(always)]
-            |engine| self.first_event(engine, queues, &mut event),
-        );
-        Ok(found?.transpose()?.map(|index| (index, event)))
+        self.next_event(queues, (timeout.into(), false))
     }
 
     /// Waits for an event, and takes it.
     ///
     /// # Errors
     ///
-    /// [`TimedOut`]; [`StaleHandle`]; [`Aborted`].
+    /// [`TimedOut`]; [`PeerFailed`] if no rank of the job is left that could cause one; [`StaleHandle`];
+    /// [`Aborted`].
     #[inline]
     pub fn wait_event(&self, queue: EventQueue, timeout: impl Into<Option<Duration>>) -> Result<Event> {
         let timeout = timeout.into();
-        let found = self.poll_events(&[queue], timeout)?;
+        let found = self.next_event(&[queue], (timeout, true))?;
         found
             .map(|(_, event)| event)
             .ok_or_else(|| error!(TimedOut, "no event came in {:?}", timeout.unwrap_or_default()))
-    }
-
-    /// [`Self::wait_event`] as a future, for any executor. Dropping it loses no event.
-    ///
-    /// # Errors
-    ///
-    /// [`StaleHandle`]; [`Aborted`].
-    pub async fn wait_event_async(&self, queue: EventQueue) -> Result<Event> {
-        let mut event = BLANK;
-        let topic = Topic::Event { queue: queue.to_bits(), others: 0 };
-        self.node
-            .runner()
-            .wait_async(topic, |engine| self.first_event(engine, &[queue], &mut event))
-            .await??;
-        Ok(event)
     }
 
     /// A counter's value.
@@ -112,10 +166,11 @@ impl Interface {
     }
 
     /// Waits until one of `counters` has as many successes as the threshold beside it, or a failure,
-    /// and returns its index and value. Returns `None` once `timeout` has passed.
+    /// and returns its index and value, which the caller must look at. Returns `None` once `timeout` has passed.
     ///
     /// # Errors
     ///
+    /// [`PeerFailed`] if there is no time-out, and no rank of the job is left that could move them;
     /// [`StaleHandle`]; [`Aborted`].
     #[inline(always)]
     pub fn poll_counters(
@@ -123,29 +178,16 @@ impl Interface {
         counters: &[(Counter, u64)],
         timeout: impl Into<Option<Duration>>,
     ) -> Result<Option<(usize, Count)>> {
-        let topic = || {
-            counters.first().map_or(Topic::NOTHING, |&(counter, threshold)| Topic::Count {
-                counter: counter.to_bits(),
-                threshold: Some(threshold),
-                others: counters.len() - 1,
-            })
-        };
-        self.node
-            .runner()
-            .wait_on(
-                topic,
-                timeout.into(),
-                #[inline(always)]
-                |engine| self.first_reached(engine, counters),
-            )?
-            .transpose()
+        self.next_count(counters, (timeout.into(), false))
     }
 
-    /// Waits until a counter has `threshold` successes or any failure, and returns its value.
+    /// Waits until a counter has `threshold` successes, and returns its value.
     ///
     /// # Errors
     ///
-    /// [`TimedOut`]; [`StaleHandle`]; [`Aborted`].
+    /// As soon as the counter has a failure, [`PeerFailed`] for a lost peer and otherwise
+    /// [`OperationFailed`], with the cause. [`Self::set_count`] clears it. [`PeerFailed`] if no rank of the
+    /// job is left that could move it; [`TimedOut`]; [`StaleHandle`]; [`Aborted`].
     #[inline(always)]
     pub fn wait_counter(
         &self,
@@ -154,27 +196,22 @@ impl Interface {
         timeout: impl Into<Option<Duration>>,
     ) -> Result<Count> {
         let timeout = timeout.into();
-        match self.poll_counters(&[(counter, threshold)], timeout)? {
-            Some((_, count)) => Ok(count),
+        match self.next_count(&[(counter, threshold)], (timeout, true))? {
+            Some((_, count @ Count { failure: 0, .. })) => Ok(count),
+            Some((_, count)) => Err(self.failure_of(counter, count)),
             None => self.give_up_counting(counter, threshold, timeout.unwrap_or_default()),
         }
+    }
+
+    #[cold]
+    fn failure_of(&self, counter: Counter, count: Count) -> Error {
+        self.with(|portals| portals.failure_of(counter, count))
     }
 
     #[cold]
     fn give_up_counting(&self, counter: Counter, threshold: u64, waited: Duration) -> Result<Count> {
         let count = self.count(counter)?.success;
         Err(error!(TimedOut, "the counter is at {count} of {threshold} after {waited:?}"))
-    }
-
-    /// [`Self::wait_counter`] as a future, for any executor.
-    ///
-    /// # Errors
-    ///
-    /// [`StaleHandle`]; [`Aborted`].
-    pub async fn wait_counter_async(&self, counter: Counter, threshold: u64) -> Result<Count> {
-        let counters = [(counter, threshold)];
-        let topic = Topic::Count { counter: counter.to_bits(), threshold: Some(threshold), others: 0 };
-        Ok(self.node.runner().wait_async(topic, |engine| self.first_reached(engine, &counters)).await??.1)
     }
 
     /// Has a portal refuse all operations, and waits for those in progress on it.

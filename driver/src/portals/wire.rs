@@ -4,7 +4,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 
 use super::table::Id;
 use super::{Failure, List};
-use crate::fabric::{Header, Token};
+use crate::fabric::{Header, Peer, Token};
 
 /// The kinds of message. A request's payload is its data, and for a fetch its operand before that.
 pub(super) mod kind {
@@ -81,6 +81,17 @@ impl From<Header> for Message {
 
 /// For a payload whose fate nobody waits for.
 pub(super) const NO_TOKEN: Token = 0;
+
+/// For a user's payload whose sender has been told that it left. Closing reports it if it never does.
+pub(super) fn unheard_token(peer: Peer) -> Token {
+    UNHEARD | u64::from(peer.0)
+}
+
+pub(super) fn unheard_peer(token: Token) -> Option<Peer> {
+    (token & UNHEARD != 0).then_some(Peer(token as u32))
+}
+
+const UNHEARD: Token = 1 << 63;
 
 /// The fabric's name for a transit of an interface.
 pub(super) fn token(slot: u8, transit: Id) -> Token {

@@ -144,11 +144,15 @@ impl<M: Machine> Helper<M> {
             if due {
                 machine.attend();
             }
+            // The tasks that this traffic does not wake will not arm the alarms again.
+            if woken.traffic && !machine.tasks().is_empty() {
+                machine.arm();
+            }
             // Some waits watch memory that peers write directly, which makes no news.
             let worked = machine.progress();
             if worked || woken.traffic {
                 machine.state().waiters.iter_mut().for_each(|waiter| waiter.seen = u64::MAX);
-                woke_a_waiter = !machine.state().waiters.is_empty();
+                woke_a_waiter = !machine.state().waiters.is_empty() || machine.tasks().has_woken();
             }
             let deadline = machine.deadline();
             drop(machine);

@@ -13,6 +13,7 @@ mod future;
 mod helper;
 mod inheritance;
 mod lease;
+mod tasks;
 #[cfg(test)]
 mod tests;
 pub(crate) mod threads;
@@ -33,6 +34,7 @@ use portcullis_verbs::Owner;
 pub(crate) use self::future::Listing;
 use self::lease::Lease;
 pub use self::lease::this_thread;
+pub(crate) use self::tasks::Tasks;
 use self::threads::ThreadId;
 use crate::fabric::{Alarms, Bell};
 use crate::forking::ChildHook;
@@ -77,6 +79,9 @@ pub(crate) trait Machine: Send + 'static {
 
     /// A number that changes whenever a wait may have ended.
     fn news(&mut self) -> u64;
+
+    /// The pending futures. Those whose waits may have ended are among the woken.
+    fn tasks(&mut self) -> &mut Tasks;
 
     /// A thread starts (1) or ends (-1) a long wait with no time-out.
     fn count_blocked(&mut self, change: isize);
@@ -124,7 +129,7 @@ enum Scheduling {
     Simulated(Box<dyn Sleeper>),
 }
 
-/// A thread or a task that waits for news.
+/// A thread that waits for news.
 struct Waiter {
     waker: Waker,
     /// The news that it has seen.
@@ -134,6 +139,8 @@ struct Waiter {
 struct State<M> {
     machine: M,
     waiters: Vec<Waiter>,
+    /// Whether there may be a waiter, or a task in the machine.
+    has_sleepers: bool,
     /// Whether the helper sleeps without its short timer.
     helper_is_idle: bool,
     /// Whether the helper has made progress since a wait last found itself over from the start.
@@ -150,7 +157,7 @@ impl<M: Machine> State<M> {
     /// Whether nobody needs to hear that the machine has been used.
     #[inline(always)]
     fn is_undisturbed(&self) -> bool {
-        self.waiters.is_empty() && !self.machine.has_chores()
+        !self.has_sleepers && !self.machine.has_chores()
     }
 }
 
@@ -213,6 +220,7 @@ impl<M: Machine> Runner<M> {
             state: Lease::new(State {
                 machine,
                 waiters: Vec::new(),
+                has_sleepers: false,
                 helper_is_idle: false,
                 helper_has_been: false,
                 vain_polls: 0,
@@ -278,6 +286,8 @@ impl<M: Machine> Shared<M> {
         if state.is_undisturbed() {
             return;
         }
+        let tasks = state.machine.tasks();
+        let (has_tasks, mut wakers) = (!tasks.is_empty(), Vec::from_iter(tasks.take_woken()));
         let deadline = state.machine.deadline();
         if std::mem::replace(&mut state.deadline, deadline) != deadline {
             self.has_new_deadline.store(true, Relaxed);
@@ -286,9 +296,9 @@ impl<M: Machine> Shared<M> {
             !is_helper && state.machine.has_chores() && std::mem::take(&mut state.helper_is_idle);
         state.machine.note_deadline();
         let news = state.machine.news();
-        let wakers: Vec<Waker> =
-            state.waiters.extract_if(.., |waiter| waiter.seen != news).map(|waiter| waiter.waker).collect();
-        self.has_waiters.store(!state.waiters.is_empty(), Relaxed);
+        wakers.extend(state.waiters.extract_if(.., |waiter| waiter.seen != news).map(|waiter| waiter.waker));
+        state.has_sleepers = has_tasks || !state.waiters.is_empty();
+        self.has_waiters.store(state.has_sleepers, Relaxed);
         drop(state);
         self.bell().filter(|_| call_helper).into_iter().for_each(Bell::ring);
         wakers.into_iter().for_each(Waker::wake);
@@ -327,7 +337,13 @@ impl<M: Machine> Guard<'_, M> {
     /// Whether another thread may be waiting for the machine, or for news of it.
     #[inline(always)]
     fn is_wanted(&self) -> bool {
-        self.state.is_wanted() || !self.state.waiters.is_empty()
+        self.state.is_wanted() || self.state.has_sleepers
+    }
+
+    /// A thread or a task is about to sleep, so whoever uses the machine must look whether to wake it.
+    fn note_sleeper(&mut self) {
+        self.shared.has_waiters.store(true, Relaxed);
+        self.state.has_sleepers = true;
     }
 }
 

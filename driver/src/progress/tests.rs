@@ -16,6 +16,7 @@ struct Scripted {
     armed_again: Sender<()>,
     /// Whether being armed stands for another thread's abort.
     aborts_when_armed: bool,
+    tasks: Tasks,
 }
 
 impl Machine for Scripted {
@@ -34,6 +35,10 @@ impl Machine for Scripted {
 
     fn aborted(&self) -> Option<Error> {
         (self.aborts_when_armed && self.polls_since_armed.is_some()).then(|| error!(Aborted, "on purpose"))
+    }
+
+    fn tasks(&mut self) -> &mut Tasks {
+        &mut self.tasks
     }
 
     fn attend(&mut self) {}
@@ -61,7 +66,13 @@ impl Machine for Scripted {
 fn start(mode: ProgressMode, armed_again: Sender<()>, aborts_when_armed: bool) -> (Runner<Scripted>, Fabric) {
     let settings = Settings { fabric: Some(FabricKind::SharedMemory), ..Settings::default() };
     let (fabric, alarms) = Fabric::open(&settings).unwrap();
-    let machine = Scripted { polls_since_armed: None, has_worked: false, armed_again, aborts_when_armed };
+    let machine = Scripted {
+        polls_since_armed: None,
+        has_worked: false,
+        armed_again,
+        aborts_when_armed,
+        tasks: Tasks::default(),
+    };
     (Runner::start(machine, alarms, mode).unwrap(), fabric)
 }
 

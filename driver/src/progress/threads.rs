@@ -32,9 +32,17 @@ pub(crate) fn current() -> ThreadId {
 }
 
 /// Every thread of this process, if `/proc` says.
-pub(crate) fn all() -> Option<BTreeSet<ThreadId>> {
+fn all() -> Option<BTreeSet<ThreadId>> {
     let entries = fs::read_dir("/proc/self/task").ok()?;
     entries.map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()).collect()
+}
+
+/// The threads that have this name. A thread starts with the name of the one that made it.
+pub(crate) fn named(name: &str) -> impl Iterator<Item = ThreadId> {
+    let has_name = move |thread: &ThreadId| {
+        fs::read_to_string(format!("/proc/self/task/{thread}/comm")).is_ok_and(|it| it.trim_end() == name)
+    };
+    all().into_iter().flatten().filter(has_name)
 }
 
 impl Threads {
@@ -51,6 +59,10 @@ impl Threads {
         } else {
             blocked.remove(&current());
         }
+    }
+
+    pub(crate) fn is_blocked(&self, thread: ThreadId) -> bool {
+        self.0.lock().blocked.contains(&thread)
     }
 
     /// Becomes a clone of `shared`, which learns what this one knew.

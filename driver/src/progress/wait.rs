@@ -106,12 +106,10 @@ impl<M: Machine> Guard<'_, M> {
     }
 
     /// Has `waker` woken at the next news.
-    pub(super) fn enlist(&mut self, waker: &Waker) {
-        self.shared.has_waiters.store(true, Relaxed);
+    fn enlist(&mut self, waker: &Waker) {
+        self.note_sleeper();
         let state = self.state();
-        if !state.waiters.iter().any(|waiter| waiter.waker.will_wake(waker)) {
-            state.waiters.push(Waiter { waker: waker.clone(), seen: state.machine.news() });
-        }
+        state.waiters.push(Waiter { waker: waker.clone(), seen: state.machine.news() });
     }
 }
 

@@ -13,6 +13,7 @@ mod collective_errors;
 mod collectives;
 mod connections;
 mod flush;
+mod futile_waits;
 mod groups;
 mod job_broadcasts;
 mod leaving_early;
@@ -24,6 +25,7 @@ mod progress;
 mod put;
 #[path = "../simulated/seeds.rs"]
 mod seeds;
+mod tasks;
 mod traits;
 mod triggers;
 mod window_abandoned;

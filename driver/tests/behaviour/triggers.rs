@@ -109,7 +109,7 @@ on_every_fabric! {
                 let options = DescriptorOptions::COUNT_BYTES | DescriptorOptions::NO_SEND_EVENTS;
                 let source = bench.interface.bind(MemoryDescriptor::new(&buffer).reporting_to(bench.outgoing).counting(counter).with(options))?;
                 bench.interface.put(&Transfer::new(source, 8, Rank(0), bench.portal).matching(bits).ack(ack))?;
-                assert_eq!(bench.interface.wait_counter(counter, 1, PATIENCE)?, expected, "{ack:?}");
+                assert_eq!(bench.interface.poll_counters(&[(counter, 1)], PATIENCE)?, Some((0, expected)), "{ack:?}");
             }
             assert_eq!(bench.interface.poll_events(&[bench.outgoing], Duration::ZERO)?, None);
             Ok(())

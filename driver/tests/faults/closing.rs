@@ -1,10 +1,9 @@
 //! Connecting and closing leave nothing behind. `TEST_CYCLES` sets how often they are repeated.
 
 use std::io::Read;
-use std::pin::pin;
+use std::mem::ManuallyDrop;
 use std::sync::{Arc, Mutex, mpsc};
 use std::task::{Context, Wake, Waker};
-use std::time::Duration;
 
 use portcullis::message::{Messenger, Tag};
 use portcullis::portals::{MemoryDescriptor, Transfer};
@@ -81,8 +80,8 @@ on_real_fabrics! {
         let task = Arc::new(LastHolder(Mutex::new(None)));
         {
             let mut held = task.0.lock().unwrap();
-            let future = pin!(interface.wait_counter_async(counter, 1));
-            assert!(future.poll(&mut Context::from_waker(&Waker::from(Arc::clone(&task)))).is_pending());
+            let mut future = ManuallyDrop::new(Box::pin(interface.wait_counter_async(counter, 1)));
+            assert!(future.as_mut().poll(&mut Context::from_waker(&Waker::from(Arc::clone(&task)))).is_pending());
             *held = Some((closer, put, done));
         }
         drop(interface);
@@ -93,24 +92,43 @@ on_real_fabrics! {
 }
 
 #[test]
-fn a_messenger_that_gives_up_on_its_sends_says_so_with_no_log() {
+fn memory_stays_flat_as_contexts_close_with_messages_unreceived() {
+    crate::alone::alone(|| {
+        let job = portcullis::Job::join_with(&settings(FabricKind::SharedMemory)).unwrap();
+        let first = Messenger::new(&job).unwrap();
+        let run = |cycles| {
+            for _ in 0..cycles {
+                let context = first.for_group(&job.world()).unwrap();
+                drop(context.start_send(vec![0_u8; 20_000], Rank(0), Tag(0)).unwrap());
+                context.send(&[0_u8; 1000], Rank(0), Tag(1)).unwrap();
+                context.probe(Rank(0), Tag(1), None).unwrap();
+            }
+            memory()[0]
+        };
+        let (before, after) = (run(500), run(5000));
+        assert!(after < before + (64 << 10), "{before} became {after}");
+    });
+}
+
+#[test]
+fn dropping_a_job_that_lost_a_message_says_so_at_both_ends_with_no_log() {
     crate::alone::alone(|| {
         let (mut errors, writer) = std::io::pipe().unwrap();
         in_processes(2, |crew| {
             nix::unistd::dup2_stderr(&writer).unwrap();
-            let mut settings = settings(FabricKind::SharedMemory);
-            settings.timeout = Duration::from_secs(1);
-            let job = crew.join(&settings)?;
+            let job = crew.join(&settings(FabricKind::SharedMemory))?;
             let messenger = Messenger::new(&job)?;
             if crew.rank == 0 {
                 drop(messenger.start_send_synchronous(vec![7_u8], Rank(1), Tag(42))?);
-                drop(messenger);
             }
             job.barrier()
         });
         drop(writer);
         let mut text = String::new();
         errors.read_to_string(&mut text).unwrap();
-        assert!(text.contains("closing with messages undelivered") && text.contains("tag 42"), "{text}");
+        assert!(
+            text.matches("a message was not delivered").count() == 2 && text.contains("tag 42"),
+            "{text}"
+        );
     });
 }

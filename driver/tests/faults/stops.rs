@@ -3,11 +3,12 @@
 use std::time::Duration;
 
 use nix::sys::signal::{Signal, raise};
+use nix::sys::timer::Expiration;
 use portcullis::message::{Messenger, Tag};
 use portcullis::portals::{MemoryDescriptor, Transfer};
 use portcullis::{Buffer, ErrorKind, ProgressMode, Rank};
 
-use crate::crew::{assert_says, in_processes, settings, with_casualties};
+use crate::crew::{assert_says, in_processes, now, settings, signal_at, with_casualties};
 use crate::protocols;
 use crate::station::{Station, pattern};
 
@@ -57,6 +58,61 @@ on_real_fabrics! {
             crew.meet();
             Ok(())
         });
+    }
+
+    fn closing_and_exiting_wait_for_a_stopped_receiver(fabric) {
+        in_processes(3, |crew| {
+            let mut settings = settings(fabric);
+            settings.timeout = TIMEOUT;
+            let job = crew.join(&settings)?;
+            let (messenger, station) = (Messenger::new(&job)?, Station::on(job.interface()?, 1 << 20)?);
+            protocols::messages(&messenger, (1, 8), 0)?;
+            job.barrier()?;
+            if crew.rank == 1 {
+                signal_at(Signal::SIGCONT, Expiration::OneShot((now() + STOP).into()));
+                raise(Signal::SIGSTOP).unwrap();
+                station.interface.wait_counter(station.arrived, 1, None)?;
+                for number in 0..500 {
+                    assert!(messenger.receive_vec::<u8>(Rank(2), Tag(0))?.1 == pattern(number, 4096));
+                }
+                return job.close();
+            }
+            crew.await_stop(1);
+            if crew.rank == 0 {
+                let descriptor = station.interface.bind(MemoryDescriptor::new(&station.memory))?;
+                station.interface.put(&Transfer::new(descriptor, 1 << 20, Rank(1), station.portal))?;
+                return job.close();
+            }
+            for number in 0..500 {
+                messenger.start_send(pattern(number, 4096), Rank(1), Tag(0))?.wait()?;
+            }
+            std::process::exit(0)
+        });
+    }
+
+    fn closing_reports_a_put_and_a_completed_send_whose_receiver_died(fabric) {
+        let killed = with_casualties(3, |crew| {
+            let job = crew.join(&settings(fabric))?;
+            let (messenger, station) = (Messenger::new(&job)?, Station::on(job.interface()?, 1 << 20)?);
+            job.barrier()?;
+            if crew.rank == 1 {
+                raise(Signal::SIGSTOP).unwrap();
+            }
+            crew.await_stop(1);
+            if crew.rank == 0 {
+                let descriptor = station.interface.bind(MemoryDescriptor::new(&station.memory))?;
+                station.interface.put(&Transfer::new(descriptor, 1 << 20, Rank(1), station.portal))?;
+            } else {
+                (0..100).try_for_each(|_| messenger.start_send(vec![0_u8; 8000], Rank(1), Tag(0))?.wait().map(drop))?;
+            }
+            crew.trade_among(&[0, 2], &[]);
+            if crew.rank == 0 {
+                crew.signal(1, Signal::SIGKILL);
+            }
+            assert_says(&job.close().unwrap_err(), ErrorKind::PeerFailed, &["not delivered", "rank 1"]);
+            Ok(())
+        });
+        assert_eq!(killed, [1]);
     }
 
     fn an_initiator_asks_for_no_more_replies_than_its_target_can_keep(fabric) {

@@ -85,6 +85,24 @@ fn a_death_ends_a_collective_within_two_seconds_though_the_ranks_between_are_lat
 }
 
 #[test]
+fn a_death_is_heard_of_though_the_dead_ranks_neighbours_have_left() {
+    let run = World::new(33, 1).run(|process| {
+        let job = join();
+        process.rendezvous();
+        match process.rank() {
+            30 => {
+                process.spend(Duration::from_secs(10));
+                process.kill();
+            }
+            12 => assert_names(&job.start_receive_broadcast(0).wait().unwrap_err(), 30),
+            13 => process.spend(Duration::from_secs(60)),
+            _ => {}
+        }
+    });
+    run.unwrap();
+}
+
+#[test]
 fn the_death_of_an_interior_rank_is_named_on_every_survivor_and_broadcasts_go_around_it() {
     for (seed, victim) in seeds(12).zip([0, 1, 5, 32].into_iter().cycle()) {
         let run = World::new(33, seed).run(|process| {

@@ -20,8 +20,7 @@ pub(super) enum Backing {
 /// Ordinary drop code takes an address, even where it only runs in a panic. That keeps whatever holds a
 /// buffer out of registers, and then each move of it is a wide load that waits for narrow stores.
 #[derive(Clone, Default)]
-#[expect(missing_debug_implementations, reason = "only a sealed trait names it")]
-pub struct Hold(ManuallyDrop<Backing>);
+pub(super) struct Hold(ManuallyDrop<Backing>);
 
 impl Hold {
     #[inline(always)]

@@ -17,8 +17,7 @@ use std::{fmt, ptr};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use self::allocation::Allocation;
-use self::backing::Backing;
-pub(crate) use self::backing::Hold;
+use self::backing::{Backing, Hold};
 pub(super) use self::copy::order_stores;
 pub(crate) use self::registration::{Pinned, Registered, Registrar};
 use crate::Result;
@@ -233,12 +232,6 @@ impl Buffer {
             length,
             hold: Hold::new(Backing::Allocated(Arc::new(allocation))),
         }
-    }
-
-    /// What keeps its memory alive.
-    #[inline(always)]
-    pub(crate) fn into_hold(self) -> Hold {
-        self.hold
     }
 
     /// Whether someone else keeps its memory, so that dropping it does nothing.

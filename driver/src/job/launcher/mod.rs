@@ -29,6 +29,9 @@ use claim::Claim;
 pub(crate) use error::LauncherError;
 pub(crate) use exchange::Exchange;
 
+/// The name of the threads that a launcher's client library runs on. They run none of the program.
+pub(crate) const CLIENT_THREAD: &str = "portcullis-pmix";
+
 /// With the rank in front, a key still fits the 64 bytes that PMI servers allow.
 const LONGEST_KEY: usize = 32;
 /// In hexadecimal, a value and its command still fit the 1,024 bytes that a PMI-1 server reads.

@@ -135,7 +135,7 @@ impl Pmix {
         body: impl FnOnce(Functions) -> (Status, T) + Send + 'static,
     ) -> Result<T> {
         let (functions, (sender, receiver)) = (self.functions, mpsc::channel());
-        let caller = thread::Builder::new().name("portcullis-pmix".into());
+        let caller = thread::Builder::new().name(super::CLIENT_THREAD.into());
         let caller =
             caller.spawn(move || drop(sender.send(body(functions)))).map_err(|error: io::Error| {
                 LauncherError::Environment(format!("cannot start a thread for {request}: {error}"))

@@ -18,18 +18,22 @@ mod posting;
 
 use std::collections::VecDeque;
 
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 pub(crate) use self::posting::Wish;
 use super::initiator::{Awaited, Wanted};
 use super::state::Portals;
-use super::wire::{Message, kind};
+use super::table::Id;
+use super::wire::{self, Message, kind};
 use super::{Ack, DescriptorHandle, Portal};
 use crate::fabric::{Handling, Peer};
 use crate::{Buffer, Rank};
 
 /// The longest direct put.
 pub(crate) const LONGEST: usize = crate::fabric::WHOLE_PAYLOAD;
+
+/// The label of a put that its initiator will never refer to.
+pub(crate) const NO_LABEL: u64 = u64::MAX;
 
 /// What a direct put says besides its payload.
 #[derive(Clone, Copy, Debug, Default)]
@@ -40,6 +44,8 @@ pub(crate) struct Envelope {
     pub label: u64,
     /// The other end's rank: the target on sending, and the initiator on arrival.
     pub rank: u32,
+    /// On arrival, its place among all that the node has received, from 1.
+    pub sequence: u64,
 }
 
 /// A direct put that has landed in a posted entry.
@@ -68,6 +74,10 @@ pub(super) struct Direct {
     deliveries: VecDeque<Delivery>,
     /// The ranks that have been refused, and have yet to resume.
     barred: FxHashSet<u32>,
+    /// The unexpected headers that have a label, by initiator and label.
+    labelled: FxHashMap<(u32, u64), Id>,
+    /// The whole payloads of puts that were longer than their entries, by sequence.
+    overlong: FxHashMap<u64, Buffer>,
 }
 
 /// Where a direct put goes.
@@ -127,7 +137,8 @@ impl Portals<'_> {
             message.ticket = self.state.awaited.insert(awaited).get();
         }
         if !self.fabric.try_send(peer, message.header(), payload.len(), |frame| payload.copy_out(0, frame)) {
-            self.fabric.send(peer, &message.header(), payload.snapshot(&[]), Handling::InOrder, None);
+            let token = (message.ticket == 0).then(|| wire::unheard_token(peer));
+            self.fabric.send(peer, &message.header(), payload.snapshot(&[]), Handling::InOrder, token);
         }
     }
 
@@ -135,6 +146,15 @@ impl Portals<'_> {
     #[inline]
     pub(crate) fn take_delivery(&mut self) -> Option<Delivery> {
         self.state.direct.deliveries.pop_front()
+    }
+
+    /// Keeps the whole of a payload that was truncated, until it is [taken](Self::take_overlong).
+    pub(crate) fn keep_overlong(&mut self, sequence: u64, payload: Buffer) {
+        self.state.direct.overlong.insert(sequence, payload);
+    }
+
+    pub(crate) fn take_overlong(&mut self, sequence: u64) -> Option<Buffer> {
+        self.state.direct.overlong.remove(&sequence)
     }
 
     /// Whether the service's alarm has yet to come.

@@ -1,6 +1,6 @@
 //! Asking for a direct put, and looking among those that came unasked. Each call answers at once.
 
-use super::Envelope;
+use super::{Envelope, NO_LABEL};
 use crate::portals::entry::Listed;
 use crate::portals::limits::check_room;
 use crate::portals::matching::{Key, Pattern, Unexpected};
@@ -10,7 +10,7 @@ use crate::portals::{EntryHandle, Portal};
 use crate::{Buffer, Result};
 
 /// The direct puts that an entry or a search matches.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Wish {
     pub bits: u64,
     pub ignored: u64,
@@ -38,6 +38,14 @@ fn envelope_of(Unexpected { key, event, .. }: &Unexpected) -> Envelope {
         data: event.header_data,
         label: event.remote_offset as u64,
         rank: key.source as u32,
+        sequence: event.context,
+    }
+}
+
+impl Envelope {
+    #[inline(always)]
+    pub(super) fn key(&self) -> Key {
+        Key { bits: self.bits, source: self.rank.into() }
     }
 }
 
@@ -59,6 +67,9 @@ impl State {
         entry.headers -= 1;
         self.portals[portal].iter_mut().for_each(|portal| portal.unexpected.remove(&mut self.unexpected, id));
         self.unexpected.remove(id);
+        if envelope.label != NO_LABEL {
+            self.direct.labelled.remove(&(envelope.rank, envelope.label));
+        }
         self.settle(holder);
         envelope
     }
@@ -67,7 +78,14 @@ impl State {
 impl Portals<'_> {
     /// Removes the oldest unexpected header that `wish` matches, and copies as much of its payload as fits into `buffer`.
     pub(crate) fn claim(&mut self, portal: Portal, wish: Wish, buffer: &Buffer) -> Option<Envelope> {
-        self.state.find_header(portal, wish.pattern()).map(|id| self.state.unpack(id, buffer))
+        let id = self.state.find_header(portal, wish.pattern())?;
+        if self.state.unexpected[id].event.length <= buffer.len() {
+            return Some(self.state.unpack(id, buffer));
+        }
+        let (envelope, payload) = self.take_header(portal, wish)?;
+        buffer.copy_range(0, &payload, 0, buffer.len());
+        self.keep_overlong(envelope.sequence, payload);
+        Some(envelope)
     }
 
     /// Whether there is no header to [claim](Self::claim), and [room](Self::check_room_to_post) for an entry.
@@ -92,6 +110,15 @@ impl Portals<'_> {
         EntryHandle(id)
     }
 
+    /// Removes the oldest [posted](Self::post) entry that matches `envelope`, and returns its context.
+    pub(crate) fn take_posted(&mut self, portal: Portal, envelope: &Envelope) -> Option<usize> {
+        let state = &mut *self.state;
+        let list = &mut state.portals.get_mut(usize::from(portal.0))?.as_mut()?.priority;
+        let id = list.find(&mut state.entries, envelope.key(), |_| true)?;
+        list.remove(&mut state.entries, id);
+        state.entries.remove(id).map(|entry| entry.context as usize)
+    }
+
     /// The envelope of the oldest unexpected header that `wish` matches.
     pub(crate) fn peek_header(&mut self, portal: Portal, wish: Wish) -> Option<Envelope> {
         self.state.find_header(portal, wish.pattern()).map(|id| envelope_of(&self.state.unexpected[id]))
@@ -105,16 +132,8 @@ impl Portals<'_> {
     }
 
     /// Removes the unexpected header with this initiator and label, if it is still there.
-    pub(crate) fn discard_header(&mut self, portal: Portal, rank: u32, label: u64) -> Option<Envelope> {
-        let is_meant = |envelope: Envelope| (envelope.rank, envelope.label) == (rank, label);
-        let (id, _) = self.headers(portal).find(|&(_, envelope)| is_meant(envelope))?;
+    pub(crate) fn discard_header(&mut self, rank: u32, label: u64) -> Option<Envelope> {
+        let &id = self.state.direct.labelled.get(&(rank, label))?;
         Some(self.state.unpack(id, &Buffer::empty()))
-    }
-
-    /// The unexpected headers, oldest first.
-    pub(crate) fn headers(&self, portal: Portal) -> impl Iterator<Item = (Id, Envelope)> {
-        let portal = self.state.portals.get(usize::from(portal.0)).and_then(Option::as_ref);
-        let headers = portal.into_iter().flat_map(|portal| portal.unexpected.iter(&self.state.unexpected));
-        headers.map(|(id, header)| (id, envelope_of(header)))
     }
 }

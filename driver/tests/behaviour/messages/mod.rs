@@ -1,6 +1,8 @@
 //! Tagged messages.
 
 mod basics;
+mod closing;
+mod dropping;
 mod flood;
 mod model;
 mod rendezvous;

@@ -78,6 +78,26 @@ on_every_fabric! {
         });
     }
 
+    fn a_wait_for_any_reports_each_request_once(fabric) {
+        run(fabric, 2, |_| (), |_, messenger| {
+            let other = portcullis::Rank(1 - messenger.rank().0);
+            let mut requests = Vec::new();
+            for (tag, length) in [(0, 1), (1, 100_000), (2, 8)] {
+                requests.push(messenger.start_receive(vec![0_u8; length], other, Tag(tag))?);
+                requests.push(messenger.start_send(vec![7_u8; length], other, Tag(tag))?);
+            }
+            requests[4].wait_timeout(PATIENCE)?;
+            let mut reported = (0..5).map(|_| wait_any(&mut requests, PATIENCE)).collect::<Result<Vec<_>, _>>()?;
+            reported.sort_unstable();
+            assert_eq!(reported, [0, 1, 2, 3, 5]);
+            assert_eq!(wait_any(&mut requests, None).unwrap_err().kind(), ErrorKind::InvalidArgument);
+            assert_eq!(requests.remove(2).wait()?.1, vec![7; 100_000]);
+            drop(requests);
+            assert_eq!(messenger.try_probe(other, ANY_TAG)?, None);
+            Ok(())
+        });
+    }
+
     fn a_cancelled_or_dropped_receive_takes_no_message(fabric) {
         run(fabric, 2, |_| (), |job, messenger| {
             if messenger.rank() == FIRST {
@@ -135,9 +155,11 @@ on_every_fabric! {
             for seed in 1..3 {
                 assert!(messenger.receive_vec::<u8>(FIRST, Tag(0))?.1 == pattern(seed, 200_000));
             }
-            // This one is dropped while it pulls.
+            // Its receiver closes while it is being pulled.
             messenger.probe(FIRST, Tag(0), PATIENCE)?;
-            messenger.start_receive(vec![0_u8; 200_000], FIRST, Tag(0)).map(drop)
+            drop(messenger.start_receive(vec![0_u8; 200_000], FIRST, Tag(0))?);
+            assert_eq!(job.close().unwrap_err().kind(), ErrorKind::Closed);
+            Ok(())
         });
     }
 

@@ -1,0 +1,128 @@
+//! Who could still send a message, so that a receive or a probe that nobody can satisfy fails.
+//!
+//! A receive that names its source is connected to it, and so sees it go. A wildcard hears of a death
+//! from the job. To learn that all the other members have left, it watches one at a time, round the ring
+//! from its own place. So an idle wildcard costs one connection, however large its context.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use super::peers::Standing;
+use super::service::{Key, Messages, Operation};
+use super::wire::{self, MOST_CONTEXTS};
+use crate::error::error;
+use crate::inspect::Topic;
+use crate::portals::direct::Wish;
+use crate::portals::state::Portals;
+use crate::{Error, Rank, Result};
+
+pub(super) struct Context {
+    /// Its members' ranks in the job.
+    members: Arc<[Rank]>,
+    own_place: usize,
+    /// How many of the members after our own place are known to be gone.
+    passed: usize,
+    /// Failures of members that no wildcard has reported yet.
+    unreported: VecDeque<Error>,
+}
+
+impl Messages {
+    /// Opens a context, and returns the number by which peers address it here.
+    pub(super) fn open_context(&mut self, members: Arc<[Rank]>, own: Rank) -> Result<u32> {
+        let id = self.next_context;
+        if id == MOST_CONTEXTS {
+            return Err(error!(LimitReached, "a rank can make {MOST_CONTEXTS} message contexts in its life"));
+        }
+        self.next_context += 1;
+        let context = Context { members, own_place: own.0 as usize, passed: 0, unreported: VecDeque::new() };
+        self.contexts.insert(id, context);
+        Ok(id)
+    }
+
+    /// Connects to a rank, and fails if it sends and receives no more messages.
+    pub(super) fn check_partner(&mut self, portals: &mut Portals<'_>, rank: u32) -> Result<()> {
+        self.closing.check()?;
+        self.reach(portals, rank)?;
+        if self.lanes[rank as usize].standing == Standing::Leaving { Err(leaving(rank)) } else { Ok(()) }
+    }
+
+    /// A rank is closing, and all its messages have come.
+    pub(super) fn on_leaving(&mut self, portals: &mut Portals<'_>, rank: u32) {
+        if self.reach(portals, rank).is_ok() {
+            self.lanes[rank as usize].standing = Standing::Leaving;
+            self.lose_source(portals, rank, &leaving(rank), false);
+            self.look_round_soon(portals);
+        }
+    }
+
+    /// Fails the receives from a rank that is gone. If it `has_failed`, so do the wildcards of its contexts.
+    pub(super) fn lose_source(
+        &mut self,
+        portals: &mut Portals<'_>,
+        rank: u32,
+        cause: &Error,
+        has_failed: bool,
+    ) {
+        let is_hit = |context: &Context| has_failed && context.members.contains(&Rank(rank));
+        let mut hit: Vec<_> =
+            self.contexts.iter().filter(|it| is_hit(it.1)).map(|(&id, _)| (id, false)).collect();
+        for (key, wish) in self.posted() {
+            let fails = match wish.source {
+                Some(source) => source == rank,
+                None => {
+                    let context = hit.iter_mut().find(|(id, _)| *id == wire::context_of(wish.bits));
+                    context.map(|(_, is_reported)| *is_reported = true).is_some()
+                }
+            };
+            if fails {
+                self.unpost(portals, key, cause.clone());
+            }
+        }
+        for (id, _) in hit.into_iter().filter(|&(_, is_reported)| !is_reported) {
+            self.contexts.entry(id).and_modify(|context| context.unreported.push_back(cause.clone()));
+        }
+        portals.tasks().wake_range(Topic::PROBES);
+    }
+
+    /// The receives that wait for a message.
+    pub(super) fn posted(&self) -> Vec<(Key, Wish)> {
+        let wish_of = |(key, operation): (Key, &Operation)| match operation {
+            Operation::Posted(posted) => Some((key, posted.wish)),
+            _ => None,
+        };
+        self.operations.iter().filter_map(wish_of).collect()
+    }
+
+    /// Fails if a wait for a message must not start or go on: its source is gone, or for a
+    /// wildcard, a member has failed and no other wildcard has said so.
+    pub(super) fn check_sources(&mut self, portals: &mut Portals<'_>, wish: Wish) -> Result<()> {
+        if let Some(source) = wish.source {
+            return self.check_partner(portals, source);
+        }
+        self.closing.check()?;
+        let context = self.contexts.get_mut(&wire::context_of(wish.bits));
+        context.and_then(|context| context.unreported.pop_front()).map_or(Ok(()), Err)
+    }
+
+    /// Stays connected to one source of a wildcard that has waited a while. It fails if none is left.
+    pub(super) fn watch_sources(&mut self, portals: &mut Portals<'_>, wish: Wish) -> Result<()> {
+        let id = wire::context_of(wish.bits);
+        while let Some(context) = self.contexts.get(&id).filter(|context| context.members.len() > 1) {
+            let (size, passed) = (context.members.len(), context.passed);
+            let Rank(witness) = context.members[(context.own_place + 1 + passed) % size];
+            match self.check_partner(portals, witness) {
+                Ok(()) => break,
+                Err(cause) if passed + 2 == size => {
+                    return Err(error!(PeerFailed, "no rank is left to send a message: {cause}"));
+                }
+                Err(_) => _ = self.contexts.entry(id).and_modify(|context| context.passed += 1),
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cold]
+fn leaving(rank: u32) -> Error {
+    error!(PeerFailed, "rank {rank} is gone: it is closing its node")
+}
