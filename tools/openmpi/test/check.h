@@ -20,7 +20,8 @@ struct test {
 #define TEST(function) {#function, function}
 
 /* Each ends with an empty test. */
-extern const struct test message_tests[], load_tests[], collective_tests[], window_tests[], thread_tests[];
+extern const struct test message_tests[], edge_tests[], load_tests[], large_tests[], collective_tests[];
+extern const struct test window_tests[], accumulate_tests[], thread_tests[];
 
 /* `next` and `previous` are this rank's neighbours in a ring. */
 extern int rank, ranks, next, previous;

@@ -1,4 +1,4 @@
-/* Collectives. Open MPI turns barrier, broadcast, reduce, gather and scatter into triggered operations. */
+/* Collectives, which Open MPI builds from messages. */
 #include <complex.h>
 
 #include "check.h"

@@ -1,6 +1,4 @@
-/* Many messages, and many threads. */
-#include <pthread.h>
-
+/* Many messages, and very large ones. */
 #include "check.h"
 
 static void unexpected_messages_arrive_in_order(void)
@@ -28,7 +26,7 @@ static void unexpected_messages_arrive_in_order(void)
 
 static void many_long_sends_wait_for_the_last(void)
 {
-    enum { COUNT = 1000, SIZE = 3000 };
+    enum { COUNT = 400, SIZE = 5000 };
     static MPI_Request requests[COUNT];
     char *buffer = patterned(SIZE, rank);
     for (int tag = 0; rank == 0 && tag < COUNT; tag++) MPI_Isend(buffer, SIZE, MPI_BYTE, 1, tag, WORLD, &requests[tag]);
@@ -87,27 +85,53 @@ static void fresh_buffers_leave_pinned_memory_flat(void)
     CHECK(after <= before + 512);
 }
 
-static void *exchange_on_own_tag(void *argument)
+/* 80 MB, where the receiver's overflow blocks hold 64 MiB. A second round finds the blocks in use again. */
+static void short_messages_outnumber_the_overflow_blocks(void)
 {
-    int tag = (int)(intptr_t)argument;
-    for (int round = 0; round < (brief ? 20 : 200); round++) {
-        int size = round % 4 ? 24 : 20000;
-        char *out = patterned(size, tag + round), *in = malloc(size);
-        MPI_Sendrecv(out, size, MPI_BYTE, next, tag, in, size, MPI_BYTE, previous, tag, WORLD, MPI_STATUS_IGNORE);
-        CHECK(has_pattern(in, size, tag + round));
-        free(in);
-        free(out);
+    enum { COUNT = 20000, SIZE = 4000 };
+    char *buffer = patterned(SIZE, rank);
+    for (int round = 0; round < 2; round++) {
+        for (int tag = 0; rank == 0 && tag < COUNT; tag++) MPI_Send(buffer, SIZE, MPI_BYTE, 1, tag, WORLD);
+        MPI_Barrier(WORLD);
+        for (int tag = 0; rank == 1 && tag < COUNT; tag++) {
+            MPI_Status status;
+            MPI_Recv(memset(buffer, 0, SIZE), SIZE, MPI_BYTE, 0, MPI_ANY_TAG, WORLD, &status);
+            CHECK(status.MPI_TAG == tag && has_pattern(buffer, SIZE, 0));
+        }
     }
-    return NULL;
+    free(buffer);
 }
 
-static void threads_exchange_at_once(void)
+/* More than 15 bits can count. The last is received first. */
+static void each_of_many_long_sends_gives_its_own_data(void)
 {
-    pthread_t threads[3];
-    for (intptr_t i = 0; i < COUNT_OF(threads); i++) {
-        CHECK(!pthread_create(&threads[i], NULL, exchange_on_own_tag, (void *)i));
+    enum { COUNT = 33000 };
+    static MPI_Request requests[COUNT];
+    static int values[COUNT];
+    for (int i = 0; rank == 0 && i < COUNT; i++) {
+        values[i] = i;
+        MPI_Issend(&values[i], 1, MPI_INT, 1, i == COUNT - 1, WORLD, &requests[i]);
     }
-    for (int i = 0; i < COUNT_OF(threads); i++) pthread_join(threads[i], NULL);
+    for (int turn = 0; rank < 2 && turn < COUNT; turn++) {
+        int i = (turn + COUNT - 1) % COUNT;
+        if (rank == 0) MPI_Wait(&requests[i], MPI_STATUS_IGNORE);
+        else MPI_Recv(&values[i], 1, MPI_INT, 0, i == COUNT - 1, WORLD, MPI_STATUS_IGNORE);
+        CHECK(values[i] == i);
+    }
+}
+
+/* The root's blocks overlap, each a word after the last. So they must be packed, yet take little memory. */
+static void a_broadcast_passes_2_gib(void)
+{
+    enum { BLOCKS = 2049, BLOCK = 1 << 20 };
+    char *buffer = rank == 0 ? patterned(BLOCK + 8 * BLOCKS, 0) : malloc((size_t)BLOCKS * BLOCK);
+    MPI_Datatype blocks;
+    MPI_Type_vector(BLOCKS, BLOCK / 8, rank == 0 ? 1 : BLOCK / 8, MPI_INT64_T, &blocks);
+    MPI_Type_commit(&blocks);
+    MPI_Bcast(buffer, 1, blocks, 0, WORLD);
+    for (size_t i = 0; rank != 0 && i < BLOCKS; i++) CHECK(has_pattern(buffer + i * BLOCK, BLOCK, 8 * i));
+    MPI_Type_free(&blocks);
+    free(buffer);
 }
 
 const struct test load_tests[] = {
@@ -117,4 +141,9 @@ const struct test load_tests[] = {
     {0},
 };
 
-const struct test thread_tests[] = {TEST(threads_exchange_at_once), {0}};
+const struct test large_tests[] = {
+    TEST(short_messages_outnumber_the_overflow_blocks),
+    TEST(each_of_many_long_sends_gives_its_own_data),
+    TEST(a_broadcast_passes_2_gib),
+    {0},
+};

@@ -5,6 +5,8 @@
  *
  *   --brief    fewer repetitions
  *   --threads  the tests of MPI_THREAD_MULTIPLE instead
+ *   --large    the tests that need gigabytes instead
+ *   --windows  only the tests of windows
  *   --die      the last rank kills itself while the rest wait for it
  *   --hang     every rank sends with one tag, and waits for another
  */
@@ -14,7 +16,13 @@
 
 int rank, ranks, next, previous;
 bool brief;
-static bool threads, die, hang;
+static bool die, hang;
+
+/* The groups of tests that each option chooses. */
+typedef const struct test *const suite[7];
+static suite usual = {message_tests, edge_tests, load_tests, collective_tests, window_tests, accumulate_tests};
+static suite threads = {thread_tests}, large = {large_tests}, windows = {window_tests, accumulate_tests};
+static const struct test *const *groups = usual;
 
 void failed(const char *file, int line, const char *condition)
 {
@@ -47,10 +55,8 @@ bool has_pattern(const void *buffer, size_t size, unsigned seed)
 /* Runs the test of this name, or all of them for a null name, and returns how many ran. */
 static int run(const char *name)
 {
-    const struct test *groups[] = {message_tests, load_tests, collective_tests, window_tests, thread_tests};
     int count = 0;
-    for (int group = 0; group < COUNT_OF(groups); group++) {
-        if ((groups[group] == thread_tests) != threads) continue;
+    for (int group = 0; groups[group]; group++) {
         for (const struct test *test = groups[group]; test->name; test++) {
             if (name && strcmp(name, test->name)) continue;
             double start = MPI_Wtime();
@@ -69,12 +75,14 @@ int main(int argc, char **argv)
     int provided, first = 1;
     for (; first < argc; first++) {
         if (!strcmp(argv[first], "--brief")) brief = true;
-        else if (!strcmp(argv[first], "--threads")) threads = true;
+        else if (!strcmp(argv[first], "--threads")) groups = threads;
+        else if (!strcmp(argv[first], "--large")) groups = large;
+        else if (!strcmp(argv[first], "--windows")) groups = windows;
         else if (!strcmp(argv[first], "--die")) die = true;
         else if (!strcmp(argv[first], "--hang")) hang = true;
         else break;
     }
-    int wanted = threads ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE;
+    int wanted = groups == threads ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE;
     MPI_Init_thread(&argc, &argv, wanted, &provided);
     MPI_Comm_rank(WORLD, &rank);
     MPI_Comm_size(WORLD, &ranks);

@@ -2,7 +2,7 @@
 #include "check.h"
 
 /* On both sides of every size at which Open MPI or Portcullis changes its protocol. */
-static const int sizes[] = {0, 1, 8, 63, 200, 2047, 2048, 2049, 4096, 8193, 32769, 65537, (1 << 20) + 3};
+static const int sizes[] = {0, 1, 8, 63, 200, 2048, 4095, 4096, 4097, 8193, 32769, 65537, (1 << 20) + 3};
 
 typedef int (*send_function)(const void *, int, MPI_Datatype, int, int, MPI_Comm, MPI_Request *);
 
@@ -182,21 +182,6 @@ static void a_cancelled_receive_takes_nothing(void)
     CHECK(cancelled && untouched == -1 && value == previous);
 }
 
-static void a_short_receive_reports_truncation(void)
-{
-    char *out = patterned(100, rank), in[100] = {0};
-    int class;
-    MPI_Request request;
-    MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
-    MPI_Irecv(in, 40, MPI_BYTE, previous, 0, WORLD, &request);
-    MPI_Barrier(WORLD);
-    MPI_Send(out, 100, MPI_BYTE, next, 0, WORLD);
-    MPI_Error_class(MPI_Wait(&request, MPI_STATUS_IGNORE), &class);
-    MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_ARE_FATAL);
-    CHECK(class == MPI_ERR_TRUNCATE && in[40] == 0);
-    free(out);
-}
-
 static void derived_datatypes_skip_their_gaps(void)
 {
     for (int count = 3; count < 50000; count *= 25) {
@@ -226,7 +211,6 @@ const struct test message_tests[] = {
     TEST(receives_match_in_the_order_posted),
     TEST(a_matched_probe_takes_its_message),
     TEST(a_cancelled_receive_takes_nothing),
-    TEST(a_short_receive_reports_truncation),
     TEST(derived_datatypes_skip_their_gaps),
     {0},
 };
