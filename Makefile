@@ -54,8 +54,8 @@ test-native: setup
 
 # The lock-free code, under loom. It is a workspace of its own.
 test-models: setup
-	cargo fmt --check --manifest-path models/Cargo.toml
-	cargo test --locked --manifest-path models/Cargo.toml --target-dir "$(TARGET)/models"
+	cargo fmt --check --manifest-path driver/tests/models/Cargo.toml
+	cargo test --locked --manifest-path driver/tests/models/Cargo.toml --target-dir "$(TARGET)/models"
 
 test-guest: setup
 	tools/test-guest
@@ -89,8 +89,7 @@ compare: openmpi
 instructions:
 	@tools/setup build guest test
 	cargo build --release --workspace --example instructions
-	PORTCULLIS_FABRIC=shm "$(RELEASE)/examples/instructions" "$(TARGET)/compare/shm-profiles"
-	cd "$(TARGET)" && PORTCULLIS_FABRIC=verbs "$(CURDIR)/tools/vm" release/examples/instructions compare/verbs-profiles
+	benches/compare/instructions "$(TARGET)"
 
 # The NCCL plugin, driven as NCCL drives it, in the guest.
 test-nccl: build setup

@@ -11,7 +11,7 @@ use portcullis::{Job, Rank, Settings};
 use crate::options::Options;
 
 const DEFAULT_PORT: u16 = 18_516;
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The job of two, if the options ask for one by hand. The client is rank 0.
 pub fn by_hand(options: &Options, settings: &Settings) -> Result<Option<Job>> {
@@ -29,7 +29,7 @@ pub fn by_hand(options: &Options, settings: &Settings) -> Result<Option<Job>> {
     } else {
         return Ok(None);
     };
-    socket.set_read_timeout(Some(PATIENCE))?;
+    socket.set_read_timeout(Some(TIMEOUT))?;
 
     let ours = format!(
         "{} of {:?} bytes, -n {:?}, --depth {}",

@@ -16,7 +16,7 @@ const SERVER: Rank = Rank(0);
 const GOODBYE: Tag = Tag::MAX;
 
 const CALLS_PER_CLIENT: u32 = 50;
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 
@@ -52,7 +52,7 @@ async fn serve(messenger: &Messenger) -> Result<()> {
 async fn call(messenger: Messenger, number: u32) -> Result<()> {
     let text = format!("call {number} of rank {}; ", messenger.rank()).repeat(1 + number as usize * 17);
     messenger.start_send(text.clone().into_bytes(), SERVER, Tag(number))?.await?;
-    let (_, answer) = timeout(PATIENCE, receive(&messenger, Some(SERVER), Some(Tag(number)))).await??;
+    let (_, answer) = timeout(TIMEOUT, receive(&messenger, Some(SERVER), Some(Tag(number)))).await??;
     assert_eq!(answer, text.to_uppercase().into_bytes());
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! The real clock. Protocols ask their fabric for the time instead, so that it can be virtual.
+//! The real clock. Protocols ask their worker for the time instead, so that it can be virtual.
 
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};

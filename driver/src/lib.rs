@@ -89,6 +89,7 @@
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("Portcullis needs 64-bit Linux");
 
+mod active;
 mod assembly;
 mod barrier;
 #[doc(hidden)]
@@ -96,33 +97,35 @@ mod barrier;
 pub mod channel;
 mod clock;
 mod collective;
+mod connection;
 mod error;
-mod fabric;
 mod forking;
 #[doc(hidden)]
 pub mod inspect;
 mod job;
 #[cfg(doctest)]
 mod manual;
+mod memory;
 pub mod message;
+mod node;
 pub mod portals;
-mod progress;
 mod settings;
 #[cfg(feature = "sim")]
 #[doc(hidden)]
 #[allow(missing_debug_implementations)]
 pub mod sim;
 mod sync;
+mod transport;
 pub mod window;
 
 pub use collective::Group;
+pub use connection::{ProcessId, Rank};
 pub use error::{Error, ErrorKind, Result};
-pub use fabric::{Buffer, ProcessId};
 pub use job::{Broadcast, Job, Pending};
-pub use portals::address::Rank;
-pub use portals::node::Node;
+pub use memory::Buffer;
+pub use node::Node;
 #[doc(hidden)]
-pub use progress::this_thread;
+pub use node::progress::this_thread;
 #[doc(hidden)]
 pub use settings::spelling;
 pub use settings::{FabricKind, ProgressMode, Settings};

@@ -11,6 +11,7 @@ macro_rules! pages {
 pages! {
     readme: "README.md",
     tutorial: "docs/tutorial.md",
+    portals: "docs/portals.md",
     messages: "docs/messages.md",
     collectives: "docs/collectives.md",
     windows: "docs/windows.md",

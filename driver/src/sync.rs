@@ -1,4 +1,4 @@
-//! What the ring, the wake-up and the lease are built from. `models/` compiles those same files
+//! What the ring, the wake-up and the lease are built from. `tests/models/` compiles those same files
 //! against loom's versions of these, so they may use no others.
 
 pub(crate) use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, fence};

@@ -14,7 +14,7 @@ use portcullis::portals::*;
 use portcullis::window::{Assertions, LockKind, Window};
 use portcullis::{Buffer, ErrorKind, FabricKind, Job, Node, Rank, Result, Settings};
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Long enough to be read in place, under a key.
 const LARGE: usize = 200_000;
@@ -23,7 +23,7 @@ const LARGE: usize = 200_000;
 fn in_child<T>(value: T, body: impl FnOnce(T)) -> T {
     // SAFETY: the test is alone in its process, and the library's threads are what is being tested.
     let ForkResult::Parent { child } = unsafe { fork() }.unwrap() else {
-        nix::unistd::alarm::set(PATIENCE.as_secs() as u32);
+        nix::unistd::alarm::set(TIMEOUT.as_secs() as u32);
         let has_failed = catch_unwind(AssertUnwindSafe(|| body(value))).is_err();
         // SAFETY: the call has no precondition.
         unsafe { libc::_exit(has_failed.into()) }
@@ -55,8 +55,8 @@ fn dropping_nodes_buffers_and_bundles(settings: &Settings) -> Result<()> {
         source.put(&put(8))?;
         drop(in_child(bundle, drop));
         source.put(&put(LARGE))?;
-        source.wait_counter(sent, 2, PATIENCE)?;
-        assert_eq!(target.wait_counter(arrived, 2 * round, PATIENCE)?, Count::successes(2 * round));
+        source.wait_counter(sent, 2, TIMEOUT)?;
+        assert_eq!(target.wait_counter(arrived, 2 * round, TIMEOUT)?, Count::successes(2 * round));
         assert!(inbox.to_vec::<u8>() == [round as u8; LARGE]);
         // Then the child has the last handle of each buffer.
         target.unlink(entry).and(source.release(descriptor))?;
@@ -91,7 +91,7 @@ fn calling(settings: &Settings) -> Result<()> {
     let portal = interface.open_portal(None, None, PortalOptions::empty())?;
     let put = Transfer::new(interface.bind(MemoryDescriptor::new(&word))?, 8, Rank(0), portal);
     let lock = window.lock(Rank(0), LockKind::Exclusive, Assertions::empty())?;
-    // So many calls in a row earn this thread the engine's lease, which the child must not inherit.
+    // So many calls in a row earn this thread the worker's lease, which the child must not inherit.
     (0..1000).for_each(|_| job.node().progress());
     let counter = interface.create_counter()?;
     in_child((), |()| {

@@ -10,7 +10,7 @@ const MPICH: &str = "mpiexec.hydra -iface lo -hosts 127.0.0.1";
 const OPEN_MPI: &str = "mpirun.openmpi --allow-run-as-root --oversubscribe --mca oob_tcp_if_include lo \
                         --mca odls_base_sigkill_timeout 0";
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Runs the test `part` as each rank.
 fn launch<'a>(launcher: impl IntoIterator<Item = &'a str>, part: &str) -> Output {
@@ -41,9 +41,9 @@ fn work(job: &Job) -> Result<()> {
     let ids = world.allgather(job.node().id().to_string().as_bytes())?;
     assert!(ids.into_iter().eq(job.processes().iter().map(|id| id.to_string().into_bytes())));
     if own == size / 2 {
-        job.start_tagged_broadcast(3, &[9; 50_000])?.wait_timeout(PATIENCE)?;
+        job.start_tagged_broadcast(3, &[9; 50_000])?.wait_timeout(TIMEOUT)?;
     }
-    assert!(job.start_receive_broadcast(3).wait_timeout(PATIENCE)?.payload == [9; 50_000]);
+    assert!(job.start_receive_broadcast(3).wait_timeout(TIMEOUT)?.payload == [9; 50_000]);
     println!("rank {own} of {size} is done");
     Ok(())
 }

@@ -18,7 +18,7 @@ use portcullis::{Buffer, ErrorKind, FabricKind, Job, Node, Rank, Result, Setting
 
 use self::alone::{alone, limit_memlock};
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
 
@@ -73,7 +73,7 @@ fn exchanging(
         job.barrier()?;
         body(job, &mut || {
             interface.put(&put)?;
-            assert_eq!(interface.wait_event(events, PATIENCE)?.failure, None);
+            assert_eq!(interface.wait_event(events, TIMEOUT)?.failure, None);
             Ok(())
         })?;
         job.barrier()?;

@@ -3,9 +3,8 @@
 use std::io;
 use std::net::Ipv6Addr;
 use std::os::fd::RawFd;
-use std::time::Duration;
 
-use crate::{Completion, Description, Keys, ReceiveRequest, Registration, SendRequest};
+use crate::{Completion, Description, InlineSend, Keys, ReceiveRequest, Registration, SendRequest};
 
 /// An adapter's name for one of its objects.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -179,6 +178,12 @@ pub trait Adapter: Send + Sync + 'static {
     /// `ibv_post_send`, of one chain. The memory must stay valid until each request is done.
     unsafe fn post_send(&self, queue_pair: Handle, chain: &[SendRequest]) -> Result<(), PostError>;
 
+    /// `ibv_post_send`, for a request that is already built.
+    unsafe fn post_inline(&self, queue_pair: Handle, send: &InlineSend) -> io::Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.post_send(queue_pair, &[send.to_request()]) }.map_err(|error| error.cause)
+    }
+
     /// `ibv_post_recv` or `ibv_post_srq_recv`. The memory must stay valid until each request is done.
     unsafe fn post_receive(&self, queue: ReceiveQueue, chain: &[ReceiveRequest]) -> Result<(), PostError>;
 
@@ -190,7 +195,4 @@ pub trait Adapter: Send + Sync + 'static {
 
     /// `ibv_get_async_event`, acknowledged. Never blocks.
     fn next_event(&self) -> Option<AsyncEvent>;
-
-    /// Sleeps until [`Self::next_event`] may have something, or else for `patience`, and says which it was.
-    fn await_event(&self, patience: Duration) -> bool;
 }

@@ -2,23 +2,25 @@
 
 use std::io;
 use std::os::fd::RawFd;
-use std::time::Duration;
 
 #[cfg(feature = "sim")]
 use crate::sim::Simulated;
 use crate::{
-    Adapter, AsyncEvent, Completion, Description, Device, Handle, Hardware, Keys, Object, Path, PostError,
-    QueuePairShape, ReceiveQueue, ReceiveRequest, Registration, SendRequest,
+    Adapter, AsyncEvent, Completion, Description, Device, Handle, Hardware, InlineSend, Keys, Object, Path,
+    PostError, QueuePairShape, ReceiveQueue, ReceiveRequest, Registration, SendRequest,
 };
 
 /// A real or a simulated adapter. Without the `sim` feature it has one variant, and costs nothing.
+///
+/// Cargo unifies features, so a library may be built with both. The simulated one is reached through a
+/// virtual call, which lets the linker drop the simulator from any program that never starts it.
 #[non_exhaustive]
 pub enum AnyAdapter {
     /// A device that libibverbs drives.
     Hardware(Hardware),
     /// A device on a simulated network.
     #[cfg(feature = "sim")]
-    Simulated(Simulated),
+    Simulated(Box<dyn Adapter>),
 }
 
 impl Device<AnyAdapter> {
@@ -37,8 +39,15 @@ impl From<Hardware> for AnyAdapter {
 #[cfg(feature = "sim")]
 impl From<Simulated> for AnyAdapter {
     fn from(adapter: Simulated) -> Self {
-        Self::Simulated(adapter)
+        Self::Simulated(Box::new(adapter))
     }
+}
+
+/// Keeps the simulator's branch out of the way of the hardware's.
+#[cfg(feature = "sim")]
+#[cold]
+fn unlikely<T>(value: T) -> T {
+    value
 }
 
 macro_rules! dispatch {
@@ -46,7 +55,7 @@ macro_rules! dispatch {
         match $any {
             AnyAdapter::Hardware(adapter) => adapter.$method($($argument),*),
             #[cfg(feature = "sim")]
-            AnyAdapter::Simulated(adapter) => adapter.$method($($argument),*),
+            AnyAdapter::Simulated(adapter) => unlikely(adapter).$method($($argument),*),
         }
     };
 }
@@ -75,7 +84,6 @@ impl Adapter for AnyAdapter {
         fn create_channel() -> io::Result<(Handle, Option<RawFd>)>;
         fn event_descriptor() -> Option<RawFd>;
         fn next_event() -> Option<AsyncEvent>;
-        fn await_event(patience: Duration) -> bool;
     }
 
     forward! {
@@ -90,6 +98,7 @@ impl Adapter for AnyAdapter {
         unsafe fn connect(queue_pair: Handle, path: &Path) -> io::Result<()>;
         unsafe fn disconnect(queue_pair: Handle) -> io::Result<()>;
         unsafe fn post_send(queue_pair: Handle, chain: &[SendRequest]) -> Result<(), PostError>;
+        unsafe fn post_inline(queue_pair: Handle, send: &InlineSend) -> io::Result<()>;
         unsafe fn post_receive(queue: ReceiveQueue, chain: &[ReceiveRequest]) -> Result<(), PostError>;
         unsafe fn destroy(kind: Object, handle: Handle) -> ();
     }

@@ -3,7 +3,6 @@
 use std::any::Any;
 use std::os::fd::RawFd;
 use std::sync::Arc;
-use std::time::Duration;
 
 use crate::{Adapter, AsyncEvent, Description, Error, Handle, Object, Result};
 
@@ -34,11 +33,6 @@ impl<A: Adapter> Device<A> {
     /// The next asynchronous event, if one is waiting.
     pub fn next_event(&self) -> Option<AsyncEvent> {
         self.0.next_event()
-    }
-
-    /// Sleeps until an event may be waiting (`true`), or else for `patience`.
-    pub fn await_event(&self, patience: Duration) -> bool {
-        self.0.await_event(patience)
     }
 
     #[inline]

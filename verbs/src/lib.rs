@@ -26,6 +26,7 @@ mod description;
 mod device;
 mod error;
 mod hardware;
+mod inline;
 mod memlock;
 mod owner;
 mod queue_pair;
@@ -42,6 +43,7 @@ pub use description::{Atomics, Capabilities, Description, Gid, GidKind, LinkLaye
 pub use device::{Device, Domain};
 pub use error::{Error, Result};
 pub use hardware::Hardware;
+pub use inline::InlineSend;
 pub use memlock::{may_pin_freely, memlock_limit};
 pub use owner::Owner;
 pub use queue_pair::{Endpoint, QueuePair, QueuePairOptions};

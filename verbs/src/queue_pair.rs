@@ -7,8 +7,8 @@ use std::time::Duration;
 use crate::completion::Reservation;
 use crate::device::Owned;
 use crate::{
-    Adapter, Completion, CompletionQueue, Domain, Error, LinkLayer, Object, Path, Port, QueuePairShape,
-    ReceiveQueue, ReceiveRequest, Result, SendRequest, SharedReceiveQueue,
+    Adapter, Completion, CompletionQueue, Domain, Error, InlineSend, LinkLayer, Object, Path, Port,
+    QueuePairShape, ReceiveQueue, ReceiveRequest, Result, SendRequest, SharedReceiveQueue,
 };
 
 /// No call reports the inline limit, and asking for too much fails, so these are tried in turn.
@@ -69,6 +69,7 @@ pub struct QueuePair<A: Adapter> {
     traffic_class: u8,
     service_level: u8,
     inline: u32,
+    prebuilt: InlineSend,
     depth: u64,
     posted: u64,
     retired: u64,
@@ -142,6 +143,7 @@ impl<A: Adapter> QueuePair<A> {
             traffic_class: options.traffic_class,
             service_level: options.service_level,
             inline: shape.inline,
+            prebuilt: InlineSend::new(),
             depth: shape.send_depth.into(),
             posted: 0,
             retired: 0,
@@ -156,13 +158,13 @@ impl<A: Adapter> QueuePair<A> {
         &self.endpoint
     }
 
-    /// Connects to `peer`. A request fails once the peer has been silent for at most `patience`.
+    /// Connects to `peer`. A request fails once the peer has been silent for at most `timeout`.
     ///
     /// # Errors
     ///
     /// If the peer's address cannot be resolved, or the device refuses.
-    pub fn connect(&mut self, peer: &Endpoint, patience: Duration) -> Result<()> {
-        self.connect_with(peer, Some(patience / u32::from(RETRIES + 1)), RETRIES)
+    pub fn connect(&mut self, peer: &Endpoint, timeout: Duration) -> Result<()> {
+        self.connect_with(peer, Some(timeout / u32::from(RETRIES + 1)), RETRIES)
     }
 
     /// Connects to a `peer` that no packet can fail to reach. Nothing is sent again, and nothing times out.
@@ -268,12 +270,7 @@ impl<A: Adapter> QueuePair<A> {
             return Err(Error::QueueFull);
         }
         for request in chain.iter_mut() {
-            self.posted += 1;
-            request.id = self.posted;
-            request.signalled |= self.posted - self.signalled >= self.signal_every;
-            if request.signalled {
-                self.signalled = self.posted;
-            }
+            (request.id, request.signalled) = self.number(request.signalled);
         }
         // SAFETY: the queue pair is alive and ours alone, and the caller answers for the memory.
         unsafe { self.owned.adapter().post_send(self.owned.handle, chain) }.map_err(|error| {
@@ -281,6 +278,35 @@ impl<A: Adapter> QueuePair<A> {
             self.signalled = self.signalled.min(self.retired);
             Error::call("ibv_post_send", error.cause)
         })
+    }
+
+    /// Posts a send of `length` bytes, which `fill` writes, and which are copied during the post. They must be
+    /// at least one, and at most [`Self::max_inline`] and [`InlineSend::CAPACITY`].
+    ///
+    /// # Errors
+    ///
+    /// As for [`Self::post`].
+    #[inline(always)]
+    pub fn post_inline(&mut self, length: usize, fill: impl FnOnce(&mut [u8])) -> Result<()> {
+        if self.room() == 0 {
+            return Err(Error::QueueFull);
+        }
+        let (id, signalled) = self.number(false);
+        fill(self.prebuilt.prepare(length, id, signalled));
+        // SAFETY: the queue pair is alive and ours alone, and inline data is not used after the post.
+        unsafe { self.owned.adapter().post_inline(self.owned.handle, &self.prebuilt) }
+            .map_err(|cause| Error::call("ibv_post_send", cause))
+    }
+
+    /// Counts a request, and returns its id and whether it is signalled.
+    #[inline(always)]
+    fn number(&mut self, wants_signal: bool) -> (u64, bool) {
+        self.posted += 1;
+        let is_signalled = wants_signal || self.posted - self.signalled >= self.signal_every;
+        if is_signalled {
+            self.signalled = self.posted;
+        }
+        (self.posted, is_signalled)
     }
 
     /// Frees the slots of the request that `completion` ends, and of all before it.

@@ -1,4 +1,4 @@
-//! List entries and match entries. To the engine, both are a [`MatchEntry`].
+//! List entries and match entries. To the worker, both are a [`MatchEntry`].
 
 use std::ffi::{c_int, c_void};
 use std::net::Ipv4Addr;

@@ -76,7 +76,7 @@ fn no_interface(handle: Handle, problem: &str) -> Refusal {
     check_initialised().err().unwrap_or_else(|| invalid!("the handle {handle:#x} {problem}"))
 }
 
-/// Runs `body` on the interface that owns `handle`. It is for the engine to check the rest of the handle.
+/// Runs `body` on the interface that owns `handle`. It is for the worker to check the rest of the handle.
 #[inline(always)]
 pub fn with_owner(handle: Handle, body: impl FnOnce(&Open) -> Outcome) -> Outcome {
     OPEN[slot_of(handle)]

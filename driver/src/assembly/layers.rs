@@ -4,17 +4,20 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// From the bottom up. A module may use only those on earlier lines.
-const LAYERS: [&[&str]; 11] = [
+const LAYERS: [&[&str]; 14] = [
     &["barrier", "clock", "error", "forking", "sync"],
     &["settings"],
     &["inspect"],
-    &["fabric"],
-    &["progress"],
+    &["memory"],
+    &["transport"],
+    &["connection"],
+    &["active"],
+    &["node"],
     &["portals"],
     &["job"],
-    &["sim"],
     &["collective"],
     &["assembly"],
+    &["sim"],
     &["channel", "message", "window"],
 ];
 

@@ -3,6 +3,7 @@
 
 #![forbid(unsafe_code)]
 
+pub(crate) mod host;
 #[cfg(test)]
 mod layers;
 mod threads;
@@ -13,6 +14,7 @@ use crate::collective::Collectives;
 use crate::error::error;
 use crate::job::LAUNCHER_TIMEOUT;
 use crate::job::launcher::{self, Exchange, Launcher};
+use crate::portals::Interfaces;
 use crate::{Job, Node, Rank, Result, Settings};
 
 impl Node {
@@ -27,11 +29,28 @@ impl Node {
     pub fn open(settings: &Settings) -> Result<Self> {
         settings.check()?;
         settings.start_log();
-        #[cfg(feature = "sim")]
-        if let Some(process) = crate::sim::Process::current() {
-            return process.open_node(settings);
-        }
-        Self::open_real(settings)
+        Ok(Self::equip(
+            host::current().map_or_else(|| Self::open_real(settings), |host| host.open_node(settings))?,
+        ))
+    }
+
+    /// Opens another worker in this node's context: a node with an id, queues, links and a helper thread of its
+    /// own. A thread that uses it shares no lock with other threads. The adapter and the registrations of
+    /// [`Buffer`](crate::Buffer)s are shared.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Self::open`], and [`Closed`](crate::ErrorKind::Closed).
+    pub fn worker(&self) -> Result<Self> {
+        let worker =
+            host::current().map_or_else(|| self.open_beside(), |host| host.open_node(self.settings()))?;
+        self.adopt(&worker);
+        Ok(worker.equip())
+    }
+
+    fn equip(self) -> Self {
+        self.runner().lock().install(Interfaces::default());
+        self
     }
 }
 
@@ -54,9 +73,8 @@ impl Job {
     ///
     /// As for [`Self::join`].
     pub fn join_with(settings: &Settings) -> Result<Self> {
-        #[cfg(feature = "sim")]
-        if let Some(process) = crate::sim::Process::current() {
-            return Self::assemble(Node::open(settings)?, process.launcher(LAUNCHER_TIMEOUT));
+        if let Some(host) = host::current() {
+            return Self::assemble(Node::open(settings)?, host.launcher(LAUNCHER_TIMEOUT));
         }
         let launcher = launcher::detect()?;
         Self::assemble(Node::open(settings)?, launcher.connect(LAUNCHER_TIMEOUT)?)
@@ -83,10 +101,47 @@ impl Job {
         Self::assemble(Node::open(settings)?, Box::new(Exchange::new(rank.0, size, allgather)))
     }
 
+    /// The same job on a new [worker](Node::worker) of each rank, for one thread to use by itself. Every rank must
+    /// call it, as a collective of the whole job. The new job has its own messengers, groups and windows, and
+    /// talks only to the workers that the other ranks made in the same call.
+    ///
+    /// ```
+    /// use portcullis::message::{Messenger, Tag};
+    ///
+    /// let job = portcullis::Job::join()?;
+    /// let workers = [job.worker()?, job.worker()?];
+    /// std::thread::scope(|scope| {
+    ///     let threads = workers.each_ref().map(|job| {
+    ///         scope.spawn(|| {
+    ///             let messenger = Messenger::new(job)?;
+    ///             messenger.send(&[7_u8], job.rank(), Tag(0))?;
+    ///             messenger.receive(&mut [0_u8], job.rank(), Tag(0))
+    ///         })
+    ///     });
+    ///     threads.into_iter().try_for_each(|thread| thread.join().unwrap().map(drop))
+    /// })?;
+    /// # Ok::<(), portcullis::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Node::worker`], on any rank, and those of a collective.
+    pub fn worker(&self) -> Result<Self> {
+        let (world, node) = (self.world(), self.node().worker());
+        world.agree("its worker", node.as_ref().map(|_| 0_u8).map_err(Clone::clone))?;
+        // The new job keeps its launcher, which must not keep this job.
+        let mut world = Some(world);
+        let allgather = move |ours: &[u8]| {
+            world.take().ok_or(io::ErrorKind::NotConnected)?.allgather(ours).map_err(io::Error::other)
+        };
+        Self::assemble(node?, Box::new(Exchange::new(self.rank().0, self.size(), allgather)))
+    }
+
     fn assemble(node: Node, launcher: Box<dyn Launcher>) -> Result<Self> {
         Collectives::install(&mut node.runner().lock(), Rank(launcher.rank()))?;
-        let job = Self::wire_up(node, launcher, Collectives::leave)?;
-        job.node().with_threads(|own| own.add_own(crate::progress::threads::named(launcher::CLIENT_THREAD)));
+        let job = Self::wire_up(node, launcher)?;
+        job.node()
+            .with_threads(|own| own.add_own(crate::node::progress::threads::named(launcher::CLIENT_THREAD)));
         job.node().runner().lock().serve(|collectives: &mut Collectives, portals| {
             collectives.open(portals, job.shared_processes())
         })?;

@@ -9,7 +9,7 @@ use parking_lot::{Condvar, Mutex};
 
 use crate::error::error;
 use crate::job::launcher::Exchange;
-use crate::progress::threads::Threads;
+use crate::node::progress::threads::Threads;
 use crate::{Error, Job, Node, Result, Settings};
 
 #[derive(Default)]

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use portcullis_verbs::{self as verbs, Hardware, Port};
 
-use crate::fabric::Rail;
+use crate::transport::rc::Rail;
 use crate::{Result, Settings};
 
 /// One working port of an adapter.

@@ -53,7 +53,7 @@ impl Sender {
     /// is written, the receive fails too, and the channel goes on.
     pub fn send(&self, source: Span<'_>, tag: i32) -> Result<Option<Request>> {
         source.check(&self.endpoint, Purpose::Sending)?;
-        self.endpoint.poll(|switch, fabric| switch.sender(self.id).send(fabric, source, tag).transpose())
+        self.endpoint.poll(|switch, core| switch.sender(self.id).send(core, source, tag).transpose())
     }
 
     /// A send's length, once it has ended.
@@ -62,7 +62,7 @@ impl Sender {
     ///
     /// If it failed.
     pub fn test(&self, request: Request) -> Result<Option<usize>> {
-        self.endpoint.poll(|switch, fabric| switch.sender(self.id).test(fabric, request))
+        self.endpoint.poll(|switch, core| switch.sender(self.id).test(core, request))
     }
 }
 
@@ -103,7 +103,7 @@ impl Receiver {
             ));
         }
         parts.iter().try_for_each(|(span, _)| span.check(&self.endpoint, Purpose::Receiving))?;
-        self.endpoint.try_with(|switch, fabric| switch.receiver(self.id).receive(fabric, parts))
+        self.endpoint.try_with(|switch, core| switch.receiver(self.id).receive(core, parts))
     }
 
     /// Makes what has been received visible to the device, through the first span that is in its
@@ -117,7 +117,7 @@ impl Receiver {
         let first = spans.iter().filter_map(Span::parts).find(|(memory, ..)| memory.needs_flush);
         let Some((memory, source, offset)) = first else { return Ok(None) };
         self.endpoint
-            .try_with(|switch, fabric| switch.receiver(self.id).flush(fabric, memory.id, source, offset))
+            .try_with(|switch, core| switch.receiver(self.id).flush(core, memory.id, source, offset))
             .map(Some)
     }
 
@@ -132,7 +132,7 @@ impl Receiver {
         lengths: &'a mut [usize; MAX_PARTS],
     ) -> Result<Option<&'a [usize]>> {
         let count =
-            self.endpoint.poll(|switch, fabric| switch.receiver(self.id).test(fabric, request, lengths))?;
+            self.endpoint.poll(|switch, core| switch.receiver(self.id).test(core, request, lengths))?;
         Ok(count.map(|count| &lengths[..count]))
     }
 }

@@ -4,7 +4,7 @@ use portcullis_verbs::Access;
 
 use super::{Endpoint, Id, Placement};
 use crate::error::error;
-use crate::fabric::Registered;
+use crate::memory::Registered;
 use crate::{Buffer, Result};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -38,13 +38,15 @@ impl Memory {
         let mut access = Access::empty();
         access.set(Access::LOCAL_WRITE | Access::REMOTE_WRITE, purpose == Purpose::Receiving);
         access.set(Access::REMOTE_READ, needs_flush);
-        let (id, registered) = endpoint.try_with(|switch, fabric| {
+        let id = endpoint.try_with(|switch, core| {
             if needs_flush {
-                fabric.prepare_flushes()?;
+                core.connections().prepare_flushes()?;
             }
-            let registered = (!buffer.is_empty()).then(|| fabric.register(buffer, access, placement.dma_buf));
-            Ok((switch.new_id(), registered.transpose()?))
+            Ok(switch.new_id())
         })?;
+        let registered =
+            (!buffer.is_empty()).then(|| endpoint.node().register(buffer, access, placement.dma_buf));
+        let registered = registered.transpose()?;
         Ok(Self { id, purpose, needs_flush, registered, endpoint: endpoint.clone() })
     }
 
@@ -64,11 +66,11 @@ impl Drop for Memory {
         if self.endpoint.is_inherited() {
             return;
         }
-        let users = self.endpoint.with(|switch, fabric| {
+        let users = self.endpoint.with(|switch, core| {
             let users = switch.users_of(self.id);
             for &id in &users {
                 if switch.may_be_written(id, Some(self.id)) {
-                    switch.shut(fabric, id, "memory was deregistered under one of its receives");
+                    switch.shut(core, id, "memory was deregistered under one of its receives");
                 }
             }
             users

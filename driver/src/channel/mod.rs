@@ -34,9 +34,9 @@ pub use self::ends::{Receiver, Request, Sender};
 pub use self::memory::{Memory, Span};
 use self::switch::Switch;
 pub use self::wire::Handle;
-use crate::fabric::Fabric;
-pub use crate::fabric::Placement;
+pub use crate::connection::Placement;
 use crate::inspect::Topic;
+use crate::node::Core;
 use crate::{FabricKind, Node, ProgressMode, Result, Settings};
 
 /// The most buffers in one receive.
@@ -69,8 +69,9 @@ impl Endpoint {
             settings.progress = ProgressMode::Auto;
         }
         let endpoint = Self(Node::open(&settings)?);
+        endpoint.0.runner().lock().install(Switch::default());
         // Ids start from the clock, so that a dead process's handle opens nothing of its port's next owner.
-        endpoint.with(|switch, fabric| switch.last_id = fabric.now().as_nanos() as u64);
+        endpoint.with(|switch, core| switch.last_id = core.now().as_nanos() as u64);
         Ok(endpoint)
     }
 
@@ -95,41 +96,41 @@ impl Endpoint {
     ///
     /// [`PeerFailed`](crate::ErrorKind::PeerFailed) if the listener or its process is gone.
     pub fn connect(&self, handle: Handle) -> Result<Option<Sender>> {
-        let id = self.poll(|switch, fabric| switch.connect(fabric, handle).transpose())?;
+        let id = self.poll(|switch, core| switch.connect(core, handle).transpose())?;
         Ok(id.map(|id| Sender { endpoint: self.clone(), id }))
     }
 
     /// Runs `call`, and sends what it has written behind one doorbell.
-    fn with<T>(&self, call: impl FnOnce(&mut Switch, &mut Fabric) -> T) -> T {
-        let mut engine = self.0.runner().lock();
-        let (switch, fabric) = engine.tenant();
-        fabric.start_bundle();
-        let value = call(switch, fabric);
-        fabric.end_bundle();
+    fn with<T>(&self, call: impl FnOnce(&mut Switch, &mut Core) -> T) -> T {
+        let mut worker = self.0.runner().lock();
+        let (switch, core) = worker.handler::<Switch>();
+        core.active.connections.start_bundle();
+        let value = call(switch, core);
+        core.active.connections.end_bundle();
         value
     }
 
-    fn try_with<T>(&self, call: impl FnOnce(&mut Switch, &mut Fabric) -> Result<T>) -> Result<T> {
+    fn try_with<T>(&self, call: impl FnOnce(&mut Switch, &mut Core) -> Result<T>) -> Result<T> {
         self.0.runner().check_owner()?;
         self.with(call)
     }
 
     /// Asks `ready`, and again after one poll.
-    fn poll<T>(&self, ready: impl FnMut(&mut Switch, &mut Fabric) -> Option<Result<T>>) -> Result<Option<T>> {
+    fn poll<T>(&self, ready: impl FnMut(&mut Switch, &mut Core) -> Option<Result<T>>) -> Result<Option<T>> {
         self.wait(Some(Duration::ZERO), ready)?.transpose()
     }
 
     fn wait<T>(
         &self,
         timeout: Option<Duration>,
-        mut ready: impl FnMut(&mut Switch, &mut Fabric) -> Option<T>,
+        mut ready: impl FnMut(&mut Switch, &mut Core) -> Option<T>,
     ) -> Result<Option<T>> {
         self.0.runner().wait_on(
             || Topic::Other("a step on an NCCL channel"),
             timeout,
-            |engine| {
-                let (switch, fabric) = engine.tenant();
-                ready(switch, fabric)
+            |worker| {
+                let (switch, core) = worker.handler::<Switch>();
+                ready(switch, core)
             },
         )
     }
@@ -142,17 +143,17 @@ impl Endpoint {
         let _ = self.wait(Some(self.0.settings().timeout), |switch, _| {
             channels.iter().all(|id| !switch.may_be_written(*id, memory)).then_some(())
         });
-        self.with(|switch, fabric| channels.iter().for_each(|id| switch.cut_off_writer(fabric, *id, memory)));
+        self.with(|switch, core| channels.iter().for_each(|id| switch.cut_off_writer(core, *id, memory)));
         // The adapter ends its own work one way or another.
-        let _ = self.wait(None, |switch, fabric| {
-            channels.iter().all(|id| !switch.is_working(fabric, *id, memory)).then_some(())
+        let _ = self.wait(None, |switch, core| {
+            channels.iter().all(|id| !switch.is_working(core, *id, memory)).then_some(())
         });
     }
 
     /// Closes either end of a channel.
     fn close(&self, id: Id) {
         if !self.is_inherited() {
-            self.with(|switch, fabric| switch.shut(fabric, id, "this end was closed"));
+            self.with(|switch, core| switch.shut(core, id, "this end was closed"));
             self.settle(&[id], None);
             self.with(|switch, _| switch.forget(id));
         }
@@ -185,7 +186,7 @@ impl Listener {
 impl Drop for Listener {
     fn drop(&mut self) {
         if !self.endpoint.is_inherited() {
-            self.endpoint.with(|switch, fabric| switch.stop_listening(fabric, self.id));
+            self.endpoint.with(|switch, core| switch.stop_listening(core, self.id));
         }
     }
 }

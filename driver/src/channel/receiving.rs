@@ -4,12 +4,14 @@ use slab::Slab;
 
 use super::ends::{Request, no_such_request};
 use super::switch::Line;
-use super::wire::{Note, Target, kind};
+use super::wire::{ControlMessage, Target, kind};
 use super::{Id, MAX_PARTS, MAX_RECEIVES, Span};
 use crate::Result;
+use crate::connection::FlushTicket;
 use crate::error::error;
-use crate::fabric::{Fabric, FlushTicket, Registered};
 use crate::inspect::Item;
+use crate::memory::Registered;
+use crate::node::Core;
 
 #[derive(Clone, Copy, Default)]
 struct Part {
@@ -43,8 +45,8 @@ impl Receiving {
         Self { line, requests: Slab::new() }
     }
 
-    pub fn receive(&mut self, fabric: &mut Fabric, parts: &[(Span<'_>, i32)]) -> Result<Option<Request>> {
-        let mut ready = Note::new(kind::READY, self.line.usable()?, 0);
+    pub fn receive(&mut self, core: &mut Core, parts: &[(Span<'_>, i32)]) -> Result<Option<Request>> {
+        let mut ready = ControlMessage::new(kind::READY, self.line.usable()?, 0);
         if self.requests.len() == MAX_RECEIVES {
             return Ok(None);
         }
@@ -58,20 +60,20 @@ impl Receiving {
         }
         let index = self.requests.insert(pending);
         (ready.count, ready.receive) = (parts.len() as u8, index as u32);
-        ready.send(fabric, self.line.peer);
+        ready.send(core, self.line.peer);
         Ok(Some(Request(index as u16)))
     }
 
-    pub fn hear_sent(&mut self, note: &Note) -> Option<()> {
-        let pending = self.requests.get_mut(note.receive as usize)?;
-        let part = pending.parts[..pending.count].get_mut(usize::from(note.part))?;
-        part.sent.replace(note.value).is_none().then_some(())
+    pub fn hear_sent(&mut self, message: &ControlMessage) -> Option<()> {
+        let pending = self.requests.get_mut(message.receive as usize)?;
+        let part = pending.parts[..pending.count].get_mut(usize::from(message.part))?;
+        part.sent.replace(message.value).is_none().then_some(())
     }
 
     /// The data is here already, so this works even if the sender has gone.
     pub fn flush(
         &mut self,
-        fabric: &mut Fabric,
+        core: &mut Core,
         memory: Id,
         source: &Registered,
         offset: usize,
@@ -79,22 +81,24 @@ impl Receiving {
         if self.requests.len() == MAX_RECEIVES {
             return Err(error!(InUse, "cannot flush: the connection has {MAX_RECEIVES} requests in flight"));
         }
-        let flush = Some((fabric.start_flush(source, offset)?, memory));
+        let flush = Some((core.active.connections.start_flush(source, offset)?, memory));
         Ok(Request(self.requests.insert(Pending { flush, ..Pending::default() }) as u16))
     }
 
     pub fn test(
         &mut self,
-        fabric: &mut Fabric,
+        core: &mut Core,
         request: Request,
         lengths: &mut [usize; MAX_PARTS],
     ) -> Option<Result<usize>> {
         let Some(pending) = self.requests.get(request.index()) else { return Some(Err(no_such_request())) };
-        let mut outcome = pending.flush.map_or(Some(Ok(())), |(ticket, _)| fabric.flush_outcome(ticket))?;
+        let mut outcome = pending
+            .flush
+            .map_or(Some(Ok(())), |(ticket, _)| core.active.connections.flush_outcome(ticket))?;
         for (part, length) in pending.parts().iter().zip(lengths) {
             *length = part.sent.unwrap_or(0) as usize;
             if *length as u64 > part.room {
-                let (sender, room) = (fabric.name_of(self.line.peer), part.room);
+                let (sender, room) = (core.active.connections.name_of(self.line.peer), part.room);
                 outcome =
                     Err(error!(InvalidArgument, "{sender} sent {length} bytes to a receive of {room} bytes"));
             }
@@ -111,11 +115,11 @@ impl Receiving {
         !self.requests.is_empty()
     }
 
-    pub fn explain(&self, fabric: &Fabric) -> Item {
+    pub fn explain(&self, core: &Core) -> Item {
         let parts = self.requests.iter().flat_map(|(_, pending)| pending.parts());
         let (open, flushes) = (parts.filter(|part| part.sent.is_none()).count(), self.flushes().count());
         let detail = format!("; {open} buffers wait for a send, and {flushes} flushes are untested");
-        self.line.item(fabric, "receive", self.requests.len(), &detail)
+        self.line.item(core, "receive", self.requests.len(), &detail)
     }
 
     pub fn names(&self, memory: Id) -> bool {
@@ -128,9 +132,9 @@ impl Receiving {
         !self.line.is_deserted && open.any(|target| memory.is_none_or(|it| it == target))
     }
 
-    pub fn is_working(&self, fabric: &mut Fabric, memory: Option<Id>) -> bool {
+    pub fn is_working(&self, core: &mut Core, memory: Option<Id>) -> bool {
         self.flushes().any(|(ticket, source)| {
-            memory.is_none_or(|it| it == source) && fabric.flush_outcome(ticket).is_none()
+            memory.is_none_or(|it| it == source) && core.active.connections.flush_outcome(ticket).is_none()
         })
     }
 

@@ -7,25 +7,27 @@ use slab::Slab;
 
 use super::ends::{Request, no_such_request};
 use super::switch::Line;
-use super::wire::{Note, kind};
+use super::wire::{ControlMessage, kind};
 use super::{Id, MAX_RECEIVES, MAX_SENDS, Span};
 use crate::Result;
+use crate::connection::Ticket;
 use crate::error::error;
-use crate::fabric::{Fabric, Local, Ticket, Work};
 use crate::inspect::Item;
+use crate::node::Core;
+use crate::transport::rc::{Local, Work};
 
 struct Send {
     length: usize,
     /// Its write, and the memory that this reads. An empty send has none.
     write: Option<(Ticket, Id)>,
-    /// Whether its note waits for credits, without which the receiver would never hear of it.
+    /// Whether its control message waits for credits, without which the receiver would never hear of it.
     is_held_back: bool,
 }
 
 pub(super) struct Sending {
     pub line: Line,
     /// The receives that still lack a send, oldest first, each with a bit for every such part.
-    receives: VecDeque<(Note, u32)>,
+    receives: VecDeque<(ControlMessage, u32)>,
     sends: Slab<Send>,
 }
 
@@ -34,9 +36,9 @@ impl Sending {
         Self { line, receives: VecDeque::new(), sends: Slab::new() }
     }
 
-    pub fn hear_ready(&mut self, note: &Note) -> Option<()> {
-        (note.count > 0 && self.receives.len() < MAX_RECEIVES)
-            .then(|| self.receives.push_back((*note, (1 << note.count) - 1)))
+    pub fn hear_ready(&mut self, message: &ControlMessage) -> Option<()> {
+        (message.count > 0 && self.receives.len() < MAX_RECEIVES)
+            .then(|| self.receives.push_back((*message, (1 << message.count) - 1)))
     }
 
     /// The receiver has all that it wants.
@@ -44,7 +46,7 @@ impl Sending {
         self.sends.iter_mut().for_each(|(_, send)| send.is_held_back = false);
     }
 
-    pub fn send(&mut self, fabric: &mut Fabric, source: Span<'_>, tag: i32) -> Result<Option<Request>> {
+    pub fn send(&mut self, core: &mut Core, source: Span<'_>, tag: i32) -> Result<Option<Request>> {
         let (far, peer) = (self.line.usable()?, self.line.peer);
         let Some((ready, open)) = self.receives.front_mut().filter(|_| self.sends.len() < MAX_SENDS) else {
             return Ok(None);
@@ -52,39 +54,43 @@ impl Sending {
         let takes = |&part: &usize| *open >> part & 1 == 1 && ready.targets[part].tag == tag;
         let Some(part) = (0..ready.count.into()).find(takes) else { return Ok(None) };
         let (target, length) = (ready.targets[part], source.len());
-        let sent =
-            Note { receive: ready.receive, part: part as u16, ..Note::new(kind::SENT, far, length as u64) };
+        let sent = ControlMessage {
+            receive: ready.receive,
+            part: part as u16,
+            ..ControlMessage::new(kind::SENT, far, length as u64)
+        };
         *open &= !(1 << part);
         self.receives.pop_front_if(|(_, open)| *open == 0);
 
-        // A write is placed before a later send on its queue pair, so the note follows the data.
+        // A write is placed before a later send on its queue pair, so the control message follows the data.
         let fits = length as u64 <= target.length;
-        fabric.start_bundle();
+        core.active.connections.start_bundle();
         let write = source.parts().filter(|_| fits).map(|(memory, registered, offset)| {
             let operation = Operation::Write(RemoteAddress { address: target.address, key: target.key });
             let local = Local::Registered(registered, offset, length);
-            (fabric.post(peer, Work { operation, local, fenced: false }), memory.id)
+            (core.active.connections.post(peer, Work { operation, local, fenced: false }), memory.id)
         });
-        let is_held_back = !sent.send(fabric, peer);
-        fabric.end_bundle();
+        let is_held_back = !sent.send(core, peer);
+        core.active.connections.end_bundle();
         if !fits {
             return Err(error!(
                 InvalidArgument,
                 "a send of {length} bytes with tag {tag} is larger than its receive of {} bytes at {}",
                 target.length,
-                fabric.name_of(peer)
+                core.active.connections.name_of(peer)
             ));
         }
         Ok(Some(Request(self.sends.insert(Send { length, write, is_held_back }) as u16)))
     }
 
-    pub fn test(&mut self, fabric: &Fabric, request: Request) -> Option<Result<usize>> {
+    pub fn test(&mut self, core: &Core, request: Request) -> Option<Result<usize>> {
         let Some(send) = self.sends.get(request.index()) else { return Some(Err(no_such_request())) };
-        let mut outcome = send.write.map_or(Some(Ok(())), |(ticket, _)| fabric.outcome(ticket))?;
+        let mut outcome =
+            send.write.map_or(Some(Ok(())), |(ticket, _)| core.active.connections.outcome(ticket))?;
         if send.is_held_back {
-            if let Some(cause) = fabric.failure(self.line.peer) {
+            if let Some(cause) = core.active.connections.failure(self.line.peer) {
                 outcome = Err(cause);
-            } else if fabric.backlog(self.line.peer) > 0 {
+            } else if core.active.backlog(self.line.peer) > 0 {
                 return None;
             }
         }
@@ -95,23 +101,24 @@ impl Sending {
         !self.sends.is_empty() || !self.receives.is_empty()
     }
 
-    pub fn explain(&self, fabric: &Fabric) -> Item {
+    pub fn explain(&self, core: &Core) -> Item {
         let detail =
             self.receives.front().map_or("; the receiver has posted nothing".into(), |(ready, open)| {
                 let parts = (0..ready.count.into()).filter(|part: &usize| open >> part & 1 == 1);
                 let tags: Vec<_> = parts.map(|part| ready.targets[part].tag).collect();
                 format!("; the oldest of {} receives there lacks the tags {tags:?}", self.receives.len())
             });
-        self.line.item(fabric, "send", self.sends.len(), &detail)
+        self.line.item(core, "send", self.sends.len(), &detail)
     }
 
     pub fn names(&self, memory: Id) -> bool {
         self.writes().any(|(_, source)| source == memory)
     }
 
-    pub fn is_working(&self, fabric: &Fabric, memory: Option<Id>) -> bool {
-        self.writes()
-            .any(|(ticket, source)| memory.is_none_or(|it| it == source) && fabric.outcome(ticket).is_none())
+    pub fn is_working(&self, core: &Core, memory: Option<Id>) -> bool {
+        self.writes().any(|(ticket, source)| {
+            memory.is_none_or(|it| it == source) && core.active.connections.outcome(ticket).is_none()
+        })
     }
 
     fn writes(&self) -> impl Iterator<Item = (Ticket, Id)> {

@@ -1,4 +1,4 @@
-//! An endpoint's listeners and channels: how they open and close, and which one a note is for.
+//! An endpoint's listeners and channels: how they open and close, and which one a control message is for.
 
 use std::collections::VecDeque;
 
@@ -7,11 +7,13 @@ use rustc_hash::FxHashMap;
 use super::Id;
 use super::receiving::Receiving;
 use super::sending::Sending;
-use super::wire::{Handle, Note, kind};
+use super::wire::{ControlMessage, Handle, kind};
+use crate::active::HandlerId;
+use crate::connection::Peer;
 use crate::error::error;
-use crate::fabric::{Fabric, Peer};
 use crate::inspect::{Item, Report, Section};
-use crate::portals::tenant::Tenant;
+use crate::node::Core;
+use crate::node::{Addressed, Control, Handler};
 use crate::{Error, Result};
 
 /// The most connections that wait at one listener. More are refused.
@@ -39,21 +41,21 @@ impl Line {
     }
 
     /// One end of a channel, with so many requests in flight, in a report.
-    pub fn item(&self, fabric: &Fabric, direction: &'static str, requests: usize, detail: &str) -> Item {
-        let peer = fabric.name_of(self.peer);
+    pub fn item(&self, core: &Core, direction: &'static str, requests: usize, detail: &str) -> Item {
+        let peer = core.active.connections.name_of(self.peer);
         let text = match (&self.failure, self.far) {
             (Some(cause), _) => format!("{direction} channel with {peer} has ended: {cause}"),
             (None, None) => format!("{direction} channel with {peer} is connecting"),
             _ => format!("{direction} channel with {peer} has {requests} requests in flight{detail}"),
         };
         let item = Item::new(text).with("direction", direction).with("requests", requests);
-        item.with("peer", fabric.id_of(self.peer).to_string())
+        item.with("peer", core.active.connections.id_of(self.peer).to_string())
     }
 
     /// Fails the channel, and tells the other end unless it had failed before.
-    fn shut(&mut self, fabric: &mut Fabric, cause: Error) {
+    fn shut(&mut self, core: &mut Core, cause: Error) {
         if let (None, Some(far)) = (&self.failure, self.far) {
-            Note::new(kind::CLOSE, far, 0).send(fabric, self.peer);
+            ControlMessage::new(kind::CLOSE, far, 0).send(core, self.peer);
         }
         self.failure.get_or_insert(cause);
     }
@@ -94,17 +96,17 @@ impl Switch {
         self.listeners.get_mut(&listener)?.pop_front()
     }
 
-    pub fn stop_listening(&mut self, fabric: &mut Fabric, listener: Id) {
+    pub fn stop_listening(&mut self, core: &mut Core, listener: Id) {
         for id in self.listeners.remove(&listener).unwrap_or_default() {
-            self.shut(fabric, id, "its listener was closed");
+            self.shut(core, id, "its listener was closed");
             self.forget(id);
         }
     }
 
-    pub fn connect(&mut self, fabric: &mut Fabric, handle: Handle) -> Result<Option<Id>> {
+    pub fn connect(&mut self, core: &mut Core, handle: Handle) -> Result<Option<Id>> {
         let Some(&id) = self.connecting.get(&handle) else {
-            let (id, peer) = (self.new_id(), fabric.peer(handle.process));
-            Note::new(kind::CONNECT, handle.listener, id).send(fabric, peer);
+            let (id, peer) = (self.new_id(), core.active.connections.peer(handle.process));
+            ControlMessage::new(kind::CONNECT, handle.listener, id).send(core, peer);
             self.senders.insert(id, Sending::new(Line::new(peer, None)));
             self.connecting.insert(handle, id);
             return Ok(None);
@@ -119,9 +121,9 @@ impl Switch {
     }
 
     /// Lets no more requests start on either end of a channel.
-    pub fn shut(&mut self, fabric: &mut Fabric, id: Id, why: &str) {
+    pub fn shut(&mut self, core: &mut Core, id: Id, why: &str) {
         if let Some(line) = self.line(id) {
-            line.shut(fabric, error!(StaleHandle, "the connection is closed: {why}"));
+            line.shut(core, error!(StaleHandle, "the connection is closed: {why}"));
         }
     }
 
@@ -142,9 +144,9 @@ impl Switch {
     }
 
     /// Ends the connection to a peer that [may yet write](Self::may_be_written).
-    pub fn cut_off_writer(&self, fabric: &mut Fabric, id: Id, memory: Option<Id>) {
+    pub fn cut_off_writer(&self, core: &mut Core, id: Id, memory: Option<Id>) {
         if let Some(end) = self.receivers.get(&id).filter(|end| end.may_be_written(memory)) {
-            fabric.lose(
+            core.active.connections.lose(
                 end.line.peer,
                 "receives were withdrawn, and the sender did not answer in PORTCULLIS_TIMEOUT",
             );
@@ -152,9 +154,9 @@ impl Switch {
     }
 
     /// Whether our adapter has work of a channel; with `memory`, on that.
-    pub fn is_working(&self, fabric: &mut Fabric, id: Id, memory: Option<Id>) -> bool {
-        self.senders.get(&id).is_some_and(|end| end.is_working(fabric, memory))
-            || self.receivers.get(&id).is_some_and(|end| end.is_working(fabric, memory))
+    pub fn is_working(&self, core: &mut Core, id: Id, memory: Option<Id>) -> bool {
+        self.senders.get(&id).is_some_and(|end| end.is_working(core, memory))
+            || self.receivers.get(&id).is_some_and(|end| end.is_working(core, memory))
     }
 
     fn line(&mut self, id: Id) -> Option<&mut Line> {
@@ -162,7 +164,7 @@ impl Switch {
         sending.or_else(|| self.receivers.get_mut(&id).map(|end| &mut end.line))
     }
 
-    fn admit(&mut self, fabric: &mut Fabric, peer: Peer, listener: Id, far: Id) {
+    fn admit(&mut self, core: &mut Core, peer: Peer, listener: Id, far: Id) {
         let id = self.new_id();
         let answer = match self.listeners.get_mut(&listener).filter(|waiting| waiting.len() < MAX_UNACCEPTED)
         {
@@ -173,31 +175,31 @@ impl Switch {
             }
             None => kind::CLOSE,
         };
-        Note::new(answer, far, id).send(fabric, peer);
+        ControlMessage::new(answer, far, id).send(core, peer);
     }
 
-    /// `None` means that the note makes no sense.
-    fn follow(&mut self, fabric: &mut Fabric, peer: Peer, note: &Note) -> Option<()> {
-        if note.kind == kind::CONNECT {
-            self.admit(fabric, peer, note.to, note.value);
+    /// `None` means that the control message makes no sense.
+    fn follow(&mut self, core: &mut Core, peer: Peer, message: &ControlMessage) -> Option<()> {
+        if message.kind == kind::CONNECT {
+            self.admit(core, peer, message.to, message.value);
             return Some(());
         }
         // What the other end said before it heard of our closing is of no more use.
-        let Some(line) = self.line(note.to) else { return Some(()) };
-        match note.kind {
+        let Some(line) = self.line(message.to) else { return Some(()) };
+        match message.kind {
             _ if line.peer != peer => None,
-            kind::ACCEPT => line.far.replace(note.value).is_none().then_some(()),
-            kind::READY => self.senders.get_mut(&note.to)?.hear_ready(note),
-            kind::SENT => self.receivers.get_mut(&note.to)?.hear_sent(note),
+            kind::ACCEPT => line.far.replace(message.value).is_none().then_some(()),
+            kind::READY => self.senders.get_mut(&message.to)?.hear_ready(message),
+            kind::SENT => self.receivers.get_mut(&message.to)?.hear_sent(message),
             kind::CLOSE => {
                 let what = match line.far {
                     Some(_) => "has closed the connection",
                     None => "refused the connection: its listener is closed, or accepts none",
                 };
-                let cause = error!(PeerFailed, "{} {what}", fabric.name_of(peer));
-                line.shut(fabric, cause);
+                let cause = error!(PeerFailed, "{} {what}", core.active.connections.name_of(peer));
+                line.shut(core, cause);
                 line.is_deserted = true;
-                self.senders.get_mut(&note.to).into_iter().for_each(Sending::hear_close);
+                self.senders.get_mut(&message.to).into_iter().for_each(Sending::hear_close);
                 Some(())
             }
             _ => None,
@@ -205,15 +207,19 @@ impl Switch {
     }
 }
 
-impl Tenant for Switch {
+impl Addressed for Switch {
+    const ID: HandlerId = HandlerId(5);
+}
+
+impl Handler for Switch {
     /// The ends that have requests in flight come first.
-    fn explain(&self, fabric: &Fabric, report: &mut Report) {
+    fn explain(&mut self, core: &mut Core, report: &mut Report) {
         for is_busy in [true, false] {
             for end in self.receivers.values().filter(|end| end.is_busy() == is_busy) {
-                report.add(Section::Channels, || end.explain(fabric));
+                report.add(Section::Channels, || end.explain(core));
             }
             for end in self.senders.values().filter(|end| end.is_busy() == is_busy) {
-                report.add(Section::Channels, || end.explain(fabric));
+                report.add(Section::Channels, || end.explain(core));
             }
         }
         let unaccepted: usize = self.listeners.values().map(VecDeque::len).sum();
@@ -224,14 +230,13 @@ impl Tenant for Switch {
         }
     }
 
-    fn hear(&mut self, fabric: &mut Fabric, peer: Peer) {
-        let note = fabric.payload().and_then(Note::decode);
-        if note.and_then(|note| self.follow(fabric, peer, &note)).is_none() {
-            fabric.lose(peer, "it sent a channel a message that makes no sense");
+    fn on_control(&mut self, core: &mut Core, &Control { peer, .. }: &Control, data: &[u8]) {
+        if ControlMessage::decode(data).and_then(|message| self.follow(core, peer, &message)).is_none() {
+            core.active.connections.lose(peer, "it sent a channel a message that makes no sense");
         }
     }
 
-    fn peer_lost(&mut self, peer: Peer, cause: &Error) {
+    fn on_peer_failure(&mut self, _: &mut Core, peer: Peer, cause: &Error) {
         let senders = self.senders.values_mut().map(|end| &mut end.line);
         for line in senders.chain(self.receivers.values_mut().map(|end| &mut end.line)) {
             if line.peer == peer {

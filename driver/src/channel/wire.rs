@@ -5,8 +5,9 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, transmute};
 
 use super::{Id, MAX_PARTS};
 use crate::ProcessId;
-use crate::fabric::{Fabric, Peer};
-use crate::portals::tenant;
+use crate::connection::Peer;
+use crate::node::Addressed;
+use crate::node::Core;
 
 pub(super) mod kind {
     pub const CONNECT: u8 = 1;
@@ -20,7 +21,7 @@ pub(super) mod kind {
 /// A message. Only the targets in use travel.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(super) struct Note {
+pub(super) struct ControlMessage {
     pub kind: u8,
     /// How many targets there are.
     pub count: u8,
@@ -45,7 +46,7 @@ pub(super) struct Target {
     pub tag: i32,
 }
 
-impl Note {
+impl ControlMessage {
     pub fn new(kind: u8, to: Id, value: u64) -> Self {
         Self { kind, to, value, ..Self::new_zeroed() }
     }
@@ -55,14 +56,14 @@ impl Note {
     }
 
     pub fn decode(bytes: &[u8]) -> Option<Self> {
-        let mut note = Self::new_zeroed();
-        note.as_mut_bytes().get_mut(..bytes.len())?.copy_from_slice(bytes);
-        (note.length() == bytes.len()).then_some(note)
+        let mut message = Self::new_zeroed();
+        message.as_mut_bytes().get_mut(..bytes.len())?.copy_from_slice(bytes);
+        (message.length() == bytes.len()).then_some(message)
     }
 
     /// Says whether it has left.
-    pub fn send(&self, fabric: &mut Fabric, peer: Peer) -> bool {
-        tenant::tell(fabric, peer, &self.as_bytes()[..self.length()])
+    pub fn send(&self, core: &mut Core, peer: Peer) -> bool {
+        core.send_control((peer, super::Switch::ID), [0; 3], &self.as_bytes()[..self.length()])
     }
 }
 
@@ -107,10 +108,10 @@ mod tests {
     #[test]
     fn a_note_is_decoded_only_at_the_length_that_it_claims() {
         for count in 0..=u8::MAX {
-            let mut bytes = [0xff; 2 * size_of::<Note>()];
+            let mut bytes = [0xff; 2 * size_of::<ControlMessage>()];
             bytes[1] = count;
             let taken: Vec<_> =
-                (0..bytes.len()).filter(|&end| Note::decode(&bytes[..end]).is_some()).collect();
+                (0..bytes.len()).filter(|&end| ControlMessage::decode(&bytes[..end]).is_some()).collect();
             let expected = (usize::from(count) <= MAX_PARTS).then(|| 24 + 24 * usize::from(count));
             assert_eq!(taken, Vec::from_iter(expected));
         }

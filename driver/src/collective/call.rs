@@ -1,17 +1,17 @@
-//! What a collective is called, what it was called for, and how a note's three words say both.
+//! What a collective is called, what it was called for, and how a control message's three words say both.
 
 use std::fmt;
 
 use crate::Rank;
-use crate::portals::mailbox::Words;
+use crate::node::Words;
 use crate::portals::{Datatype, Operation};
 
-/// The most data that rides in the notes of an exchange.
+/// The most data that rides in the control messages of an exchange.
 pub(super) const SHORT: usize = 2 << 10;
 
 const LENGTH_BITS: u32 = 56;
 
-/// The kinds of note.
+/// The kinds of control message.
 pub(super) mod kind {
     pub const BARRIER: u8 = 0;
     /// Its detail is the root's rank in the job.
@@ -23,7 +23,6 @@ pub(super) mod kind {
     pub const FAILED: u8 = 4;
     /// The sender wants to hear when we leave.
     pub const WATCH: u8 = 5;
-    pub const LEFT: u8 = 6;
     /// The sender waits for us, perhaps because of a [disagreement](crate::collective::disagreement).
     pub const INQUIRY: u8 = 7;
     /// The steps of a [retirement](crate::collective::retirement). The detail of the last two is 1 for yes.
@@ -70,7 +69,7 @@ impl Call {
         Self { kind: kind::ALLREDUCE, detail: operation as u32 | (datatype as u32) << 8, length }
     }
 
-    /// How the notes' data is combined. To a short broadcast, all but the root contribute zeros.
+    /// How the control messages' data is combined. To a short broadcast, all but the root contribute zeros.
     #[inline]
     pub fn arithmetic(self) -> Option<(Operation, Datatype)> {
         match self.kind {
@@ -82,7 +81,7 @@ impl Call {
         }
     }
 
-    /// How much of its data rides in each note.
+    /// How much of its data rides in each control message.
     #[inline]
     pub fn short_length(self) -> usize {
         if self.length <= SHORT { self.length } else { 0 }

@@ -1,6 +1,6 @@
 //! Ranks that disagree on a group's members, and so wait for each other in different groups.
 //!
-//! A note for a group that this rank has not made proves nothing, for it may make the group later.
+//! A control message for a group that this rank has not made proves nothing, for it may make the group later.
 //! But if it has been blocked in another collective for a whole time-out, it sends an inquiry to those
 //! whom it waits for, and they to those whom they wait for. A rank that is not blocked ends it. If it
 //! comes to one that waits in the unmade group, the circle is closed, and both collectives fail.
@@ -12,10 +12,12 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::Collectives;
 use super::call::{Call, Name, kind};
-use super::failure::failure_note;
+use super::failure::failure_words;
+use super::failure::peer_of;
 use super::operation::Phase;
 use crate::Rank;
 use crate::error::error;
+use crate::inspect::Topic;
 use crate::portals::state::Portals;
 
 #[derive(Default)]
@@ -28,7 +30,7 @@ pub(super) struct Doubts {
     passed: BTreeMap<(u32, usize), u32>,
 }
 
-/// The data of a note of the kind [`kind::INQUIRY`]. What the asker waits in follows, as text.
+/// The data of a control message of the kind [`kind::INQUIRY`]. What the asker waits in follows, as text.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Inquiry {
@@ -45,14 +47,16 @@ impl Collectives {
     pub(super) fn doubt(&mut self, portals: &mut Portals<'_>, name: Name) {
         if !self.teams_by_id.contains_key(&name.group) && !self.doubts.unmade.contains(&name) {
             self.doubts.unmade.push(name);
-            self.doubts.next_look = portals.fabric.now() + portals.fabric.patience();
+            self.doubts.next_look = portals.core.now() + portals.core.timeout();
+            portals.set_alarm(self.doubts.next_look);
         }
     }
 
     /// The collective that this rank's program has long been blocked in.
     fn blocked_in(&self, portals: &Portals<'_>) -> Option<usize> {
-        let is_long = portals.blocked_threads() == 1 && portals.is_every_thread_blocked();
-        portals.awaited_collective().filter(|&key| is_long && self.operations[key].phase == Phase::Running)
+        let is_long = portals.core.blocked_threads() == 1 && portals.core.is_every_thread_blocked();
+        let Some(Topic::Collective(key)) = portals.core.latest_wait() else { return None };
+        (is_long && self.operations[key].phase == Phase::Running).then_some(key)
     }
 
     fn has_failed_elsewhere(&self, name: Name) -> bool {
@@ -62,9 +66,9 @@ impl Collectives {
 
     #[cold]
     pub(super) fn look_into_doubts(&mut self, portals: &mut Portals<'_>) {
-        let now = portals.fabric.now();
+        let now = portals.core.now();
         if self.doubts.next_look <= now {
-            self.doubts.next_look = now + portals.fabric.patience();
+            self.doubts.next_look = now + portals.core.timeout();
             let mut unmade = std::mem::take(&mut self.doubts.unmade);
             unmade.retain(|&name| !self.has_failed_elsewhere(name));
             if let Some(key) = self.blocked_in(portals) {
@@ -90,8 +94,8 @@ impl Collectives {
     fn pass_on(&self, portals: &mut Portals<'_>, key: usize, data: &[u8]) {
         let operation = &self.operations[key];
         for rank in self.awaited(operation) {
-            if let Some(peer) = self.roll.peer_of(portals, rank) {
-                portals.send_note(peer, Call::plain(kind::INQUIRY).to_words(operation.name), data);
+            if let Some(peer) = peer_of(portals, rank) {
+                portals.send_control(peer, Call::plain(kind::INQUIRY).to_words(operation.name), data);
             }
         }
     }
@@ -118,8 +122,8 @@ impl Collectives {
                 self.title(key),
                 String::from_utf8_lossy(title)
             );
-            if let Some(peer) = self.roll.peer_of(portals, Rank(asker)) {
-                portals.send_note(peer, failure_note(askers, &cause), cause.to_string().as_bytes());
+            if let Some(peer) = peer_of(portals, Rank(asker)) {
+                portals.send_control(peer, failure_words(askers, &cause), cause.to_string().as_bytes());
             }
             // If the program tries again, that is announced as the group's first collective was.
             self.teams[self.operations[key].team].is_watching = false;

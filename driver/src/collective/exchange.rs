@@ -1,25 +1,26 @@
-//! The exchange of notes that every collective is, or starts with.
+//! The exchange of control messages that every collective is, or starts with.
 //!
 //! ```text
-//! call ──▶ put to the first stage's targets
-//!          trigger the puts of stage n on the count n
+//! call ──▶ send to the first stage's targets
+//!          trigger the sends of stage n on the count n
 //!
 //! note ──▶ does it agree with the call? ──▶ stage complete? ──▶ combine in the plan's order,
-//!                                                               count 1 ──▶ the next puts fire
+//!                                                               count 1 ──▶ the next sends fire
 //! ```
 //!
-//! A stage is counted once it is combined, and not as its notes land: the order of arrival must
+//! A stage is counted once it is combined, and not as its control messages land: the order of arrival must
 //! not show in the result. Two ranks have one stage, so they pay one one-way latency.
 
 use super::Collectives;
 use super::call::kind;
+use super::failure::peer_of;
 use super::failure::reported_failure;
 use super::operation::{Arrival, Operation};
 use super::plan::{Plan, Stage};
 use crate::error::error;
-use crate::portals::mailbox::Words;
+use crate::node::Words;
 use crate::portals::state::Portals;
-use crate::portals::{Action, Count, Transfer, arithmetic};
+use crate::portals::{Count, arithmetic};
 use crate::{Error, Rank, Result};
 
 impl Plan {
@@ -40,25 +41,31 @@ impl Collectives {
         data: &[u8],
     ) {
         for &target in self.teams[team].plan.stages_of(kind).first().into_iter().flat_map(|it| &it.targets) {
-            if let Some(peer) = self.roll.peer_of(portals, target) {
-                portals.send_note(peer, words, data);
+            if let Some(peer) = peer_of(portals, target) {
+                portals.send_control(peer, words, data);
             }
         }
     }
 
-    /// An allgather has none: its notes grow, so their lengths are not known yet.
+    /// An allgather has none: its control messages grow, so their lengths are not known yet.
     #[inline(always)]
     pub(super) fn set_triggers(&self, portals: &mut Portals<'_>, key: usize) -> Result<()> {
-        let &Operation { team, call, name, descriptor, counter, .. } = &self.operations[key];
+        let &Operation { team, call, name, ref value, counter, .. } = &self.operations[key];
         let stages = &self.teams[team].plan.exchange;
         if stages.len() < 2 || call.kind == kind::ALLGATHER {
             return Ok(());
         }
         portals.set_count(counter, Count::default())?;
         for (finished, stage) in (0..).zip(stages).skip(1) {
-            for &target in stage.targets.iter().filter(|target| !self.roll.gone.contains_key(target)) {
-                let put = Transfer::note(descriptor, call.short_length(), target, call.to_words(name));
-                portals.trigger(counter, finished, Action::Put(put))?;
+            for &target in &stage.targets {
+                if let Some(peer) = peer_of(portals, target) {
+                    portals.trigger_control(
+                        (counter, finished),
+                        peer,
+                        call.to_words(name),
+                        value.part(0, call.short_length()),
+                    );
+                }
             }
         }
         Ok(())
@@ -95,7 +102,7 @@ impl Collectives {
             if operation.call.kind == kind::ALLGATHER {
                 operation.join(stage)?;
                 let targets = next.into_iter().flat_map(|next| &next.targets);
-                operation.send_joined(portals, targets.copied(), &self.roll);
+                operation.send_joined(portals, targets.copied());
             } else {
                 if operation.call.short_length() > 0 {
                     operation.combine(stage);
@@ -160,7 +167,7 @@ impl Operation {
     }
 }
 
-/// The data of the first note from `source`.
+/// The data of the first control message from `source`.
 #[inline]
 pub(super) fn data_from<'a>(arrivals: &[Arrival], bytes: &'a [u8], source: Rank) -> &'a [u8] {
     arrivals

@@ -1,57 +1,50 @@
 //! Ranks that leave or die, and collectives that cannot finish.
 //!
 //! A rank watches those that it hears from. It fails a collective when one of them is gone with
-//! its note unsent, and tells its other neighbours why, so the first cause reaches every member.
+//! its control message unsent, and tells its other neighbours why, so the first cause reaches every member.
 //! A member that is late cannot pass that on, so the job's own news of a death fails them too.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::call::{Call, Name, kind};
 use super::operation::{Operation, Phase};
 use super::{Collectives, WORLD};
-use crate::error::error;
-use crate::fabric::Peer;
-use crate::portals::engine::Engine;
-use crate::portals::mailbox::{Note, Words};
+use crate::connection::Peer;
+use crate::node::{Membership, Words};
 use crate::portals::state::Portals;
-use crate::{Error, ErrorKind, ProcessId, Rank};
+use crate::{Error, ErrorKind, Rank};
 
 /// How long a collective may go on after a member's death. That member may have done its part.
 const GRACE: Duration = Duration::from_secs(1);
 
-/// The kinds of error that keep their kind on other ranks, by their code in a note.
+/// The kinds of error that keep their kind on other ranks, by their code in a control message.
 const KINDS: [ErrorKind; 3] = [ErrorKind::PeerFailed, ErrorKind::InvalidArgument, ErrorKind::LimitReached];
 
-/// Who is still there.
+/// What collectives add to the [membership](Membership).
 #[derive(Default)]
-pub(super) struct Roll {
-    /// Ranks that have left, died or cannot be reached.
-    pub gone: BTreeMap<Rank, Error>,
-    /// Those that the job knows to have died, in the order of [`Fabric::condemned`](crate::fabric::Fabric::condemned).
-    dead: Vec<(Rank, Error)>,
+pub(super) struct Watch {
+    /// The ranks that have been called, so that their going is heard of.
+    watched: BTreeSet<Rank>,
+    /// How many of the membership's deaths have been looked at.
+    deaths: usize,
     /// Operations that fail at the given time, unless they have finished.
     pub doomed: Vec<(Duration, Name, Error)>,
-    watched: BTreeSet<Rank>,
-    watchers: BTreeMap<Rank, Peer>,
-    has_left: bool,
 }
 
-impl Roll {
-    /// The way to a rank, unless it is gone.
-    #[inline]
-    pub fn peer_of(&self, portals: &mut Portals<'_>, rank: Rank) -> Option<Peer> {
-        if self.gone.contains_key(&rank) { None } else { portals.resolve(rank.into()).ok() }
-    }
+/// The way to a rank, unless it is gone.
+#[inline]
+pub(super) fn peer_of(portals: &mut Portals<'_>, rank: Rank) -> Option<Peer> {
+    if portals.core.membership.departure(rank).is_some() { None } else { portals.resolve(rank.into()).ok() }
 }
 
-/// The words of a note that fails a collective. Its data is the cause's text.
-pub(super) fn failure_note(name: Name, cause: &Error) -> Words {
+/// The words of a control message that fails a collective. Its data is the cause's text.
+pub(super) fn failure_words(name: Name, cause: &Error) -> Words {
     let code = KINDS.iter().position(|&kind| kind == cause.kind()).unwrap_or(0);
     Call { detail: code as u32, ..Call::plain(kind::FAILED) }.to_words(name)
 }
 
-/// The error that a note of the kind [`kind::FAILED`] carries.
+/// The error that a control message of the kind [`kind::FAILED`] carries.
 pub(super) fn reported_failure(call: Call, text: &[u8]) -> Error {
     Error::new(*KINDS.get(call.detail as usize).unwrap_or(&KINDS[0]), String::from_utf8_lossy(text))
 }
@@ -64,94 +57,59 @@ impl Collectives {
         let words =
             Call::plain(kind::WATCH).to_words(Name { group: team.id, number: team.next.wrapping_sub(1) });
         for rank in team.plan.neighbours().chain(team.plan.binary.all().filter(|_| in_pipeline)) {
-            if let Some(peer) =
-                self.roll.peer_of(portals, rank).filter(|_| self.roll.watched.insert(rank) || is_news)
+            if let Some(peer) = peer_of(portals, rank).filter(|_| self.watch.watched.insert(rank) || is_news)
             {
-                portals.send_note(peer, words, &[]);
+                portals.send_control(peer, words, &[]);
             }
         }
-    }
-
-    /// Tells the watchers that this rank has left, for its node may stay open.
-    pub(crate) fn leave(engine: &mut Engine) {
-        engine.serve(|Self { roll, .. }: &mut Self, portals| {
-            roll.has_left = true;
-            for (_, &peer) in roll.watchers.iter().filter(|(rank, _)| !roll.gone.contains_key(rank)) {
-                say_left(portals, peer);
-            }
-        });
-    }
-
-    #[cold]
-    pub(super) fn read_about_peer(&mut self, portals: &mut Portals<'_>, note: &Note, kind: u8) {
-        if kind == kind::LEFT {
-            let cause = error!(PeerFailed, "rank {} has left the job", note.source);
-            self.miss(portals, note.source, cause);
-        } else if self.roll.has_left {
-            say_left(portals, note.peer);
-        } else {
-            self.roll.watchers.insert(note.source, note.peer);
-            self.doubt(portals, Call::from_words(note.words).0);
-        }
-    }
-
-    pub(super) fn rank_of(&self, id: ProcessId) -> Option<Rank> {
-        self.processes.iter().position(|&process| process == id).map(|rank| Rank(rank as u32))
     }
 
     fn running(&self) -> Vec<usize> {
         (0..self.operations.len()).filter(|&key| self.operations[key].phase == Phase::Running).collect()
     }
 
-    /// A rank is gone. Operations that have all they need from it go on.
-    pub(super) fn miss(&mut self, portals: &mut Portals<'_>, rank: Rank, cause: Error) {
-        self.roll.gone.entry(rank).or_insert(cause);
-        self.miss_in_retirements(portals, rank);
-        for key in self.running() {
-            if let Some(absence) = self.absence(key) {
-                let cause = self.death_in(self.operations[key].team).unwrap_or(absence);
-                self.fail(portals, key, cause);
-            }
-        }
-    }
-
-    /// Takes in the deaths that the job has heard of since the last time.
-    pub(super) fn count_the_dead(&mut self, portals: &mut Portals<'_>) {
-        while let Some((id, cause)) = portals.fabric.condemned().get(self.roll.dead.len()).cloned() {
-            let Some(rank) = self.rank_of(id) else { return };
-            self.roll.dead.push((rank, cause.clone()));
-            let deadline = portals.fabric.now() + GRACE;
+    /// A rank is gone or dead. Operations that have all they need from it go on.
+    pub(super) fn miss(&mut self, portals: &mut Portals<'_>, rank: Rank) {
+        while let Some((dead, cause)) = portals.core.membership.deaths().get(self.watch.deaths).cloned() {
+            self.watch.deaths += 1;
+            let deadline = portals.core.now() + GRACE;
             for key in self.running() {
                 let Operation { team, name, .. } = self.operations[key];
-                if self.teams[team].plan.has(rank) {
-                    self.roll.doomed.push((deadline, name, cause.clone()));
+                if self.teams[team].plan.has(dead) {
+                    self.watch.doomed.push((deadline, name, cause.clone()));
                     portals.set_alarm(deadline);
                 }
+            }
+        }
+        if portals.core.membership.departure(rank).is_none() {
+            return;
+        }
+        self.miss_in_retirements(portals, rank);
+        for key in self.running() {
+            let membership = &portals.core.membership;
+            if let Some(absence) = self.absence(membership, key) {
+                let cause = self.death_in(membership, self.operations[key].team).unwrap_or(absence);
+                self.fail(portals, key, cause);
             }
         }
     }
 
     #[cold]
     pub(super) fn end_the_doomed(&mut self, portals: &mut Portals<'_>) {
-        let now = portals.fabric.now();
-        let due: Vec<_> = self.roll.doomed.extract_if(.., |(deadline, ..)| *deadline <= now).collect();
+        let now = portals.core.now();
+        let due: Vec<_> = self.watch.doomed.extract_if(.., |(deadline, ..)| *deadline <= now).collect();
         for (_, name, cause) in due {
             if let Some(key) = self.open.get(name).filter(|&key| self.operations[key].phase == Phase::Running)
             {
                 self.fail(portals, key, cause);
             }
         }
-        self.roll.doomed.first().into_iter().for_each(|&(deadline, ..)| portals.set_alarm(deadline));
+        self.watch.doomed.first().into_iter().for_each(|&(deadline, ..)| portals.set_alarm(deadline));
     }
 
-    #[inline]
-    pub(super) fn is_everyone_there(&self) -> bool {
-        self.roll.gone.is_empty() && self.roll.dead.is_empty()
-    }
-
-    pub(super) fn death_in(&self, team: usize) -> Option<Error> {
-        let mut deaths = self.roll.dead.iter().filter(|(rank, _)| self.teams[team].plan.has(*rank));
-        deaths.next().map(|(_, cause)| cause.clone())
+    pub(super) fn death_in(&self, membership: &Membership, team: usize) -> Option<Error> {
+        let mut deaths = membership.deaths().iter().filter(|(rank, _)| self.teams[team].plan.has(*rank));
+        deaths.next().map(|(_, cause)| cause).or(self.teams[team].loss.as_ref()).cloned()
     }
 
     /// What `rank` has started, and this rank has not, outside `group`, as a clause for a person.
@@ -164,13 +122,13 @@ impl Collectives {
     }
 
     /// Why a rank that an operation still needs is gone, if one is.
-    pub(super) fn absence(&self, key: usize) -> Option<Error> {
+    pub(super) fn absence(&self, membership: &Membership, key: usize) -> Option<Error> {
         let operation = &self.operations[key];
         let stages = self.teams[operation.team].plan.stages_of(operation.call.kind);
         let unheard =
             stages.iter().flat_map(|stage| &stage.sources).copied().filter(|&it| !operation.has_heard(it));
         let mut needed = unheard.chain(operation.pipeline.iter().flat_map(|pipeline| pipeline.awaited()));
-        needed.find_map(|rank| self.roll.gone.get(&rank)).cloned()
+        needed.find_map(|rank| membership.departure(rank)).cloned()
     }
 
     #[cold]
@@ -180,11 +138,14 @@ impl Collectives {
         let plan = &self.teams[team].plan;
         let neighbours: BTreeSet<Rank> =
             plan.neighbours().chain(plan.binary.all().filter(|_| pipeline.is_some())).collect();
-        let (words, text) = (failure_note(name, &cause), cause.to_string());
+        let (words, text) = (failure_words(name, &cause), cause.to_string());
         for rank in neighbours {
-            if let Some(peer) = self.roll.peer_of(portals, rank) {
-                portals.send_note(peer, words, text.as_bytes());
+            if let Some(peer) = peer_of(portals, rank) {
+                portals.send_control(peer, words, text.as_bytes());
             }
+        }
+        if cause.kind() == ErrorKind::PeerFailed {
+            self.teams[team].loss.get_or_insert_with(|| cause.clone());
         }
         self.operations[key].failure = Some(cause);
         self.teams[team].has_failed = true;
@@ -206,8 +167,4 @@ impl Collectives {
         }
         cause
     }
-}
-
-fn say_left(portals: &mut Portals<'_>, peer: Peer) {
-    portals.send_note(peer, Call::plain(kind::LEFT).to_words(Name::default()), &[]);
 }

@@ -5,10 +5,11 @@
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::exchange::data_from;
-use super::failure::Roll;
+use super::failure::peer_of;
 use super::operation::Operation;
 use super::plan::Stage;
 use crate::error::error;
+use crate::portals::service::Service;
 use crate::portals::state::Portals;
 use crate::{Buffer, Rank, Result};
 
@@ -80,17 +81,16 @@ impl Operation {
         Ok(())
     }
 
-    pub(super) fn send_joined(
-        &self,
-        portals: &mut Portals<'_>,
-        targets: impl Iterator<Item = Rank>,
-        roll: &Roll,
-    ) {
+    pub(super) fn send_joined(&self, portals: &mut Portals<'_>, targets: impl Iterator<Item = Rank>) {
         let mut shared = None;
         for target in targets {
-            if let Some(peer) = roll.peer_of(portals, target) {
+            if let Some(peer) = peer_of(portals, target) {
                 let records = shared.get_or_insert_with(|| Buffer::empty().snapshot(&self.spare));
-                portals.send_shared_note(peer, self.call.to_words(self.name), records);
+                portals.core.send_shared_control(
+                    (peer, super::Collectives::ID),
+                    self.call.to_words(self.name),
+                    records,
+                );
             }
         }
     }

@@ -11,7 +11,7 @@ use super::{Collectives, WORLD};
 #[cfg(doc)]
 use crate::ErrorKind::{Aborted, InvalidArgument, LimitReached, PeerFailed};
 use crate::error::error;
-use crate::portals::engine::Engine;
+use crate::node::Worker;
 use crate::portals::{Datatype, Element, Operation};
 use crate::{Buffer, Error, Job, Node, Pending, ProcessId, Rank, Result};
 
@@ -60,7 +60,7 @@ impl Job {
     /// The group of all ranks.
     pub fn world(&self) -> Group {
         let (members, _handle) = match self.node().runner().enter() {
-            Ok(mut engine) => engine.serve(|Collectives { teams, .. }, _| {
+            Ok(mut worker) => worker.serve(|Collectives { teams, .. }, _| {
                 (Arc::clone(&teams[WORLD].plan.members), Arc::clone(&teams[WORLD].handles))
             }),
             // A forked child gets its error from the group's calls.
@@ -133,8 +133,8 @@ impl Group {
     }
 
     /// The death of a member, if the job has heard of one.
-    pub(crate) fn death(&self, engine: &mut Engine) -> Option<Error> {
-        engine.serve(|collectives: &mut Collectives, _| collectives.death_in(self.team))
+    pub(crate) fn death(&self, worker: &mut Worker) -> Option<Error> {
+        worker.serve(|it: &mut Collectives, portals| it.death_in(&portals.core.membership, self.team))
     }
 
     #[inline]

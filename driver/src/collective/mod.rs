@@ -1,12 +1,12 @@
 //! Barrier, broadcast, allreduce and allgather, on any group.
 //!
-//! Every collective starts with one [`exchange`] of notes along its group's [`plan`]. Each note
+//! Every collective starts with one [`exchange`] of control messages along its group's [`plan`]. Each control message
 //! says what its sender was [`call`]ed for, and no rank finishes before word from every other has
 //! reached it. So ranks that disagree get an error, and never a hang or a wrong result. Short data
-//! rides in the notes. Long data follows in a [`pipeline`]. Both are chains of triggered
+//! rides in the control messages. Long data follows in a [`pipeline`]. Both are chains of triggered
 //! operations, which go on in whichever thread is making progress. [`failure`] ends what cannot.
 //!
-//! The nth collective of a group on one rank meets the nth on the others. A note that comes before
+//! The nth collective of a group on one rank meets the nth on the others. A control message that comes before
 //! the local call makes the [`Operation`] that the call will find. A [`team`] keeps that count, until
 //! its [`retirement`].
 
@@ -35,19 +35,20 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use self::call::{Call, Name, SHORT, kind};
+use self::call::{Call, Name, kind};
 use self::disagreement::Doubts;
-use self::failure::Roll;
+use self::failure::Watch;
 pub use self::group::Group;
 use self::open::Open;
 use self::operation::{Operation, Phase};
 use self::team::Team;
+use crate::active::HandlerId;
 use crate::inspect::{Report, Topic};
-use crate::portals::engine::{Arrival, Engine, Resident, Service};
-use crate::portals::mailbox::{Mail, Note};
+use crate::node::{Control, Worker};
+use crate::portals::service::Service;
 use crate::portals::state::Portals;
 use crate::portals::{EventQueue, Limits, PortalOptions};
-use crate::{Error, ProcessId, Rank, Result};
+use crate::{ProcessId, Rank, Result};
 
 /// The place of the whole job's team.
 const WORLD: usize = 0;
@@ -61,22 +62,21 @@ pub(crate) struct Collectives {
     teams_by_id: FxHashMap<u64, usize>,
     /// The ids of teams that this rank may have to let go of, oldest first.
     teams_by_age: VecDeque<u64>,
-    /// Each is used again and again, with its memory, descriptor and counter.
+    /// Each is used again and again, with its memory and counter.
     operations: Vec<Operation>,
     vacant: Vec<usize>,
     open: Open,
     /// Operations that have been called and not claimed.
     in_flight: usize,
-    roll: Roll,
+    watch: Watch,
     doubts: Doubts,
     /// Where pipelines report.
     events: EventQueue,
     pipelines: u32,
-    mail: Mail,
 }
 
 impl Collectives {
-    pub(crate) fn install(engine: &mut Engine, rank: Rank) -> Result<()> {
+    pub(crate) fn install(worker: &mut Worker, rank: Rank) -> Result<()> {
         let most = usize::MAX;
         let limits = Limits {
             entries: most,
@@ -86,8 +86,7 @@ impl Collectives {
             atomic_size: most,
             ..Limits::default()
         };
-        engine.install(limits, |portals| {
-            portals.open_mailbox(rank);
+        worker.start_service(limits, |portals| {
             let events = portals.create_event_queue(usize::MAX)?;
             portals.open_portal(Some(pipeline::PORTAL), Some(events), PortalOptions::empty())?;
             Ok(Self {
@@ -101,11 +100,10 @@ impl Collectives {
                 vacant: Vec::new(),
                 open: Open::default(),
                 in_flight: 0,
-                roll: Roll::default(),
+                watch: Watch::default(),
                 doubts: Doubts::default(),
                 events,
                 pipelines: 0,
-                mail: Mail::default(),
             })
         })
     }
@@ -115,11 +113,10 @@ impl Collectives {
         portals.set_map(Arc::clone(&processes))?;
         self.processes = processes;
         self.team_of(portals, (0..self.processes.len() as u32).map(Rank).collect());
-        self.count_the_dead(portals);
         Ok(())
     }
 
-    /// The operation of this name, which is made if no note or call has made it yet.
+    /// The operation of this name, which is made if no control message or call has made it yet.
     #[inline(always)]
     fn operation_named(&mut self, portals: &mut Portals<'_>, name: Name) -> Result<usize> {
         if let Some(key) = self.open.get(name) {
@@ -141,24 +138,24 @@ impl Collectives {
     }
 
     #[inline(always)]
-    fn read(&mut self, portals: &mut Portals<'_>, note: &Note, data: &[u8]) {
-        let (name, call) = Call::from_words(note.words);
+    fn read(&mut self, portals: &mut Portals<'_>, control: &Control, data: &[u8]) {
+        let (name, call) = Call::from_words(control.words);
         match call.kind {
             ..kind::WATCH => {}
-            kind::WATCH | kind::LEFT => return self.read_about_peer(portals, note, call.kind),
+            kind::WATCH => return self.doubt(portals, name),
             kind::INQUIRY => return self.read_inquiry(portals, name, data),
-            _ => return self.read_about_retirement(portals, note),
+            _ => return self.read_about_retirement(portals, control),
         }
         let key = match self.open.get(name) {
             Some(key) => key,
             None if self.is_over(name) => return,
             None => match self.operation_named(portals, name) {
                 Ok(key) => key,
-                Err(cause) => return portals.abort(cause),
+                Err(cause) => return portals.core.abort(cause),
             },
         };
         let operation = &mut self.operations[key];
-        operation.keep(note.source, call, data);
+        operation.keep(control.source, call, data);
         if operation.phase == Phase::Running {
             self.drive(portals, key);
         }
@@ -173,6 +170,8 @@ impl Collectives {
 }
 
 impl Service for Collectives {
+    const ID: HandlerId = HandlerId(2);
+
     fn explain(&mut self, _: &mut Portals<'_>, report: &mut Report) {
         self.explain_operations(report);
     }
@@ -182,53 +181,25 @@ impl Service for Collectives {
     }
 
     fn advance(&mut self, portals: &mut Portals<'_>) {
-        // Events come first: a peer's last data lands before its note that it has left.
-        if self.pipelines > 0 {
-            while let Ok(Some(event)) = portals.take_event(self.events) {
-                self.take_event(portals, &event);
-            }
+        while self.pipelines > 0
+            && let Ok(Some(event)) = portals.take_event(self.events)
+        {
+            self.take_event(portals, &event);
         }
-        let mut mail = std::mem::take(&mut self.mail);
-        if portals.take_mail(&mut mail) {
-            mail.iter().for_each(|(note, data)| self.read(portals, note, data));
-            mail.clear();
-        }
-        self.mail = mail;
-        if !self.roll.doomed.is_empty() {
-            self.end_the_doomed(portals);
-        }
+    }
+
+    fn on_control(&mut self, portals: &mut Portals<'_>, control: &Control, data: &[u8]) {
+        self.read(portals, control, data);
+    }
+
+    fn on_alarm(&mut self, portals: &mut Portals<'_>) {
+        self.end_the_doomed(portals);
         if !self.doubts.unmade.is_empty() {
             self.look_into_doubts(portals);
         }
     }
 
-    /// A note for a collective that is running needs no stay in the mailbox.
-    fn take_at_once(&mut self, portals: &mut Portals<'_>, arrival: &Arrival) -> bool {
-        let Some((source, words, data)) = portals.lone_note(arrival) else { return false };
-        let (name, call) = Call::from_words(words);
-        let Some(key) = self.open.get(name) else { return false };
-        let operation = &mut self.operations[key];
-        let is_expected = operation.phase == Phase::Running
-            && operation.call == call
-            && call.length == data.len()
-            && call.length <= SHORT;
-        if is_expected {
-            operation.keep(source, call, data);
-            // A running operation has checked all its earlier notes.
-            operation.checked += 1;
-            self.drive(portals, key);
-        }
-        is_expected
+    fn on_departure(&mut self, portals: &mut Portals<'_>, rank: Rank) {
+        self.miss(portals, rank);
     }
-
-    fn peer_lost(&mut self, portals: &mut Portals<'_>, id: ProcessId, cause: &Error) {
-        self.count_the_dead(portals);
-        if let Some(rank) = self.rank_of(id) {
-            self.miss(portals, rank, cause.clone());
-        }
-    }
-}
-
-impl Resident for Collectives {
-    const PLACE: usize = 1;
 }

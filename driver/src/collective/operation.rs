@@ -1,4 +1,4 @@
-//! One collective on one rank, from its first note or its call until its result is taken.
+//! One collective on one rank, from its first control message or its call until its result is taken.
 
 use std::ops::Range;
 
@@ -7,19 +7,19 @@ use super::call::{Call, Name, SHORT, kind};
 use super::pipeline::Pipeline;
 use crate::error::error;
 use crate::inspect::Topic;
+use crate::portals::Counter;
 use crate::portals::state::Portals;
-use crate::portals::{Counter, DescriptorHandle, DescriptorOptions, MemoryDescriptor};
 use crate::{Buffer, Error, Rank, Result};
 
 /// The most collectives that a rank may have started, and not taken the results of.
 const MOST_IN_FLIGHT: usize = 1 << 16;
 
-/// The most memory for notes that a vacant operation keeps.
+/// The most memory for control messages that a vacant operation keeps.
 const KEPT: usize = 16 * SHORT;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Phase {
-    /// It is vacant, or has only notes.
+    /// It is vacant, or has only control messages.
     Uncalled,
     /// It has been called, and waits for a [retirement](super::retirement) to settle its number.
     Deferred,
@@ -29,7 +29,7 @@ pub(super) enum Phase {
     Over,
 }
 
-/// A note that has come.
+/// A control message that has come.
 pub(super) struct Arrival {
     pub source: Rank,
     pub call: Call,
@@ -39,7 +39,7 @@ pub(super) struct Arrival {
 /// What a rank brings to a collective.
 #[derive(Clone, Copy)]
 pub(super) enum Input<'a> {
-    /// Data for the notes.
+    /// Data for the control messages.
     Short(&'a [u8]),
     /// Memory for a pipeline.
     Long(&'a Buffer),
@@ -60,7 +60,6 @@ pub(super) struct Operation {
     pub heard: usize,
     /// The short data as combined so far, and what triggered puts send it from.
     pub value: Buffer,
-    pub descriptor: DescriptorHandle,
     /// Counts the stages that are finished.
     pub counter: Counter,
     /// An allgather's value. Others use it while they combine.
@@ -84,7 +83,6 @@ impl Operation {
             bytes: Vec::new(),
             stage: 0,
             heard: 0,
-            descriptor: portals.bind(MemoryDescriptor::new(&value).with(DescriptorOptions::VOLATILE))?,
             value,
             counter: portals.create_counter()?,
             spare: Vec::new(),
@@ -94,7 +92,7 @@ impl Operation {
         })
     }
 
-    /// Keeps a note. Only the first from each source is ever combined.
+    /// Keeps a control message. Only the first from each source is ever combined.
     #[inline(always)]
     pub fn keep(&mut self, source: Rank, call: Call, data: &[u8]) {
         let start = self.bytes.len();
@@ -124,12 +122,14 @@ impl Collectives {
             let cause = error!(LimitReached, "{MOST_IN_FLIGHT} collectives are in flight; wait for some");
             return Err(self.refuse(portals, team, cause));
         }
-        let is_usual = self.teams[team].is_watching && self.is_everyone_there();
+        let is_usual = self.teams[team].is_watching
+            && !self.teams[team].has_failed
+            && portals.core.membership.is_whole();
         if !is_usual && self.teams[team].retirement.is_some() {
             return self.defer(portals, team, call, input);
         }
         let name = self.next_name(team);
-        // Everything else is set up while the first notes are on their way.
+        // Everything else is set up while the first control messages are on their way.
         let has_sent = match input {
             Input::Short(data) if is_usual => {
                 self.send_first(portals, team, call.to_words(name), call.kind, data);
@@ -158,15 +158,20 @@ impl Collectives {
     #[inline(never)]
     fn start_with_care(&mut self, portals: &mut Portals<'_>, key: usize, input: Input<'_>) -> Result<()> {
         let Operation { team, name, call, .. } = self.operations[key];
+        portals.connections().check_open()?;
         self.watch_neighbours(portals, team, matches!(input, Input::Long(_)));
-        self.death_in(team).map_or(Ok(()), Err)?;
+        if let Some(death) = self.death_in(&portals.core.membership, team) {
+            return Err(death);
+        }
         self.operations[key].check_arrivals(self.rank)?;
         let data = match input {
             Input::Short(data) => data,
-            // Whoever has heard our note may send, so the entries come first.
+            // Whoever has heard our control message may send, so the entries come first.
             Input::Long(buffer) => self.lay_pipeline(portals, key, buffer).map(|()| &[])?,
         };
-        self.absence(key).map_or(Ok(()), Err)?;
+        if let Some(absence) = self.absence(&portals.core.membership, key) {
+            return Err(absence);
+        }
         self.send_first(portals, team, call.to_words(name), call.kind, data);
         Ok(())
     }
@@ -183,7 +188,7 @@ impl Collectives {
     /// Ends an operation that touches no memory any more.
     #[inline(always)]
     pub(super) fn finish(&mut self, portals: &mut Portals<'_>, key: usize) {
-        portals.tasks().wake(Topic::Collective(key));
+        portals.core.wake(Topic::Collective(key));
         let operation = &mut self.operations[key];
         operation.phase = Phase::Over;
         self.open.remove(operation.name);

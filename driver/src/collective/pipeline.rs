@@ -229,7 +229,8 @@ impl Collectives {
         match (*phase, event.failure) {
             (Phase::Running, None) => self.drive(portals, key),
             (Phase::Running, Some(failure)) => {
-                let lost = portals.resolve(event.peer).ok().and_then(|peer| portals.fabric.failure(peer));
+                let lost =
+                    portals.resolve(event.peer).ok().and_then(|peer| portals.connections().failure(peer));
                 let cause = lost
                     .unwrap_or_else(|| error!(PeerFailed, "a transfer with rank {rank} failed: {failure}"));
                 self.fail(portals, key, cause);

@@ -10,7 +10,7 @@ use super::{Collectives, gather};
 use crate::error::error;
 use crate::inspect::Topic;
 use crate::job::pending::Claim;
-use crate::portals::engine::Engine;
+use crate::node::Worker;
 use crate::{Buffer, Error, Job, Pending, Rank, Result};
 
 /// A team, as the job's threads reach it.
@@ -29,14 +29,14 @@ impl Caller<'_> {
 
     #[cold]
     fn refuse(self, cause: Error) -> Error {
-        let mut engine = self.job.node().runner().lock();
-        engine.serve(|collectives: &mut Collectives, portals| collectives.refuse(portals, self.team, cause))
+        let mut worker = self.job.node().runner().lock();
+        worker.serve(|collectives: &mut Collectives, portals| collectives.refuse(portals, self.team, cause))
     }
 
     #[inline(always)]
     fn start(self, call: Call, input: Input<'_>) -> Result<usize> {
-        let mut engine = self.job.node().runner().enter()?;
-        engine.serve(
+        let mut worker = self.job.node().runner().enter()?;
+        worker.serve(
             #[inline(always)]
             |collectives: &mut Collectives, portals| collectives.start(portals, self.team, call, input),
         )
@@ -54,8 +54,8 @@ impl Caller<'_> {
         let outcome = runner.wait_on(
             || Topic::Collective(key),
             None,
-            |engine| {
-                engine.serve(|it: &mut Collectives, _| {
+            |worker| {
+                worker.serve(|it: &mut Collectives, _| {
                     it.claim(key, |operation| operation.value.copy_out(0, data))
                 })
             },
@@ -123,8 +123,8 @@ struct Started<F> {
 }
 
 impl<T, F: Fn(&mut Operation) -> Result<T> + Send + Sync> Claim<T> for Started<F> {
-    fn take(&mut self, engine: &mut Engine) -> Option<Result<T>> {
-        engine
+    fn take(&mut self, worker: &mut Worker) -> Option<Result<T>> {
+        worker
             .serve(|collectives: &mut Collectives, _| collectives.claim(self.key, &self.result))
             .map(Result::flatten)
     }
@@ -133,7 +133,7 @@ impl<T, F: Fn(&mut Operation) -> Result<T> + Send + Sync> Claim<T> for Started<F
         Topic::Collective(self.key)
     }
 
-    fn abandon(&mut self, engine: &mut Engine) {
-        engine.serve(|collectives: &mut Collectives, _| collectives.abandon(self.key));
+    fn abandon(&mut self, worker: &mut Worker) {
+        worker.serve(|collectives: &mut Collectives, _| collectives.abandon(self.key));
     }
 }

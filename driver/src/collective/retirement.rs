@@ -14,9 +14,10 @@
 //! the program makes the group again just then, its calls are deferred until the outcome.
 
 use super::call::{Call, Name, kind};
+use super::failure::peer_of;
 use super::operation::{Input, Phase};
 use super::{Collectives, WORLD};
-use crate::portals::mailbox::Note;
+use crate::node::Control;
 use crate::portals::state::Portals;
 use crate::{Buffer, Error, Rank, Result};
 
@@ -39,7 +40,13 @@ impl Collectives {
     /// The team is idle here. Asks the children whether it is idle below.
     pub(super) fn begin_retirement(&mut self, portals: &mut Portals<'_>, place: usize) {
         let team = &mut self.teams[place];
-        let awaited = team.plan.tree.children.iter().copied().filter(|it| !self.roll.gone.contains_key(it));
+        let awaited = team
+            .plan
+            .tree
+            .children
+            .iter()
+            .copied()
+            .filter(|it| portals.core.membership.departure(*it).is_none());
         let awaited: Vec<Rank> = awaited.collect();
         let is_unopposed = awaited.len() == team.plan.tree.children.len();
         team.retirement = Some(Box::new(Retirement { awaited, is_unopposed, deferred: Vec::new() }));
@@ -49,18 +56,18 @@ impl Collectives {
     }
 
     #[cold]
-    pub(super) fn read_about_retirement(&mut self, portals: &mut Portals<'_>, note: &Note) {
-        let (name, Call { kind, detail, .. }) = Call::from_words(note.words);
+    pub(super) fn read_about_retirement(&mut self, portals: &mut Portals<'_>, control: &Control) {
+        let (name, Call { kind, detail, .. }) = Call::from_words(control.words);
         let place = self.teams_by_id.get(&name.group).copied();
         let place = place.filter(|&place| place != WORLD && self.teams[place].next == name.number);
         let is_from_parent =
-            place.is_some_and(|place| self.teams[place].plan.tree.parent == Some(note.source));
+            place.is_some_and(|place| self.teams[place].plan.tree.parent == Some(control.source));
         match (kind, place) {
             (kind::PROPOSAL, Some(place)) if is_from_parent && self.teams[place].is_idle() => {
                 self.begin_retirement(portals, place);
             }
-            (kind::PROPOSAL, _) => self.tell(portals, note.source, name, answer(kind::VOTE, false)),
-            (kind::VOTE, Some(place)) => self.take_vote(portals, place, note.source, detail != 0),
+            (kind::PROPOSAL, _) => self.tell(portals, control.source, name, answer(kind::VOTE, false)),
+            (kind::VOTE, Some(place)) => self.take_vote(portals, place, control.source, detail != 0),
             (kind::OUTCOME, Some(place)) if is_from_parent => {
                 self.end_retirement(portals, place, detail != 0)
             }
@@ -95,7 +102,7 @@ impl Collectives {
         let (name, is_unopposed) = (Name { group: team.id, number: team.next }, retirement.is_unopposed);
         match team.plan.tree.parent {
             None => self.end_retirement(portals, place, is_unopposed),
-            Some(parent) if self.roll.gone.contains_key(&parent) => {
+            Some(parent) if portals.core.membership.departure(parent).is_some() => {
                 self.end_retirement(portals, place, false)
             }
             Some(parent) => self.tell(portals, parent, name, answer(kind::VOTE, is_unopposed)),
@@ -125,8 +132,8 @@ impl Collectives {
     }
 
     fn tell(&self, portals: &mut Portals<'_>, rank: Rank, name: Name, call: Call) {
-        if let Some(peer) = self.roll.peer_of(portals, rank) {
-            portals.send_note(peer, call.to_words(name), &[]);
+        if let Some(peer) = peer_of(portals, rank) {
+            portals.send_control(peer, call.to_words(name), &[]);
         }
     }
 
@@ -166,7 +173,7 @@ impl Collectives {
         true
     }
 
-    /// The caller has `key`, so that operation takes the name, and the notes that have come for it.
+    /// The caller has `key`, so that operation takes the name, and the control messages that have come for it.
     fn start_deferred(&mut self, portals: &mut Portals<'_>, key: usize, input: Input<'_>) {
         let (team, call) = (self.operations[key].team, self.operations[key].call);
         let name = Name { group: self.teams[team].id, number: self.teams[team].next };

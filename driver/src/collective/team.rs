@@ -9,8 +9,8 @@ use std::sync::Arc;
 use super::plan::Plan;
 use super::retirement::Retirement;
 use super::{Collectives, WORLD, call};
-use crate::Rank;
 use crate::portals::state::Portals;
+use crate::{Error, Rank};
 
 /// So many teams are left alone, so that a program which makes the same groups again pays nothing.
 const KEPT: usize = 64;
@@ -29,13 +29,15 @@ pub(super) struct Team {
     pub handles: Arc<()>,
     /// Its operations that have been called and not claimed.
     pub in_flight: usize,
-    /// Notes of a collective that has failed may come at any time, so its number is never used again.
+    /// Control messages of a collective that has failed may come at any time, so its number is never used again.
     pub has_failed: bool,
+    /// The loss of a member that has failed one. The job's own news of it may still be on its way.
+    pub loss: Option<Error>,
     pub retirement: Option<Box<Retirement>>,
 }
 
 impl Team {
-    /// Whether the program has let go of it, and no note is owed to it.
+    /// Whether the program has let go of it, and no control message is owed to it.
     pub fn is_idle(&self) -> bool {
         Arc::strong_count(&self.handles) == 1
             && self.in_flight == 0
@@ -61,6 +63,7 @@ impl Collectives {
             handles: Arc::default(),
             in_flight: 0,
             has_failed: false,
+            loss: None,
             retirement: None,
         };
         let place = self.vacant_teams.pop().unwrap_or(self.teams.len());

@@ -21,7 +21,7 @@ fn a_contribution_that_comes_twice_counts_once() {
                     let name = Name { group: collectives.teams[WORLD].id, number };
                     let (root, record) =
                         (portals.resolve(Rank(0).into()), gather::record(job.rank(), &[own]));
-                    portals.send_note(
+                    portals.send_control(
                         root.unwrap(),
                         Call::plain(kind::ALLGATHER).to_words(name),
                         &record.unwrap(),

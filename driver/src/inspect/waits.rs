@@ -33,9 +33,9 @@ pub(crate) enum Topic {
     /// The send or receive with this key.
     Message(usize),
     Probe {
-        bits: u64,
-        ignored: u64,
+        context: u32,
         source: Option<u32>,
+        tag: Option<u32>,
     },
     /// The collective with this key.
     Collective(usize),
@@ -61,8 +61,8 @@ impl Topic {
         ..=Self::Count { counter: u32::MAX, threshold: Some(u64::MAX), others: usize::MAX };
 
     /// Every probe.
-    pub(crate) const PROBES: RangeInclusive<Self> = Self::Probe { bits: 0, ignored: 0, source: None }
-        ..=Self::Probe { bits: u64::MAX, ignored: u64::MAX, source: Some(u32::MAX) };
+    pub(crate) const PROBES: RangeInclusive<Self> = Self::Probe { context: 0, source: None, tag: None }
+        ..=Self::Probe { context: u32::MAX, source: Some(u32::MAX), tag: Some(u32::MAX) };
 
     /// Every wait for a broadcast to come.
     pub(crate) const BROADCAST_TAGS: RangeInclusive<Self> =
@@ -116,19 +116,19 @@ pub(crate) struct Waits {
     futures: Slab<Wait>,
     /// The node's polls are counted together, so it has one run of them at most.
     polling: Option<Wait>,
-    patience: Option<Duration>,
+    notice_after: Option<Duration>,
     /// No wait is overdue before this. It is left alone as waits end, so that few of them move it.
     alarm: Option<Duration>,
     process: u32,
 }
 
 impl Waits {
-    pub(super) fn new(patience: Option<Duration>) -> Self {
+    pub(super) fn new(notice_after: Option<Duration>) -> Self {
         Self {
             waits: Vec::with_capacity(4),
             futures: Slab::new(),
             polling: None,
-            patience,
+            notice_after,
             alarm: None,
             process: std::process::id(),
         }
@@ -204,7 +204,7 @@ impl Waits {
     }
 
     fn due(&self, wait: &Wait) -> Option<Duration> {
-        wait.since.checked_add(self.patience.filter(|_| !wait.is_explained)?)
+        wait.since.checked_add(self.notice_after.filter(|_| !wait.is_explained)?)
     }
 
     /// The waits that go on, oldest first.
@@ -218,15 +218,15 @@ impl Waits {
     /// names every thread, so it also stands for the waits that are more than half way there.
     pub(crate) fn take_overdue(&mut self, now: Duration) -> Option<Duration> {
         self.alarm.take_if(|alarm| *alarm <= now)?;
-        let patience = self.patience?;
+        let notice_after = self.notice_after?;
         // A pause may be the end of the wait. If it is not, the alarm is set again.
         let is_open = |wait: &Wait| !wait.is_explained && (wait.is_polling || wait.seen.is_none());
         let length = |wait: &Wait| wait.seen.map_or(now, |(seen, _)| seen.time).saturating_sub(wait.since);
         let open = self.all().filter(|wait| is_open(wait));
-        let longest = open.map(length).max().filter(|&longest| longest >= patience);
+        let longest = open.map(length).max().filter(|&longest| longest >= notice_after);
         let futures = self.futures.iter_mut().map(|(_, wait)| wait);
         for wait in self.waits.iter_mut().chain(&mut self.polling).chain(futures) {
-            wait.is_explained |= longest.is_some() && length(wait) >= patience / 2;
+            wait.is_explained |= longest.is_some() && length(wait) >= notice_after / 2;
         }
         self.alarm = self
             .waits

@@ -8,7 +8,7 @@ use super::relay::Relay;
 use super::{Job, Pending};
 use crate::error::error;
 use crate::inspect::Topic;
-use crate::portals::engine::Engine;
+use crate::node::{Addressed, Worker};
 use crate::{Error, Rank, Result};
 
 /// The most broadcasts that may be passing through a rank when it starts another.
@@ -42,11 +42,11 @@ impl Job {
     /// others get it all the same.
     pub fn start_tagged_broadcast(&self, tag: u32, payload: &[u8]) -> Result<Pending<()>> {
         let bulletin = Bulletin::encode(Subject::User, tag, payload)?;
-        let id = self.node().runner().enter()?.serve(|relay: &mut Relay, portals| {
-            if relay.errand_count() >= MOST_IN_FLIGHT {
+        let id = self.node().runner().enter()?.with(|relay: &mut Relay, core| {
+            if relay.broadcast_count() >= MOST_IN_FLIGHT {
                 return Err(error!(LimitReached, "{MOST_IN_FLIGHT} broadcasts are in flight; wait for some"));
             }
-            Ok(relay.publish(portals, bulletin))
+            Ok(relay.publish(core, bulletin))
         })?;
         Ok(Pending::new(self, Sending(id)))
     }
@@ -58,24 +58,24 @@ impl Job {
     /// then, or else the next that finds nothing. Later ones wait as usual. A wait also fails once every other rank
     /// has left, unless another thread of this one could still send.
     pub fn start_receive_broadcast(&self, tag: u32) -> Pending<Broadcast> {
-        let troubles = self.node().runner().lock().serve(|relay: &mut Relay, _| relay.inbox.reported);
-        Pending::new(self, Receiving { tag, troubles, next_look: Duration::ZERO })
+        let troubles = self.node().runner().lock().with(|relay: &mut Relay, _| relay.inbox.reported);
+        Pending::new(self, Receiving { tag, troubles, next_look: Duration::ZERO, taken: None })
     }
 }
 
 struct Sending(u64);
 
 impl Claim<()> for Sending {
-    fn take(&mut self, engine: &mut Engine) -> Option<Result<()>> {
-        engine.serve(|relay: &mut Relay, _| relay.claim(self.0))
+    fn take(&mut self, worker: &mut Worker) -> Option<Result<()>> {
+        worker.with(|relay: &mut Relay, _| relay.claim(self.0))
     }
 
     fn topic(&self) -> Topic {
         Topic::Broadcast(self.0)
     }
 
-    fn abandon(&mut self, engine: &mut Engine) {
-        engine.serve(|relay: &mut Relay, _| relay.abandon(self.0));
+    fn abandon(&mut self, worker: &mut Worker) {
+        worker.with(|relay: &mut Relay, _| relay.abandon(self.0));
     }
 }
 
@@ -84,31 +84,40 @@ struct Receiving {
     /// How many troubles had been reported before it was started.
     troubles: usize,
     next_look: Duration,
+    taken: Option<Bulletin>,
 }
 
 impl Claim<Broadcast> for Receiving {
-    fn take(&mut self, engine: &mut Engine) -> Option<Result<Broadcast>> {
-        engine.serve(|Relay { inbox, .. }: &mut Relay, _| {
-            inbox.take(self.tag).map(Ok).or_else(|| {
-                let trouble = inbox.troubles.get(self.troubles)?.clone();
-                inbox.reported = inbox.reported.max(self.troubles + 1);
-                Some(Err(trouble))
-            })
+    fn take(&mut self, worker: &mut Worker) -> Option<Result<Broadcast>> {
+        worker.with(|Relay { inbox, .. }: &mut Relay, _| {
+            if let Some((origin, bulletin)) = inbox.take(self.tag) {
+                self.taken = Some(bulletin);
+                return Some(Ok(Broadcast { origin, payload: Vec::new() }));
+            }
+            let trouble = inbox.troubles.get(self.troubles)?.clone();
+            inbox.reported = inbox.reported.max(self.troubles + 1);
+            Some(Err(trouble))
         })
     }
 
-    fn futility(&mut self, engine: &mut Engine, is_task: bool) -> Option<Error> {
-        let is_in_vain = engine.serve(|relay: &mut Relay, portals| {
-            if !relay.is_alone(portals) || is_task {
-                return relay.is_alone(portals);
+    fn finish(&mut self, Broadcast { origin, payload }: Broadcast) -> Result<Broadcast> {
+        let payload = self.taken.take().map_or(Ok(payload), |bulletin| bulletin.payload());
+        let damaged = |cause| error!(PeerFailed, "a broadcast from rank {origin} is damaged: {cause}");
+        Ok(Broadcast { origin, payload: payload.map_err(damaged)? })
+    }
+
+    fn futility(&mut self, worker: &mut Worker, is_task: bool) -> Option<Error> {
+        let is_in_vain = worker.with(|relay: &mut Relay, core| {
+            if !relay.is_alone(core) || is_task {
+                return relay.is_alone(core);
             }
-            let now = portals.fabric.now();
+            let now = core.now();
             let is_due = now >= self.next_look;
             if is_due {
                 self.next_look = now + BETWEEN_LOOKS;
             }
-            portals.set_alarm(self.next_look);
-            is_due && portals.is_only_thread_that_can_act()
+            core.set_alarm(Relay::ID, self.next_look);
+            is_due && core.is_only_thread_that_can_act()
         });
         is_in_vain
             .then(|| error!(PeerFailed, "no rank is left to send a broadcast with the tag {}", self.tag))
@@ -118,5 +127,5 @@ impl Claim<Broadcast> for Receiving {
         Topic::BroadcastTag(self.tag)
     }
 
-    fn abandon(&mut self, _: &mut Engine) {}
+    fn abandon(&mut self, _: &mut Worker) {}
 }

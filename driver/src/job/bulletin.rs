@@ -39,6 +39,8 @@ struct Head {
 pub(super) struct Bulletin {
     pub subject: Subject,
     pub tag: u32,
+    /// That of its payload, before it was compressed.
+    pub length: usize,
     pub bytes: Buffer,
 }
 
@@ -59,7 +61,7 @@ impl Bulletin {
         let bytes = Buffer::scratch(size_of::<Head>() + body.len());
         bytes.copy_in(0, head.as_bytes());
         bytes.copy_in(size_of::<Head>(), body);
-        Ok(Self { subject, tag, bytes })
+        Ok(Self { subject, tag, length, bytes })
     }
 
     /// Checks the head. Nothing is allocated for a length that the bytes cannot hold.
@@ -74,7 +76,7 @@ impl Bulletin {
         if !fits || claimed > LONGEST_PAYLOAD {
             return Err(error!(PeerFailed, "it claims that {held} bytes hold {claimed}"));
         }
-        Ok(Self { subject, tag: head.tag, bytes: Buffer::empty().snapshot(bytes) })
+        Ok(Self { subject, tag: head.tag, length: claimed, bytes: Buffer::empty().snapshot(bytes) })
     }
 
     pub fn payload(&self) -> Result<Vec<u8>> {

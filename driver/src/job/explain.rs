@@ -3,6 +3,7 @@
 use super::relay::Relay;
 use crate::Rank;
 use crate::inspect::{Item, LISTED_UNASKED, Report, Section, Topic, ranks};
+use crate::node::Core;
 
 impl Relay {
     pub(super) fn describe(&self, topic: Topic) -> Option<String> {
@@ -24,9 +25,9 @@ impl Relay {
         }
     }
 
-    pub(super) fn explain_job(&self, report: &mut Report) {
+    pub(super) fn explain_job(&self, core: &Core, report: &mut Report) {
         report.place = Some((self.rank.0, self.tree.size()));
-        if self.processes.is_empty() {
+        if core.membership.processes().is_empty() {
             let awaited = self.silent_child().or(self.tree.parent(self.rank.0)).map(Rank);
             let awaited =
                 awaited.map(|rank| format!(", and has not heard from rank {rank}")).unwrap_or_default();
@@ -34,7 +35,7 @@ impl Relay {
                 Item::new(format_args!("this rank is still joining the job{awaited}"))
             });
         }
-        for death in self.gone.values().filter_map(|gone| gone.death.as_ref()) {
+        for (_, death) in core.membership.deaths() {
             report.add(Section::Hints, || Item::new(death));
         }
         for tag in self.inbox.tags() {

@@ -13,7 +13,7 @@ mod contacts;
 mod delivery;
 mod explain;
 #[cfg(feature = "sim")]
-pub(crate) mod forgery;
+pub(crate) mod fuzz;
 pub(crate) mod launcher;
 pub(crate) mod pending;
 mod relay;
@@ -36,7 +36,6 @@ use self::launcher::{Launcher, LauncherError};
 pub use self::pending::Pending;
 use self::relay::Relay;
 use crate::inspect::Topic;
-use crate::portals::engine::Engine;
 use crate::portals::{Interface, InterfaceKind, Limits};
 use crate::{Error, ErrorKind, Node, ProcessId, Rank, Result};
 
@@ -67,20 +66,13 @@ struct Inner {
     processes: Arc<[ProcessId]>,
     launcher: Mutex<Box<dyn Launcher>>,
     has_left: AtomicBool,
-    /// Tells the layers above that the rank is leaving.
-    on_leaving: fn(&mut Engine),
 }
 
 impl Job {
-    pub(crate) fn wire_up(
-        node: Node,
-        mut launcher: Box<dyn Launcher>,
-        on_leaving: fn(&mut Engine),
-    ) -> Result<Self> {
+    pub(crate) fn wire_up(node: Node, mut launcher: Box<dyn Launcher>) -> Result<Self> {
         let processes = wireup::run(&node, &mut *launcher)?;
         let (rank, launcher) = (Rank(launcher.rank()), Mutex::new(launcher));
-        node.limit_senders(Arc::clone(&processes), rank);
-        Ok(Self(Arc::new(Inner { node, rank, processes, launcher, has_left: false.into(), on_leaving })))
+        Ok(Self(Arc::new(Inner { node, rank, processes, launcher, has_left: false.into() })))
     }
 
     /// This process's rank.
@@ -151,9 +143,8 @@ impl Job {
             std::process::exit(status);
         }
         if let Ok(bulletin) = Bulletin::encode(Subject::Abort, status as u32, message.as_bytes()) {
-            let id = runner.lock().serve(|relay: &mut Relay, portals| relay.publish(portals, bulletin));
-            let _ =
-                runner.wait(Some(COURTESY), |engine| engine.serve(|relay: &mut Relay, _| relay.claim(id)));
+            let id = runner.lock().with(|relay: &mut Relay, core| relay.publish(core, bulletin));
+            let _ = runner.wait(Some(COURTESY), |worker| worker.with(|relay: &mut Relay, _| relay.claim(id)));
         }
         self.0.node.abort();
         self.0.launcher.lock().abort(status, message);
@@ -167,18 +158,17 @@ impl Inner {
             return;
         }
         let runner = self.node.runner();
-        (self.on_leaving)(&mut runner.lock());
         let linger = |timeout, is_done: fn(&Relay) -> bool| {
             runner.wait_on(
                 || Topic::Other("broadcasts to be passed on, before it leaves the job"),
                 timeout,
-                |engine| engine.serve(|relay: &mut Relay, _| is_done(relay).then_some(())),
+                |worker| worker.with(|relay: &mut Relay, _| is_done(relay).then_some(())),
             )
         };
         let _ = linger(None, Relay::has_published_all);
         let _ = linger(Some(COURTESY), Relay::is_idle);
-        let abort = runner.lock().serve(|relay: &mut Relay, portals| {
-            relay.leave(portals);
+        let abort = runner.lock().with(|relay: &mut Relay, core| {
+            relay.leave(core);
             relay.inbox.abort.take()
         });
         let mut launcher = self.launcher.lock();

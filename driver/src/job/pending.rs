@@ -8,17 +8,22 @@ use std::time::Duration;
 use super::Job;
 use crate::error::error;
 use crate::inspect::Topic;
-use crate::portals::engine::Engine;
-use crate::progress::Listing;
+use crate::node::Worker;
+use crate::node::progress::Listing;
 use crate::{Error, Result};
 
 /// The right to one operation's result.
 pub(crate) trait Claim<T>: Send + Sync {
     /// The result, if there is one. After that, the claim is dropped.
-    fn take(&mut self, engine: &mut Engine) -> Option<Result<T>>;
+    fn take(&mut self, worker: &mut Worker) -> Option<Result<T>>;
+
+    /// Does what is too slow for [`Self::take`], which holds the worker's lock.
+    fn finish(&mut self, value: T) -> Result<T> {
+        Ok(value)
+    }
 
     /// Why the result can no longer come, if that is so. It is asked while a thread or a task waits for it.
-    fn futility(&mut self, _: &mut Engine, _is_task: bool) -> Option<Error> {
+    fn futility(&mut self, _: &mut Worker, _is_task: bool) -> Option<Error> {
         None
     }
 
@@ -26,7 +31,7 @@ pub(crate) trait Claim<T>: Send + Sync {
     fn topic(&self) -> Topic;
 
     /// Nobody will take the result.
-    fn abandon(&mut self, engine: &mut Engine);
+    fn abandon(&mut self, worker: &mut Worker);
 }
 
 /// A collective or a broadcast that has been started. Test it, wait for it, or await it.
@@ -44,7 +49,7 @@ pub(crate) trait Claim<T>: Send + Sync {
 pub struct Pending<T> {
     job: Job,
     claim: Option<Box<dyn Claim<T>>>,
-    listing: Option<Box<Listing<Engine>>>,
+    listing: Option<Box<Listing<Worker>>>,
 }
 
 impl<T> Pending<T> {
@@ -91,10 +96,11 @@ impl<T> Pending<T> {
         let topic = claim.topic();
         self.listing = None;
         let waits = timeout != Some(Duration::ZERO);
-        let ready = |engine: &mut Engine| {
-            claim.take(engine).or_else(|| waits.then(|| claim.futility(engine, false))?.map(Err))
+        let ready = |worker: &mut Worker| {
+            claim.take(worker).or_else(|| waits.then(|| claim.futility(worker, false))?.map(Err))
         };
         let outcome = self.job.node().runner().wait_on(|| topic, timeout, ready)?;
+        let outcome = outcome.map(|taken| taken.and_then(|value| claim.finish(value)));
         outcome.inspect(|_| self.claim = None).transpose()
     }
 }
@@ -112,8 +118,9 @@ impl<T> Future for Pending<T> {
         let claim = this.claim.as_mut().ok_or_else(spent)?;
         let listing = (claim.topic(), &mut this.listing);
         let ready =
-            |engine: &mut Engine| claim.take(engine).or_else(|| claim.futility(engine, true).map(Err));
+            |worker: &mut Worker| claim.take(worker).or_else(|| claim.futility(worker, true).map(Err));
         let outcome = std::task::ready!(this.job.node().runner().poll(context, listing, ready))?;
+        let outcome = outcome.and_then(|value| claim.finish(value));
         this.claim = None;
         Poll::Ready(outcome)
     }

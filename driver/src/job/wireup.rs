@@ -17,9 +17,8 @@ use super::launcher::Launcher;
 use super::relay::{Relay, kind};
 use crate::error::error;
 use crate::inspect::Topic;
-use crate::portals::Limits;
-use crate::portals::mailbox::Words;
-use crate::portals::state::Portals;
+use crate::node::Core;
+use crate::node::Words;
 use crate::{Error, Node, ProcessId, Rank, Result};
 
 const ID: usize = size_of::<u64>();
@@ -41,10 +40,10 @@ pub(super) fn run(node: &Node, launcher: &mut dyn Launcher) -> Result<Arc<[Proce
     let relay = Relay::new(rank, launcher.size());
     let neighbours: Vec<u32> =
         relay.tree.parent(rank.0).into_iter().chain(relay.tree.children(rank.0)).collect();
-    runner.lock().install(Limits::default(), |portals| {
-        portals.open_mailbox(rank);
-        Ok(relay)
-    })?;
+    let mut worker = runner.lock();
+    worker.core.membership.set_own(rank);
+    worker.install(relay);
+    drop(worker);
 
     launcher.put("id", &node.id().to_bits().to_le_bytes())?;
     let watch = runner.watch(Topic::Other("the launcher, until every rank has begun to join the job"));
@@ -55,56 +54,57 @@ pub(super) fn run(node: &Node, launcher: &mut dyn Launcher) -> Result<Arc<[Proce
         Err(_) => Err(error!(Launcher, "the launcher gave a malformed id for rank {rank}")),
     };
     let neighbours = neighbours.into_iter().map(&mut ask).collect::<Result<Vec<_>>>()?;
-    runner.lock().serve(|relay: &mut Relay, portals| relay.start_wiring_up(portals, &neighbours));
+    runner.lock().with(|relay: &mut Relay, core| relay.start_wiring_up(core, &neighbours));
 
     let outcome = runner.wait_on(
         || Topic::Other("the addresses of the other ranks"),
         Some(LAUNCHER_TIMEOUT),
-        |engine| {
-            engine.serve(|relay: &mut Relay, _| match &relay.wire_up.failure {
+        |worker| {
+            worker.with(|relay: &mut Relay, core| match &relay.wire_up.failure {
                 Some(failure) => Some(Err(failure.clone())),
-                None => (!relay.processes.is_empty()).then(|| Ok(Arc::clone(&relay.processes))),
+                None => Some(Ok(Arc::clone(core.membership.processes())))
+                    .filter(|_| !core.membership.processes().is_empty()),
             })
         },
     )?;
     outcome.unwrap_or_else(|| {
-        runner.lock().serve(|relay: &mut Relay, portals| {
+        runner.lock().with(|relay: &mut Relay, core| {
             let awaited = relay.silent_child().or(relay.tree.parent(rank.0)).unwrap_or_default();
             let cause = error!(
                 TimedOut,
                 "the job is not wired up after {LAUNCHER_TIMEOUT:?}: rank {rank} still waits for rank {awaited}"
             );
-            relay.fail_wire_up(portals, cause.clone());
+            relay.fail_wire_up(core, cause.clone());
             Err(cause)
         })
     })
 }
 
 impl Relay {
-    fn start_wiring_up(&mut self, portals: &mut Portals<'_>, neighbours: &[(Rank, ProcessId)]) {
+    fn start_wiring_up(&mut self, core: &mut Core, neighbours: &[(Rank, ProcessId)]) {
         // A neighbour that was quicker may have reported a failure already.
         let mut failure = self.wire_up.failure.take();
         for &(rank, id) in neighbours {
-            let peer = portals.fabric.peer(id);
-            self.meet(portals, rank, peer, true);
+            let peer = core.connections().peer(id);
+            self.meet(core, rank, peer, true);
             // Only a connection tells of a child that dies before it has called. One that has
             // called and died already was nobody that we knew.
-            if !portals.fabric.reach(peer) {
-                failure = failure.or(portals.fabric.failure(peer));
+            if !core.connections().reach(peer) {
+                failure = failure.or(core.connections().failure(peer));
             }
         }
         match failure {
-            Some(failure) => self.fail_wire_up(portals, failure),
+            Some(failure) => self.fail_wire_up(core, failure),
             None => self.wire_up.is_gathering = true,
         }
-        self.go_on_wiring_up(portals);
+        self.go_on_wiring_up(core);
     }
 
     pub(super) fn silent_child(&self) -> Option<u32> {
         self.tree.children(self.rank.0).find(|&child| !self.wire_up.below.contains_key(&Rank(child)))
     }
 
-    pub(super) fn take_ids(&mut self, portals: &mut Portals<'_>, child: Rank, ids: &[u8]) {
+    pub(super) fn take_ids(&mut self, core: &mut Core, child: Rank, ids: &[u8]) {
         if self.tree.parent(child.0) == Some(self.rank.0)
             && ids.len() == ID * self.tree.subtree(child.0).len()
         {
@@ -113,54 +113,55 @@ impl Relay {
             let (rank, size) = (self.rank, self.tree.size());
             let cause =
                 error!(Launcher, "ranks {child} and {rank} disagree on whether the job has {size} ranks");
-            self.fail_wire_up(portals, cause);
+            self.fail_wire_up(core, cause);
         }
     }
 
-    pub(super) fn take_map(&mut self, portals: &mut Portals<'_>, map: &[u8]) {
+    pub(super) fn take_map(&mut self, core: &mut Core, map: &[u8]) {
         let (ids, _) = map.as_chunks::<ID>();
         let ids: Arc<[_]> = ids.iter().map(|&id| ProcessId::from_bits(u64::from_le_bytes(id))).collect();
         let (rank, size) = (self.rank, self.tree.size());
-        if ids.len() == size as usize && ids[rank.0 as usize] == portals.fabric.id() {
-            self.processes = ids;
+        if ids.len() == size as usize && ids[rank.0 as usize] == core.connections().id() {
+            core.membership.set_processes(ids);
         } else {
             let cause =
                 error!(Launcher, "this is rank {rank} of {size}, which a map of {} ranks denies", ids.len());
-            self.fail_wire_up(portals, cause);
+            self.fail_wire_up(core, cause);
         }
     }
 
-    pub(super) fn go_on_wiring_up(&mut self, portals: &mut Portals<'_>) {
+    pub(super) fn go_on_wiring_up(&mut self, core: &mut Core) {
         if self.wire_up.is_gathering && self.silent_child().is_none() {
             self.wire_up.is_gathering = false;
-            let mut ids = portals.fabric.id().to_bits().to_le_bytes().to_vec();
+            let mut ids = core.connections().id().to_bits().to_le_bytes().to_vec();
             std::mem::take(&mut self.wire_up.below).values().for_each(|below| ids.extend(below));
             if let Some(parent) = self.tree.parent(self.rank.0) {
-                return self.tell(portals, Rank(parent), [kind::IDS, 0, 0], &ids);
+                return self.tell(core, Rank(parent), [kind::IDS, 0, 0], &ids);
             }
             match Bulletin::encode(Subject::Map, 0, &ids) {
                 Ok(map) => {
-                    let id = self.publish(portals, map);
+                    let id = self.publish(core, map);
                     self.abandon(id);
                 }
-                Err(cause) => self.fail_wire_up(portals, cause),
+                Err(cause) => self.fail_wire_up(core, cause),
             }
         }
-        if !self.processes.is_empty() {
+        if !core.membership.processes().is_empty() {
             for (source, words, data) in std::mem::take(&mut self.wire_up.early) {
-                self.read(portals, source, words, &data);
+                self.read(core, source, words, &data);
             }
         }
     }
 
-    pub(super) fn fail_wire_up(&mut self, portals: &mut Portals<'_>, cause: Error) {
-        if self.wire_up.failure.is_some() || !self.processes.is_empty() {
+    pub(super) fn fail_wire_up(&mut self, core: &mut Core, cause: Error) {
+        if self.wire_up.failure.is_some() || !core.membership.processes().is_empty() {
             return;
         }
         let text = cause.to_string();
         for &rank in self.contacts.keys() {
-            self.tell(portals, rank, [kind::WIRE_UP_FAILED, 0, 0], text.as_bytes());
+            self.tell(core, rank, [kind::WIRE_UP_FAILED, 0, 0], text.as_bytes());
         }
+        core.mark_ready();
         (self.wire_up.failure, self.wire_up.is_gathering) = (Some(cause), false);
     }
 }

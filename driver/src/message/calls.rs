@@ -8,13 +8,11 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::memory::sealed::{Lend, Seal};
 use super::memory::{Borrowed, Memory, Tenure};
 use super::receiving::Destination;
-use super::service::{Key, Messages, Started};
-use super::wire::SYNC;
+use super::service::{Key, Messages};
 use super::{Messenger, Request, Status, Tag};
 #[cfg(doc)]
 use crate::ErrorKind;
 use crate::inspect::Topic;
-use crate::portals::direct::Wish;
 use crate::portals::state::Portals;
 use crate::{Buffer, Rank, Result};
 
@@ -36,7 +34,7 @@ impl Messenger {
         if self.try_send(target, bits, &mut memory)? {
             Ok(())
         } else {
-            self.send_slowly(memory, target, bits)
+            self.send_slowly(memory, target, (bits, false))
         }
     }
 
@@ -52,7 +50,7 @@ impl Messenger {
         tag: Tag,
     ) -> Result<()> {
         let (target, bits) = self.address(target, tag)?;
-        self.send_slowly(Borrowed::source(values), target, bits | SYNC)
+        self.send_slowly(Borrowed::source(values), target, (bits, true))
     }
 
     /// Starts sending all of `memory` to `target`.
@@ -72,7 +70,7 @@ impl Messenger {
             return Ok(Request::sent(self, memory, status));
         }
         self.throttle(target)?;
-        let started = self.queue(target, bits, memory.view(Seal(())));
+        let started = self.queue(target, (bits, false), memory.view(Seal(())));
         Ok(Request::sending(self, memory, started))
     }
 
@@ -89,7 +87,7 @@ impl Messenger {
     ) -> Result<Request<'_, M>> {
         let (target, bits) = self.address(target, tag)?;
         self.throttle(target)?;
-        let started = self.queue(target, bits | SYNC, memory.view(Seal(())));
+        let started = self.queue(target, (bits, true), memory.view(Seal(())));
         Ok(Request::sending(self, memory, started))
     }
 
@@ -137,30 +135,13 @@ impl Messenger {
         source: impl Into<Option<Rank>>,
         tag: impl Into<Option<Tag>>,
     ) -> Result<Request<'_, M>> {
-        let wish = self.wish(source.into(), tag.into())?;
-        let may_return = M::TENURE != Tenure::Borrowed;
-        let into = |buffer| Destination { buffer, may_return };
-        let posted = memory.short_view(Seal(())).map(|buffer| ManuallyDrop::new(into(buffer))).and_then(
+        let pattern = self.pattern(source.into(), tag.into())?;
+        let into = Destination { buffer: memory.view(Seal(())), may_return: M::TENURE != Tenure::Borrowed };
+        let started = self.try_serve(
             #[inline(always)]
-            |view| {
-                self.try_serve(
-                    #[inline(always)]
-                    move |messages, portals| messages.try_post(portals, wish, view),
-                )
-                .ok()?
-            },
+            move |messages, portals| messages.receive(portals, pattern, into),
         );
-        let started = match posted {
-            Some(key) => Ok(Started::Pending(key)),
-            None => self.post(wish.source, wish.bits, wish.ignored, into(memory.view(Seal(())))),
-        };
-        Ok(Request::receiving(self, memory, started))
-    }
-
-    /// It takes the wish in parts, so that its caller need not store them.
-    #[inline(never)]
-    fn post(&self, source: Option<u32>, bits: u64, ignored: u64, into: Destination) -> Result<Started> {
-        self.try_serve(|messages, portals| messages.receive(portals, Wish { bits, ignored, source }, into))?
+        Ok(Request::receiving(self, memory, started.flatten()))
     }
 
     #[inline(always)]
@@ -189,23 +170,23 @@ impl Messenger {
     }
 
     #[inline(never)]
-    fn queue(&self, target: u32, bits: u64, buffer: Buffer) -> Result<Key> {
-        let mut engine = self.node().runner().enter()?;
+    fn queue(&self, target: u32, bits: (u64, bool), buffer: Buffer) -> Result<Key> {
+        let mut worker = self.node().runner().enter()?;
         // A program that only sends would never see the credit and the room that have come back.
-        if engine.serve(|messages: &mut Messages, _| buffer.len() <= messages.longest_eager) {
-            engine.poll();
+        if worker.serve(|messages: &mut Messages, _| buffer.len() <= messages.longest_eager) {
+            worker.poll();
         }
-        engine.serve(|messages: &mut Messages, portals| messages.send(portals, target, bits, buffer))
+        worker.serve(|messages: &mut Messages, portals| messages.send(portals, target, bits, buffer))
     }
 
     #[inline(never)]
-    fn send_slowly(&self, mut memory: Borrowed<'_>, target: u32, bits: u64) -> Result<()> {
+    fn send_slowly(&self, mut memory: Borrowed<'_>, target: u32, bits: (u64, bool)) -> Result<()> {
         let started = self.queue(target, bits, memory.view(Seal(())));
         Request::sending(self, memory, started).wait_or_cancel(None)?;
         let has_room = |messages: &mut Messages, portals: &mut Portals<'_>| {
-            (portals.fabric.backlog(messages.lanes[target as usize].peer) <= BACKLOG).then_some(())
+            (portals.core.active.backlog(messages.lanes[target as usize].peer) <= BACKLOG).then_some(())
         };
         let topic = || Topic::Other("room in the link to the rank that it sends to");
-        self.node().runner().wait_on(topic, None, |engine| engine.serve(has_room)).map(drop)
+        self.node().runner().wait_on(topic, None, |worker| worker.serve(has_room)).map(drop)
     }
 }

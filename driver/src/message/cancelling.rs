@@ -2,19 +2,18 @@
 //!
 //! ```text
 //! sender ── Cancel(ticket) ───▶ receiver
-//!        ◀─ Cancelled(ticket)   if the header was still unmatched; otherwise Received, as usual
+//!        ◀─ Finished(cancelled)   if the header was still unmatched; otherwise it is received as usual
 //! ```
 
 use super::sending::{Stage, cancelled};
 use super::service::{Key, Messages, Operation};
-use super::wire::Note;
+use super::wire::ControlKind;
 use crate::portals::state::Portals;
 
 impl Messages {
     /// Cancels an operation at once if nothing of it has left. A send that has left is cancelled
     /// if its receiver has yet to match it. Otherwise the operation ends as it would have.
     pub(super) fn cancel(&mut self, portals: &mut Portals<'_>, key: Key) {
-        portals.stir();
         let Operation::Sending(send) = &mut self.operations[key] else {
             return self.unpost(portals, key, cancelled());
         };
@@ -28,7 +27,7 @@ impl Messages {
                 self.end_send(portals, key, Err(cancelled()));
                 self.pump(portals, target);
             }
-            (Stage::Announced, false) => self.tell(portals, target, Note::Cancel, ticket),
+            (Stage::Announced, false) => self.tell(portals, target, ControlKind::Cancel, ticket),
             _ => {}
         }
     }

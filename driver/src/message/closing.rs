@@ -1,16 +1,16 @@
 //! Closing a context, and closing the node.
 //!
 //! ```text
-//! closing rank ── Discarded(ticket) ──▶ the sender of each long or synchronous message that it has not received
+//! closing rank ── Finished(discarded) ▶ the sender of each long or synchronous message that it has not received
 //!              ── Leaving ────────────▶ each connected rank, after the last message to it
-//!              ◀─ Received(ticket) ───  its own sends end as usual, however long that takes
+//!              ◀─ Finished ───────────  its own sends end as usual, however long that takes
 //! ```
 //!
 //! Two ranks that close with messages to each other discard them, so neither waits. A rank that waits
 //! for a message from the closing one gets an error, and so can go on to close too.
 
 use super::service::Messages;
-use super::wire::{self, Note};
+use super::wire::{ControlKind, ReceivePattern, Verdict};
 use crate::Result;
 use crate::error::error;
 use crate::inspect::Topic;
@@ -19,8 +19,6 @@ use crate::portals::state::Portals;
 #[derive(Default)]
 pub(super) struct Closing {
     pub has_begun: bool,
-    /// Closed contexts for which a message has just come.
-    pub unswept: Vec<u32>,
 }
 
 impl Closing {
@@ -37,12 +35,15 @@ impl Messages {
     }
 
     pub(super) fn discard_unreceived(&mut self, portals: &mut Portals<'_>, context: u32) {
-        while let Some(message) = self.take_unreceived(portals, wire::wish(context, None, None)) {
-            let (source, tag, rank) = (message.envelope.rank, wire::tag_of(message.envelope.bits), self.rank);
-            portals.note_undelivered(|| {
+        while let Some(message) =
+            self.take_unreceived(portals, ReceivePattern { context, source: None, tag: None })
+        {
+            let (source, tag, rank) =
+                (message.envelope.summary.source, message.envelope.summary.tag, self.rank);
+            portals.core.note_undelivered(|| {
                 error!(Closed, "rank {rank} closed without receiving it from rank {source}, with tag {tag}")
             });
-            self.discard(portals, message, Note::Discarded);
+            self.discard(portals, message, Verdict::Discarded);
         }
     }
 
@@ -55,19 +56,19 @@ impl Messages {
             for context in Vec::from_iter(self.contexts.keys().copied()) {
                 self.close_context(portals, context);
             }
-            portals.tasks().wake_range(Topic::PROBES);
+            portals.core.tasks.wake_range(Topic::PROBES);
             self.lanes.iter_mut().for_each(|lane| lane.hold());
             self.pairs.values_mut().for_each(|pair| pair.waiters += 1);
             if self.give_notice(portals) {
                 self.look_round_soon(portals);
             }
-            portals.stir();
+            portals.core.mark_ready();
         }
         self.is_drained()
     }
 
     pub(super) fn is_drained(&self) -> bool {
-        self.slots.unfinished == 0 && self.fragments.is_empty()
+        self.slots.unfinished == 0 && !self.is_reading()
     }
 
     /// While closing has to wait, tells the ranks that may be waiting for us. It says whether it still has to.
@@ -76,11 +77,11 @@ impl Messages {
             return false;
         }
         for rank in 0..self.lanes.len() as u32 {
-            if portals.fabric.is_connected(self.processes[rank as usize])
+            if portals.connections().is_connected(self.processes[rank as usize])
                 && !self.pair(rank).is_held()
                 && !std::mem::replace(&mut self.pair(rank).has_had_notice, true)
             {
-                self.tell(portals, rank, Note::Leaving, 0);
+                self.tell(portals, rank, ControlKind::Leaving, 0);
             }
         }
         true

@@ -7,10 +7,11 @@ use rustc_hash::FxHashMap;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::service::{Messages, Summary};
+use super::wire::ReceivePattern;
 use super::{Options, Statistics, Status, Tag, wire};
 use crate::error::error;
 use crate::inspect::Topic;
-use crate::portals::direct::Wish;
+use crate::portals::Limits;
 use crate::portals::state::Portals;
 use crate::{Error, Group, Job, Node, Rank, Result};
 
@@ -64,14 +65,11 @@ impl Messenger {
         job.node().runner().check_owner()?;
         let world = job.world();
         let installed = options.check().and_then(|()| {
-            let (place, patience) = ((job.rank().0, world.processes()), job.node().settings().timeout);
-            let mut engine = job.node().runner().lock();
-            if !engine.is_installed::<Messages>() {
-                engine.install(Messages::limits(&options), |portals| {
-                    Messages::new(portals, options, place, patience)
-                })?;
+            let mut worker = job.node().runner().lock();
+            if !worker.has_service::<Messages>() {
+                worker.start_service(Limits::default(), |portals| Messages::new(portals, options))?;
             }
-            match engine.serve(|messages: &mut Messages, _| messages.options) {
+            match worker.serve(|messages: &mut Messages, _| messages.options) {
                 earlier if earlier == options => Ok(()),
                 earlier => {
                     Err(error!(InvalidArgument, "a job's messengers share their options: {earlier:?}"))
@@ -158,13 +156,6 @@ impl Messenger {
         self.serve(|messages, portals| messages.summary(portals))
     }
 
-    /// A fault for tests: while it is on, sends are announced before their entries are linked.
-    #[cfg(feature = "sim")]
-    #[doc(hidden)]
-    pub fn delay_links(&self, on: bool) -> Result<()> {
-        self.serve(|messages, portals| messages.delay_links(portals, on))
-    }
-
     #[inline(always)]
     pub(super) fn node(&self) -> &Node {
         &self.0.node
@@ -193,9 +184,9 @@ impl Messenger {
     }
 
     #[inline(always)]
-    pub(super) fn wish(&self, source: Option<Rank>, tag: Option<Tag>) -> Result<Wish> {
+    pub(super) fn pattern(&self, source: Option<Rank>, tag: Option<Tag>) -> Result<ReceivePattern> {
         let source = source.map(|source| self.member(source)).transpose()?.map(|(rank, _)| rank);
-        Ok(wire::wish(self.0.context, source, tag.map(check_tag).transpose()?))
+        Ok(ReceivePattern { context: self.0.context, source, tag: tag.map(check_tag).transpose()? })
     }
 
     #[inline(always)]
@@ -246,7 +237,7 @@ impl Drop for Inner {
         };
         // The program may exit next. But its peers may also receive only after its next barrier.
         let topic = || Topic::Other("its sends and receives to end, before its last messenger closes");
-        let _ = runner.wait_on(topic, Some(self.node.settings().timeout), |engine| engine.serve(is_over));
+        let _ = runner.wait_on(topic, Some(self.node.settings().timeout), |worker| worker.serve(is_over));
     }
 }
 

@@ -1,15 +1,15 @@
 //! What becomes of an operation whose request is dropped.
 //!
 //! A send goes on as an *orphan*, and the service keeps its memory. A receive is cancelled, or
-//! [returns](super::returning) the message that it has matched. A blocking call's slice cannot be kept, so
+//! [returns](super::unreceived) the message that it has matched. A blocking call's slice cannot be kept, so
 //! if its wait is aborted, the connection that could reach the slice is ended.
 
 use rustc_hash::FxHashMap;
 
 use super::memory::Tenure;
 use super::operations::SENT;
-use super::returning::{Data, Unreceived};
 use super::service::{Key, Messages, Operation, Summary};
+use super::unreceived::{Rest, Unreceived};
 use super::wire::HEADER_COST;
 use crate::error::error;
 use crate::portals::state::Portals;
@@ -51,15 +51,15 @@ impl Messages {
         }
         match self.operations[key] {
             Operation::Sending(_) => self.orphan(portals, key, dropped),
-            Operation::Pulling(pull) => {
-                let summary = self.fragments.pulls[pull].summary;
+            Operation::Reading(read) => {
+                let summary = self.reads[read].summary;
                 if dropped.tenure == Tenure::Borrowed {
                     self.break_with(portals, summary.source, ABORTED);
-                    self.disown_pull(portals, pull);
-                } else if self.divert_pull(portals, pull, dropped) {
+                    self.disown_read(portals, read);
+                } else if self.divert_read(portals, read, dropped) {
                     self.give_back(
                         portals,
-                        Unreceived::returned(dropped.context, summary, Data::Pulled(pull)),
+                        Unreceived::returned(dropped.context, summary, Vec::new(), Rest::Reading(read)),
                     );
                 } else {
                     return false;
@@ -78,9 +78,7 @@ impl Messages {
     fn orphan(&mut self, portals: &mut Portals<'_>, key: Key, dropped: &mut Dropped) {
         let target = self.outgoing(key).target;
         if dropped.tenure == Tenure::Borrowed {
-            // Nothing is sent to a lost rank, so only an entry could reach the memory.
             self.break_with(portals, target, ABORTED);
-            self.withdraw_data(portals, key);
         }
         self.pair(target).orphans += 1;
         self.orphans.bytes += HEADER_COST + self.outgoing(key).buffer.len();
@@ -103,14 +101,14 @@ impl Messages {
     pub(super) fn take_back(&mut self, portals: &mut Portals<'_>, summary: Summary, dropped: &Dropped) {
         let payload = match dropped.view.slice(0, summary.length) {
             _ if summary.sequence == SENT => return,
-            Ok(received) => Some(received.snapshot(&[])),
-            Err(_) => portals.take_overlong(summary.sequence),
+            Ok(received) => Some(received.to_vec()),
+            Err(_) => self.overlong.remove(&summary.sequence),
         };
         match payload {
             Some(it) => {
-                self.give_back(portals, Unreceived::returned(dropped.context, summary, Data::Here(it)))
+                self.give_back(portals, Unreceived::returned(dropped.context, summary, it, Rest::Nothing))
             }
-            None => portals.note_undelivered(|| {
+            None => portals.core.note_undelivered(|| {
                 error!(Truncated, "a receive that was too short for its {} bytes was dropped", summary.length)
             }),
         }
@@ -120,7 +118,7 @@ impl Messages {
 /// A send has failed, and its request will never say so.
 pub(super) fn note_failed_send(portals: &mut Portals<'_>, cause: Error) {
     if cause.kind() != ErrorKind::Cancelled {
-        portals.note_undelivered(|| cause);
+        portals.core.note_undelivered(|| cause);
     }
 }
 

@@ -1,11 +1,10 @@
 //! What the message layer waits for, in words. Ranks are those of the job.
 
-use super::pulling::Pull;
+use super::reading::Read;
 use super::sending::Stage;
 use super::service::{Key, Messages, Operation};
-use super::wire::{self, MESSAGES};
+use super::wire::{self, MESSAGES, ReceivePattern};
 use crate::inspect::{Item, LISTED_UNASKED, Report, Section, Topic};
-use crate::portals::direct::{Envelope, Wish};
 use crate::portals::explain::Dialect;
 use crate::portals::state::Portals;
 
@@ -15,13 +14,12 @@ const DIALECT: Dialect = Dialect {
     context: (wire::MOST_CONTEXTS as u64 - 1) << 32,
     source: 0,
     tag: u32::MAX as u64,
-    length: |event| event.header_data,
 };
 
-fn describe_wish(wish: Wish) -> String {
-    let source = wish.source.map_or("any rank".into(), |rank| format!("rank {rank}"));
-    let tag = wire::wished_tag(wish).map_or("any tag".into(), |tag| format!("tag {tag}"));
-    format!("a message from {source} with {tag} in context {}", wire::context_of(wish.bits))
+fn describe_pattern(pattern: ReceivePattern) -> String {
+    let source = pattern.source.map_or("any rank".into(), |rank| format!("rank {rank}"));
+    let tag = pattern.tag.map_or("any tag".into(), |tag| format!("tag {tag}"));
+    format!("a message from {source} with {tag} in context {}", pattern.context)
 }
 
 impl Messages {
@@ -40,13 +38,10 @@ impl Messages {
     /// What an operation waits for.
     pub(super) fn describe(&self, key: Key) -> String {
         match &self.operations[key] {
-            Operation::Posted(posted) => format!("a receive waits for {}", describe_wish(posted.wish)),
-            Operation::Pulling(pull) => {
-                let Pull { wanted, summary, asked, .. } = &self.fragments.pulls[*pull];
-                format!(
-                    "a receive is pulling {wanted} bytes from rank {}, and has asked for {asked}",
-                    summary.source
-                )
+            Operation::Posted(posted) => format!("a receive waits for {}", describe_pattern(posted.pattern)),
+            Operation::Reading(read) => {
+                let Read { wanted, summary, .. } = &self.reads[*read];
+                format!("a receive is reading {wanted} bytes from rank {}", summary.source)
             }
             Operation::Sending(send) => {
                 let reason = match send.stage {
@@ -68,33 +63,26 @@ impl Messages {
             Topic::Message(key) => {
                 self.operations.get(key).filter(|_| !self.has_ended(key)).map(|_| self.describe(key))
             }
-            Topic::Probe { bits, ignored, source } => {
-                Some(format!("a probe waits for {}", describe_wish(Wish { bits, ignored, source })))
-            }
+            Topic::Probe { context, source, tag } => Some(format!(
+                "a probe waits for {}",
+                describe_pattern(ReceivePattern { context, source, tag })
+            )),
             _ => None,
         }
     }
 
     pub(super) fn explain_messages(&mut self, portals: &mut Portals<'_>, report: &mut Report) {
-        self.link_fresh(portals);
-        portals.explain_lists(MESSAGES, &DIALECT, report);
+        let unreceived =
+            Vec::from_iter(self.unreceived.envelopes().map(|it| (it.key(), it.summary.length as u64)));
+        portals.explain_lists(MESSAGES, &DIALECT, &unreceived, report);
         for (key, operation) in self.operations.iter() {
             let (bytes, rank) = match operation {
-                &Operation::Pulling(pull) => {
-                    (self.fragments.pulls[pull].wanted, self.fragments.pulls[pull].summary.source)
-                }
+                &Operation::Reading(read) => (self.reads[read].wanted, self.reads[read].summary.source),
                 Operation::Sending(send) => (send.buffer.len(), send.target),
                 _ => continue,
             };
             report.add(Section::Transfers, || {
                 Item::new(self.describe(key)).with("bytes", bytes).with("rank", rank)
-            });
-        }
-        for &Envelope { bits, data, rank, .. } in self.returned.envelopes() {
-            report.add(Section::Unexpected, || {
-                let (tag, context) = (wire::tag_of(bits), wire::context_of(bits));
-                let words = format!("a dropped receive returned {data} bytes from rank {rank} with tag {tag} in context {context}");
-                Item::new(words).with("bytes", data).with("rank", rank).with("tag", tag)
             });
         }
         self.recovery

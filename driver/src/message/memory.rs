@@ -15,7 +15,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 pub(super) use self::sealed::Tenure;
 use self::sealed::{Lend, Seal};
 use crate::Buffer;
-use crate::portals::direct::LONGEST;
+use crate::active::WHOLE_PAYLOAD;
 
 /// What a request can own while its operation runs: a [`Buffer`], or a `Vec` of plain values.
 ///
@@ -74,7 +74,7 @@ impl Lend for Buffer {
     /// A clone would cost a locked instruction, and only a long buffer's registration is worth it.
     #[inline(always)]
     fn short_view(&mut self, _: Seal) -> Option<Buffer> {
-        let start = self.contiguous().filter(|_| self.len() <= LONGEST)?;
+        let start = self.contiguous().filter(|_| self.len() <= WHOLE_PAYLOAD)?;
         // SAFETY: the request keeps the buffer, and so its memory, until the operation has ended.
         Some(unsafe { Buffer::from_raw_parts(start, self.len()) })
     }

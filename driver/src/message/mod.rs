@@ -19,7 +19,7 @@
 //! ```
 //!
 //! A short message travels with its header, into its receive or into the receiver's overflow
-//! space. The receiver pulls a long one, with no call needed from either side. Each sender has a
+//! space. The receiver reads a long one, with no call needed from either side. Each sender has a
 //! share of that space; beyond it, it sends headers alone, and then waits. If a receiver is overrun
 //! all the same, the job recovers and replays what was refused.
 //!
@@ -49,8 +49,8 @@
 //! structs that derive those traits. They travel as bytes.
 
 // The layout, for readers of the source: `context`, `calls`, `probing`, `request` and `waiting` are
-// the public calls. They take the engine, and call the `service`, whose protocols are `sending`,
-// `receiving`, `pulling`, `recovery` and `stall`. `cancelling`, `dropping`, `returning`, `sources` and
+// the public calls. They take the worker, and call the `service`, whose protocols are `sending`,
+// `receiving`, `reading`, `overflow`, `recovery` and `stall`. `cancelling`, `dropping`, `unreceived`, `sources` and
 // `closing` end operations early. `wire` is what the protocols exchange.
 
 #![deny(unsafe_code)]
@@ -64,18 +64,19 @@ mod explain;
 mod memory;
 mod operations;
 mod options;
+mod overflow;
 mod peers;
 mod probing;
-mod pulling;
+mod reading;
 mod receiving;
 mod recovery;
 mod request;
-mod returning;
 mod sending;
 mod service;
 mod sources;
 mod stall;
 mod status;
+mod unreceived;
 mod waiting;
 mod wire;
 

@@ -1,27 +1,23 @@
 //! The limits of the message layer, and what follows from them.
 
 use super::wire::HEADER_COST;
+use crate::active::{FRAGMENT, WHOLE_PAYLOAD};
 use crate::error::error;
-use crate::portals::direct;
 use crate::{Result, Settings};
-
-/// With shares, blocks are the fast part of the overflow space, and the heap is the rest.
-const BLOCKS_WITH_SHARES: usize = 1 << 20;
-const LARGEST_BLOCK: usize = 64 << 10;
 
 /// How messages travel, and how much may wait unreceived. Every rank of a job must give the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Options {
     /// The most bytes that travel with their header: up to 8 KiB, which is the default. The
-    /// receiver pulls longer messages.
+    /// receiver reads longer messages.
     pub eager_size: usize,
-    /// The most bytes that one get pulls: from 1 KiB to 1 GiB, and 2 MiB by default.
+    /// The most bytes that one read moves: from 1 KiB to 1 GiB, and 2 MiB by default.
     pub fragment_size: usize,
     /// A rank's room for messages that it has yet to receive: [`Settings::overflow_size`] by
     /// default. Each counts as 256 bytes, and an eager one as its length too.
     pub overflow_size: usize,
-    /// The most sends that may await an ack, and the most gets in flight to one rank: from 1 to
+    /// The most sends that may await an ack: from 1 to
     /// 65,536, and 64 by default.
     pub send_slots: usize,
     /// Whether each sender has a share of every receiver's room: [`Settings::shares`] by default.
@@ -33,8 +29,8 @@ impl Options {
     /// The defaults under these settings.
     pub fn new(settings: &Settings) -> Self {
         Self {
-            eager_size: direct::LONGEST,
-            fragment_size: 2 << 20,
+            eager_size: WHOLE_PAYLOAD,
+            fragment_size: FRAGMENT,
             overflow_size: settings.overflow_size,
             send_slots: 64,
             shares: settings.shares,
@@ -45,7 +41,7 @@ impl Options {
     pub(super) fn table(&self) -> [(&'static str, usize, usize, usize); 5] {
         let overflow = Settings::OVERFLOW_SIZES;
         [
-            ("eager_size", self.eager_size, 0, direct::LONGEST),
+            ("eager_size", self.eager_size, 0, WHOLE_PAYLOAD),
             ("fragment_size", self.fragment_size, 1 << 10, 1 << 30),
             ("overflow_size", self.overflow_size, *overflow.start(), *overflow.end()),
             ("send_slots", self.send_slots, 1, 1 << 16),
@@ -63,17 +59,9 @@ impl Options {
         }
     }
 
-    /// The longest eager message. In a very small overflow space it must still fit half a block.
+    /// The longest eager message. Even a very small overflow space holds eight.
     pub(super) fn longest_eager(&self) -> usize {
-        self.eager_size.min(self.block_size() / 2)
-    }
-
-    pub(super) fn block_size(&self) -> usize {
-        (self.overflow_size / 4).min(LARGEST_BLOCK)
-    }
-
-    pub(super) fn blocks(&self) -> usize {
-        self.overflow_size.min(if self.shares { BLOCKS_WITH_SHARES } else { usize::MAX }) / self.block_size()
+        self.eager_size.min(self.overflow_size / 8)
     }
 
     /// The bytes that one of `ranks` senders is assured of at each receiver.

@@ -1,13 +1,11 @@
 //! What is kept about each rank, and what becomes of it when the rank is lost.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::pulling::PullKey;
 use super::service::{Key, Messages};
+use crate::connection::Peer;
 use crate::error::error;
-use crate::fabric::Peer;
-use crate::portals::EntryHandle;
 use crate::portals::state::Portals;
 use crate::{Error, Rank, Result};
 
@@ -72,14 +70,8 @@ pub(super) struct Pair {
     pub squeezed: usize,
     /// When the pair was first seen to stand still for want of room.
     pub still_since: Option<Duration>,
-    /// Receives with fragments yet to be asked for, in order.
-    pub pulls: VecDeque<PullKey>,
-    pub gets: usize,
-    pub bytes_asked: usize,
-    /// Entries that were in use when their sends were given up.
-    pub abandoned: Vec<EntryHandle>,
     pub loss: Option<Error>,
-    pub is_mourned: bool,
+    pub is_loss_handled: bool,
     /// Whether it is known to have died or been cut off, and not to have left.
     pub has_failed: bool,
     /// Whether it has been told that this node is closing.
@@ -114,10 +106,10 @@ impl Messages {
         if lane.standing == Standing::Unknown {
             let standing = if self.closing.has_begun { Standing::Leaving } else { Standing::Clear };
             (lane.peer, lane.standing) = (portals.resolve(Rank(rank).into())?, standing);
-            if !portals.fabric.reach(lane.peer)
-                && let Some(cause) = portals.fabric.failure(lane.peer)
+            if !portals.connections().reach(lane.peer)
+                && let Some(cause) = portals.connections().failure(lane.peer)
             {
-                self.mourn(portals, rank, &cause);
+                self.on_rank_lost(portals, rank, &cause);
             }
         }
         self.loss(rank).map_or(Ok(()), Err)
@@ -127,12 +119,12 @@ impl Messages {
         (self.lanes[rank as usize].standing == Standing::Lost).then(|| self.pairs.get(&rank)?.loss.clone())?
     }
 
-    /// Sends nothing more to a rank that the fabric has lost, and returns why. It is mourned in due course.
+    /// Sends nothing more to a rank that is lost, and returns why. What involves it fails in due course.
     pub(super) fn note_loss(&mut self, portals: &mut Portals<'_>, rank: u32) -> Error {
-        let lane = &mut self.lanes[rank as usize];
-        lane.standing = Standing::Lost;
+        self.lanes[rank as usize].standing = Standing::Lost;
+        let peer = portals.connections().peer(self.processes[rank as usize]);
         let cause =
-            portals.fabric.failure(lane.peer).unwrap_or_else(|| error!(PeerFailed, "rank {rank} is lost"));
+            portals.connections().failure(peer).unwrap_or_else(|| error!(PeerFailed, "rank {rank} is lost"));
         self.pair(rank).loss.get_or_insert(cause).clone()
     }
 
@@ -141,28 +133,26 @@ impl Messages {
     pub(super) fn break_with(&mut self, portals: &mut Portals<'_>, rank: u32, cause: &str) {
         if let Ok(peer) = portals.resolve(Rank(rank).into()) {
             self.lanes[rank as usize].peer = peer;
-            portals.fabric.lose(peer, cause);
+            portals.connections().lose(peer, cause);
             self.note_loss(portals, rank);
         }
     }
 
-    /// Fails what involves a lost rank. What awaits an ack or a reply fails with that.
+    /// Fails what involves a lost rank. What awaits a token fails with that.
     #[cold]
-    pub(super) fn mourn(&mut self, portals: &mut Portals<'_>, rank: u32, cause: &Error) {
+    pub(super) fn on_rank_lost(&mut self, portals: &mut Portals<'_>, rank: u32, cause: &Error) {
         self.lanes[rank as usize].standing = Standing::Lost;
-        let peer = portals.fabric.peer(self.processes[rank as usize]);
+        let peer = portals.connections().peer(self.processes[rank as usize]);
         let pair = self.pair(rank);
         let cause = pair.loss.get_or_insert_with(|| cause.clone()).clone();
-        pair.abandoned.retain(|&entry| portals.unlink(entry).is_err());
         // A rank that could not be reached may have left, until the job says that it died.
-        let has_failed = portals.fabric.has_failed(peer);
-        let was_mourned = std::mem::replace(&mut pair.is_mourned, true);
-        if was_mourned && (pair.has_failed || !has_failed) {
+        let has_failed = portals.connections().has_failed(peer);
+        let was_handled = std::mem::replace(&mut pair.is_loss_handled, true);
+        if was_handled && (pair.has_failed || !has_failed) {
             return;
         }
         pair.has_failed = has_failed;
         self.fail_sends_to(portals, rank, &cause);
-        self.fail_pulls_from(portals, rank, &cause);
         self.lose_source(portals, rank, &cause, has_failed);
         self.recover_alone(portals);
         self.watch_without(portals, rank);

@@ -7,44 +7,39 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::memory::sealed::Seal;
 use super::memory::{Borrowed, Memory, Tenure};
-use super::receiving::{Destination, summary_of};
-use super::returning::Unreceived;
-use super::service::{Messages, Started};
+use super::receiving::Destination;
+use super::service::Messages;
+use super::unreceived::Unreceived;
 use super::waiting::BRIEF;
-use super::wire::Note;
+use super::wire::ReceivePattern;
+use super::wire::Verdict;
 use super::{Messenger, Request, Status, Tag};
 #[cfg(doc)]
 use crate::ErrorKind;
 use crate::error::error;
-use crate::inspect::Topic;
-use crate::portals::direct::Wish;
 use crate::portals::state::Portals;
 use crate::{Rank, Result};
 
 /// A way of finding an unreceived message.
-type Look<T> = fn(&mut Messages, &mut Portals<'_>, Wish) -> Option<T>;
+type Look<T> = fn(&mut Messages, &mut Portals<'_>, ReceivePattern) -> Option<T>;
 
 impl Messages {
     /// What `look` finds, or why it never will. A wildcard that `lingers` watches all its sources.
     fn seek<T>(
         &mut self,
         portals: &mut Portals<'_>,
-        wish: Wish,
+        pattern: ReceivePattern,
         look: Look<T>,
         lingers: bool,
     ) -> Option<Result<T>> {
-        look(self, portals, wish).map(Ok).or_else(|| {
-            let mut hope = self.check_sources(portals, wish);
-            if lingers && wish.source.is_none() {
-                hope = hope.and_then(|()| self.watch_sources(portals, wish));
+        look(self, portals, pattern).map(Ok).or_else(|| {
+            let mut hope = self.check_sources(portals, pattern);
+            if lingers && pattern.source.is_none() {
+                hope = hope.and_then(|()| self.watch_sources(portals, pattern));
             }
             hope.err().map(Err)
         })
     }
-}
-
-fn topic(Wish { bits, ignored, source }: Wish) -> Topic {
-    Topic::Probe { bits, ignored, source }
 }
 
 impl Messenger {
@@ -59,9 +54,9 @@ impl Messenger {
         tag: impl Into<Option<Tag>>,
         timeout: impl Into<Option<Duration>>,
     ) -> Result<Status> {
-        let envelope =
-            self.look(self.wish(source.into(), tag.into())?, timeout.into(), Messages::peek_unreceived)?;
-        Ok(self.status(summary_of(&envelope)))
+        let summary =
+            self.look(self.pattern(source.into(), tag.into())?, timeout.into(), Messages::peek_unreceived)?;
+        Ok(self.status(summary))
     }
 
     /// As [`Self::probe`], without waiting.
@@ -75,8 +70,8 @@ impl Messenger {
         source: impl Into<Option<Rank>>,
         tag: impl Into<Option<Tag>>,
     ) -> Result<Option<Status>> {
-        let envelope = self.glance(self.wish(source.into(), tag.into())?, Messages::peek_unreceived)?;
-        Ok(envelope.map(|envelope| self.status(summary_of(&envelope))))
+        let summary = self.glance(self.pattern(source.into(), tag.into())?, Messages::peek_unreceived)?;
+        Ok(summary.map(|summary| self.status(summary)))
     }
 
     /// A matched probe: as [`Self::probe`], but no other receive can take the message any more.
@@ -90,8 +85,8 @@ impl Messenger {
         tag: impl Into<Option<Tag>>,
         timeout: impl Into<Option<Duration>>,
     ) -> Result<Claimed<'_>> {
-        let wish = self.wish(source.into(), tag.into())?;
-        self.look(wish, timeout.into(), Messages::take_unreceived).map(|message| self.claimed(message))
+        let pattern = self.pattern(source.into(), tag.into())?;
+        self.look(pattern, timeout.into(), Messages::take_unreceived).map(|message| self.claimed(message))
     }
 
     /// As [`Self::claim`], without waiting.
@@ -104,7 +99,7 @@ impl Messenger {
         source: impl Into<Option<Rank>>,
         tag: impl Into<Option<Tag>>,
     ) -> Result<Option<Claimed<'_>>> {
-        let found = self.glance(self.wish(source.into(), tag.into())?, Messages::take_unreceived)?;
+        let found = self.glance(self.pattern(source.into(), tag.into())?, Messages::take_unreceived)?;
         Ok(found.map(|message| self.claimed(message)))
     }
 
@@ -118,20 +113,16 @@ impl Messenger {
         source: impl Into<Option<Rank>>,
         tag: impl Into<Option<Tag>>,
     ) -> Result<Claimed<'_>> {
-        let wish = self.wish(source.into(), tag.into())?;
+        let pattern = self.pattern(source.into(), tag.into())?;
         let ready = |messages: &mut Messages, portals: &mut Portals<'_>| {
-            messages.seek(portals, wish, Messages::take_unreceived, true)
+            messages.seek(portals, pattern, Messages::take_unreceived, true)
         };
-        let found = self.node().runner().wait_async(topic(wish), |engine| engine.serve(ready));
+        let found = self.node().runner().wait_async(pattern.topic(), |worker| worker.serve(ready));
         Ok(self.claimed(found.await??))
     }
 
     fn claimed(&self, message: Unreceived) -> Claimed<'_> {
-        Claimed {
-            messenger: self,
-            status: self.status(summary_of(&message.envelope)),
-            message: Some(message),
-        }
+        Claimed { messenger: self, status: self.status(message.envelope.summary), message: Some(message) }
     }
 
     /// Receives a message of any length into a new vector.
@@ -160,17 +151,17 @@ impl Messenger {
         message.receive(&mut values).map(|status| (status, values))
     }
 
-    fn glance<T>(&self, wish: Wish, look: Look<T>) -> Result<Option<T>> {
+    fn glance<T>(&self, pattern: ReceivePattern, look: Look<T>) -> Result<Option<T>> {
         let found = self.wait_until(
             Some(Duration::ZERO),
-            || topic(wish),
-            |messages, portals| look(messages, portals, wish),
+            || pattern.topic(),
+            |messages, portals| look(messages, portals, pattern),
         )?;
         self.serve(|messages, portals| {
             // It may have come since, as its source's last word.
-            let found = found.or_else(|| look(messages, portals, wish));
-            match found.is_none().then(|| messages.check_sources(portals, wish)) {
-                Some(Err(cause)) if wish.source.is_none_or(|source| messages.pair(source).has_failed) => {
+            let found = found.or_else(|| look(messages, portals, pattern));
+            match found.is_none().then(|| messages.check_sources(portals, pattern)) {
+                Some(Err(cause)) if pattern.source.is_none_or(|source| messages.pair(source).has_failed) => {
                     Err(cause)
                 }
                 _ => Ok(found),
@@ -178,19 +169,19 @@ impl Messenger {
         })
     }
 
-    fn look<T>(&self, wish: Wish, timeout: Option<Duration>, look: Look<T>) -> Result<T> {
+    fn look<T>(&self, pattern: ReceivePattern, timeout: Option<Duration>, look: Look<T>) -> Result<T> {
         let wait = |timeout, lingers: bool| {
             let ready = |messages: &mut Messages, portals: &mut Portals<'_>| {
-                messages.seek(portals, wish, look, lingers)
+                messages.seek(portals, pattern, look, lingers)
             };
-            self.wait_until(timeout, || topic(wish), ready)?.transpose()
+            self.wait_until(timeout, || pattern.topic(), ready)?.transpose()
         };
         let first = timeout.map_or(BRIEF, |timeout| timeout.min(BRIEF));
         let found = match wait(Some(first), false)? {
             None if timeout != Some(first) => wait(timeout.map(|timeout| timeout - first), true)?,
             found => found,
         };
-        found.ok_or_else(|| self.timed_out(timeout, topic(wish)))
+        found.ok_or_else(|| self.timed_out(timeout, pattern.topic()))
     }
 }
 
@@ -222,9 +213,9 @@ impl<'a> Claimed<'a> {
     pub fn start_receive<M: Memory>(mut self, mut memory: M) -> Request<'a, M> {
         let message = self.message.take().expect("only this call and dropping take the message");
         let into = Destination { buffer: memory.view(Seal(())), may_return: M::TENURE != Tenure::Borrowed };
-        let key =
+        let started =
             self.messenger.try_serve(|messages, portals| messages.receive_message(portals, message, into));
-        Request::receiving(self.messenger, memory, key.map(Started::Pending))
+        Request::receiving(self.messenger, memory, started)
     }
 }
 
@@ -233,7 +224,7 @@ impl Drop for Claimed<'_> {
         if let Some(message) = self.message.take() {
             let _ = self
                 .messenger
-                .try_serve(|messages, portals| messages.discard(portals, message, Note::Received));
+                .try_serve(|messages, portals| messages.discard(portals, message, Verdict::Received));
         }
     }
 }

@@ -1,31 +1,27 @@
 //! Receiving: posting, what follows a match, and giving senders their shares back.
 //!
-//! Most messages meet one of the oldest receives that wait. So a new receive only joins the queue of
-//! fresh ones, and is linked into the match list once a message has had to look far past it. Linked
-//! receives are older than fresh ones, and go first.
-
-use std::mem::ManuallyDrop;
+//! A receive is a use-once entry on the priority list of the portal [`MESSAGES`], and a message is a put to
+//! that portal. So both take the same [admission](crate::portals::admission) as any other operation. A
+//! message that finds no entry becomes [unreceived](super::unreceived).
 
 use super::peers::Standing;
 use super::service::{Key, Messages, Operation, Started, Summary};
-use super::wire::{self, MESSAGES, Note, PULL, SYNC, Ticket};
+use super::unreceived::{Envelope, Rest, Unreceived};
+use super::wire::{self, CHARGED, ControlKind, HEADER_COST, MESSAGES, ReceivePattern, Verdict};
+use crate::active::Rendezvous;
+use crate::connection::Peer;
 use crate::inspect::Topic;
 use crate::portals::EntryHandle;
-use crate::portals::direct::{Envelope, Wish};
-use crate::portals::engine::Arrival;
+use crate::portals::admission::Arrival;
 use crate::portals::state::Portals;
+use crate::portals::wire::Message;
 use crate::{Buffer, Error, Result};
-
-/// The most fresh receives that a message is compared with, one by one.
-const LONGEST_SCAN: usize = 8;
 
 /// A receive that waits for a message.
 pub(super) struct Posted {
-    /// `None` while it is fresh.
-    pub entry: Option<EntryHandle>,
-    buffer: Buffer,
+    entry: EntryHandle,
+    pub pattern: ReceivePattern,
     may_return: bool,
-    pub wish: Wish,
     /// Whether it was there at the last look round.
     pub is_old: bool,
 }
@@ -37,196 +33,176 @@ pub(super) struct Destination {
     pub may_return: bool,
 }
 
-#[inline]
-pub(super) fn summary_of(envelope: &Envelope) -> Summary {
-    let &Envelope { bits, data, rank, sequence, .. } = envelope;
-    Summary { source: rank, tag: wire::tag_of(bits), length: data as usize, sequence }
-}
-
 impl Messages {
-    /// Posts a receive into foreign memory, if nothing is unexpected and its source is known to be there.
+    /// Takes the oldest unreceived message that `pattern` matches, or else posts a receive.
     #[inline(always)]
-    pub(super) fn try_post(
-        &mut self,
-        portals: &Portals<'_>,
-        wish: Wish,
-        into: ManuallyDrop<Destination>,
-    ) -> Option<Key> {
-        let standing = self.lanes.get(wish.source? as usize)?.standing;
-        let is_usual = matches!(standing, Standing::Clear | Standing::Held)
-            && self.returned.is_empty()
-            && portals.is_free_to_post(self.fresh.len());
-        is_usual.then(
-            #[inline(always)]
-            || self.post(wish, into),
-        )
-    }
-
-    #[inline(always)]
-    fn post(&mut self, wish: Wish, into: ManuallyDrop<Destination>) -> Key {
-        let key = self.operations.insert(
-            #[inline(always)]
-            move || {
-                let Destination { buffer, may_return } = ManuallyDrop::into_inner(into);
-                Operation::Posted(Posted { entry: None, buffer, may_return, wish, is_old: false })
-            },
-        );
-        self.fresh.push_back(key);
-        key
-    }
-
     pub(super) fn receive(
         &mut self,
         portals: &mut Portals<'_>,
-        wish: Wish,
+        pattern: ReceivePattern,
         into: Destination,
     ) -> Result<Started> {
-        if !self.returned.is_empty() {
-            if let Some(message) = self.take_unreceived(portals, wish) {
-                return Ok(Started::Pending(self.receive_message(portals, message, into)));
-            }
-        } else if let Some(envelope) = portals.claim(MESSAGES, wish, &into.buffer) {
-            self.repay(portals, &envelope);
-            return Ok(self.complete(portals, &envelope, into));
+        if !self.unreceived.is_empty()
+            && let Some(message) = self.take_unreceived(portals, pattern)
+        {
+            return Ok(self.receive_message(portals, message, into));
         }
-        portals.check_room_to_post(self.fresh.len())?;
-        let key = self.post(wish, ManuallyDrop::new(into));
-        // It must end if those who could send to it are lost.
-        match self.check_sources(portals, wish) {
-            Err(cause) => self.unpost(portals, key, cause),
-            Ok(()) if wish.source.is_none() => self.look_round_soon(portals),
-            Ok(()) => {}
+        let lane = pattern.source.and_then(|source| self.lanes.get(source as usize));
+        if !lane.is_some_and(|lane| matches!(lane.standing, Standing::Clear | Standing::Held)) {
+            self.prepare_to_wait(portals, pattern)?;
         }
+        portals.check_room_to_post()?;
+        let (place, Destination { buffer, may_return }) = (self.operations.vacant_entry(), into);
+        let key = place.key();
+        let entry = portals.post(MESSAGES, pattern.masked(), buffer, key as u64);
+        place.insert(Operation::Posted(Posted { entry, pattern, may_return, is_old: false }));
         Ok(Started::Pending(key))
     }
 
-    /// Lands a message in the oldest fresh receive that matches it, if no linked one does, and says whether it did.
+    /// A receive must end if those who could send to it are lost.
+    #[inline(never)]
+    fn prepare_to_wait(&mut self, portals: &mut Portals<'_>, pattern: ReceivePattern) -> Result<()> {
+        self.check_sources(portals, pattern)?;
+        if pattern.source.is_none() {
+            self.look_round_soon(portals);
+        }
+        Ok(())
+    }
+
+    /// A message has come, with `eager` bytes of its payload: all, or none.
     #[inline(always)]
-    pub(super) fn meet_fresh(&mut self, portals: &mut Portals<'_>, arrival: &Arrival) -> bool {
-        let Some(&key) = self.fresh.front().filter(|_| arrival.is_direct()) else { return false };
-        // The commonest case: the message is eager, it is for the oldest, and nothing has to be dropped.
-        if let Some((envelope, payload)) = portals.unclaimed(MESSAGES, arrival)
-            && envelope.bits & (PULL | SYNC) == 0
-            && let Some(operation) = self.operations.get_mut(key)
-            && let Operation::Posted(Posted { wish, buffer, .. }) = operation
-            && wish.matches(&envelope)
-            && buffer.is_foreign()
-            && payload.len() <= buffer.len()
-        {
-            buffer.copy_in(0, payload);
-            std::mem::forget(std::mem::replace(operation, Operation::Done(summary_of(&envelope))));
-            self.fresh.pop_front();
-            portals.tasks().wake(Topic::Message(key));
-            self.repay(portals, &envelope);
-            return true;
+    pub(super) fn on_arrival(
+        &mut self,
+        portals: &mut Portals<'_>,
+        peer: Peer,
+        message: &Message,
+        eager: &[u8],
+        rendezvous: Option<Rendezvous>,
+    ) {
+        let (bits, source, ticket) = (message.match_bits, message.rank, message.data);
+        let is_charged = bits & CHARGED != 0;
+        if source as usize >= self.lanes.len() {
+            return portals.connections().lose(peer, "it sent a message that makes no sense");
+        } else if !is_charged && self.overflow.is_barred(source, bits) {
+            return self.refuse(portals, message, eager.len(), rendezvous);
         }
-        self.scan_fresh(portals, arrival)
-    }
-
-    #[inline(never)]
-    fn scan_fresh(&mut self, portals: &mut Portals<'_>, arrival: &Arrival) -> bool {
-        let Some((envelope, payload)) = portals.unclaimed(MESSAGES, arrival) else {
-            self.link_fresh(portals);
-            return false;
+        self.arrivals += 1;
+        let length = rendezvous.as_ref().map_or(eager.len(), |rendezvous| rendezvous.length);
+        let summary = Summary { source, tag: wire::tag_of(bits), length, sequence: self.arrivals };
+        let admitted = portals.admit(
+            Arrival::put(peer, message, eager.len()),
+            #[inline(always)]
+            |buffer, offset, length| buffer.copy_in(offset, &eager[..length]),
+        );
+        let Ok(admitted) = admitted else {
+            return self.on_unexpected(portals, (message, summary), eager, rendezvous);
         };
-        for (place, &key) in self.fresh.iter().enumerate().take(LONGEST_SCAN) {
-            if let Operation::Posted(Posted { wish, buffer, .. }) = &self.operations[key]
-                && wish.matches(&envelope)
-            {
-                if payload.len() > buffer.len() {
-                    self.link_fresh(portals);
-                    return false;
-                }
-                buffer.copy_in(0, payload);
-                self.fresh.remove(place);
-                self.matched(portals, key, &envelope);
-                return true;
-            }
+        let (key, buffer) = portals.take_posted(admitted);
+        if admitted.length < eager.len() {
+            self.keep_overlong(summary.sequence, eager);
         }
-        if self.fresh.len() > LONGEST_SCAN {
-            self.link_fresh(portals);
+        if is_charged {
+            self.repay(portals, source, HEADER_COST + eager.len());
+        } else {
+            self.tell(portals, source, ControlKind::Accepted, ticket);
         }
-        false
+        let key = key as Key;
+        if let Some(rendezvous) = rendezvous {
+            let into = self.destination(key, buffer);
+            return self.go_on(portals, (key, summary), (rendezvous, eager.len()), into);
+        }
+        // A posted receive has nothing to drop.
+        std::mem::forget(std::mem::replace(&mut self.operations[key], Operation::Done(summary)));
+        portals.core.tasks.wake(Topic::Message(key));
     }
 
+    #[cold]
+    fn keep_overlong(&mut self, sequence: u64, payload: &[u8]) {
+        self.overlong.insert(sequence, payload.to_vec());
+    }
+
+    pub(super) fn destination(&self, key: Key, buffer: Buffer) -> Destination {
+        let may_return = matches!(self.operations[key], Operation::Posted(Posted { may_return: true, .. }));
+        Destination { buffer, may_return }
+    }
+
+    /// Goes on with a matched message that came by rendezvous, with so many bytes of its payload.
+    fn go_on(
+        &mut self,
+        portals: &mut Portals<'_>,
+        (key, summary): (Key, Summary),
+        (rendezvous, eager): (Rendezvous, usize),
+        into: Destination,
+    ) {
+        if eager == summary.length {
+            portals.core.active.finish(rendezvous, Verdict::Received as u32);
+            self.finish(portals, key, Ok(summary));
+        } else {
+            self.start_read(portals, (key, summary), rendezvous, into);
+        }
+    }
+
+    /// Starts a receive of a message that has arrived.
     #[inline(never)]
-    pub(super) fn link_fresh(&mut self, portals: &mut Portals<'_>) {
-        for key in self.fresh.drain(..) {
-            let Operation::Posted(posted) = &mut self.operations[key] else {
-                unreachable!("a receive leaves the queue as it ends")
-            };
-            posted.entry = Some(portals.post(MESSAGES, posted.wish, posted.buffer.clone(), key));
+    pub(super) fn receive_message(
+        &mut self,
+        portals: &mut Portals<'_>,
+        message: Unreceived,
+        into: Destination,
+    ) -> Started {
+        let summary = message.envelope.summary;
+        if let Rest::Nothing = message.rest {
+            self.copy_eager(&message.envelope, message.eager, &into.buffer);
+            return Started::Done(summary);
+        }
+        let key = self.operations.insert(Operation::Done(summary));
+        self.land(portals, key, message, into);
+        Started::Pending(key)
+    }
+
+    fn copy_eager(&mut self, envelope: &Envelope, eager: Vec<u8>, buffer: &Buffer) {
+        buffer.copy_in(0, &eager[..eager.len().min(buffer.len())]);
+        if eager.len() > buffer.len() {
+            self.overlong.insert(envelope.summary.sequence, eager);
+        } else {
+            self.unreceived.recycle(eager);
+        }
+    }
+
+    /// Gives a message that has arrived to the receive at `key`.
+    pub(super) fn land(
+        &mut self,
+        portals: &mut Portals<'_>,
+        key: Key,
+        message: Unreceived,
+        into: Destination,
+    ) {
+        let (summary, eager) = (message.envelope.summary, message.eager.len());
+        self.copy_eager(&message.envelope, message.eager, &into.buffer);
+        match message.rest {
+            Rest::Nothing => self.finish(portals, key, Ok(summary)),
+            Rest::AtSender(rendezvous) => self.go_on(portals, (key, summary), (rendezvous, eager), into),
+            Rest::Reading(read) => self.adopt_read(portals, read, key, into.buffer),
         }
     }
 
     /// Ends a receive with `cause`, if it still waits for a message.
     pub(super) fn unpost(&mut self, portals: &mut Portals<'_>, key: Key, cause: Error) {
-        self.link_fresh(portals);
-        if let Operation::Posted(Posted { entry: Some(entry), .. }) = self.operations[key]
+        if let Operation::Posted(Posted { entry, .. }) = self.operations[key]
             && portals.unlink(entry).is_ok()
         {
             self.finish(portals, key, Err(cause));
         }
     }
 
-    /// Goes on with a message that had arrived before it was asked for. Eager data has been copied.
-    #[inline]
-    fn complete(&mut self, portals: &mut Portals<'_>, envelope: &Envelope, into: Destination) -> Started {
-        if envelope.bits & (PULL | SYNC) == 0 {
-            return Started::Done(summary_of(envelope));
-        }
-        let key = self.operations.insert(|| Operation::Done(summary_of(envelope)));
-        self.go_on(portals, key, envelope, into);
-        Started::Pending(key)
-    }
-
-    /// The memory of a posted receive that has been taken off the lists. The caller gives it its next state.
-    pub(super) fn take_destination(&mut self, key: Key) -> Option<Destination> {
-        let Operation::Posted(posted) = self.operations.get_mut(key)? else { return None };
-        Some(Destination { buffer: std::mem::take(&mut posted.buffer), may_return: posted.may_return })
-    }
-
-    /// A message has landed in a posted receive.
-    pub(super) fn matched(&mut self, portals: &mut Portals<'_>, key: Key, envelope: &Envelope) {
-        if let Some(into) = self.take_destination(key) {
-            self.go_on(portals, key, envelope, into);
-            self.repay(portals, envelope);
-        }
-    }
-
-    /// Does what the sender of a matched message waits for, and ends the receive unless it must pull.
-    pub(super) fn go_on(
-        &mut self,
-        portals: &mut Portals<'_>,
-        key: Key,
-        envelope: &Envelope,
-        into: Destination,
-    ) {
-        if envelope.bits & PULL != 0 && envelope.data > 0 && (into.may_return || !into.buffer.is_empty()) {
-            return self.pull(portals, key, envelope, into);
-        }
-        if envelope.bits & (PULL | SYNC) != 0 {
-            self.tell(portals, envelope.rank, Note::Received, envelope.label);
-        }
-        self.finish(portals, key, Ok(summary_of(envelope)));
-    }
-
-    /// A message has left the overflow space, or never needed it.
+    /// A message has left the overflow space, or never needed it, and `cost` bytes of its sender's share are free.
     #[inline(always)]
-    pub(super) fn repay(&mut self, portals: &mut Portals<'_>, envelope: &Envelope) {
-        let lane = &mut self.lanes[envelope.rank as usize];
-        lane.owed += wire::charge_of(envelope) as u32;
+    pub(super) fn repay(&mut self, portals: &mut Portals<'_>, source: u32, cost: usize) {
+        let lane = &mut self.lanes[source as usize];
+        lane.owed += cost as u32;
         if lane.owed as usize >= self.credit_batch {
             let owed = std::mem::take(&mut lane.owed);
-            self.tell(portals, envelope.rank, Note::Credit, owed.into());
-        }
-    }
-
-    /// A sender cancels a message. If that is matched already, its sender hears that it is received.
-    pub(super) fn forget_message(&mut self, portals: &mut Portals<'_>, rank: u32, ticket: Ticket) {
-        if let Some(envelope) = portals.discard_header(rank, ticket) {
-            self.repay(portals, &envelope);
-            self.tell(portals, rank, Note::Cancelled, ticket);
+            self.tell(portals, source, ControlKind::Credit, owed.into());
         }
     }
 }

@@ -7,7 +7,7 @@
 //!   raise(epoch) ───▶ takes the first only
 //!                     alarm ═══ down ═══▶       halts tentative sends, and awaits their acks
 //!                           ◀═══ up ═════       fan-in
-//!                     release ═ down ═══▶       enables its portal, backs off, replays in order
+//!                     release ═ down ═══▶       takes messages again, backs off, replays in order
 //! ```
 //!
 //! Every threshold is a multiple of the epoch, and no counter is ever reset. The order of messages
@@ -19,10 +19,13 @@ use std::time::Duration;
 use portcullis_topology::Tree;
 
 use super::service::{Messages, sure};
-use super::wire::{MESSAGES, RECOVERY};
+use super::wire::RECOVERY;
 use crate::portals::state::Portals;
 use crate::portals::transfer::Request;
-use crate::portals::{Action, Count, Counter, DescriptorHandle, EntryOptions, MatchEntry, Transfer};
+use crate::portals::{
+    Action, Count, Counter, DescriptorHandle, EntryOptions, MatchEntry, MemoryDescriptor, PortalOptions,
+    Transfer,
+};
 use crate::{Buffer, Rank, Result};
 
 /// The match bits of each step. Those of a raise also hold its epoch.
@@ -73,12 +76,9 @@ pub(super) struct Recovery {
 }
 
 impl Recovery {
-    pub(super) fn new(
-        portals: &mut Portals<'_>,
-        nothing: DescriptorHandle,
-        rank: u32,
-        size: u32,
-    ) -> Result<Self> {
+    pub(super) fn new(portals: &mut Portals<'_>, rank: u32, size: u32) -> Result<Self> {
+        portals.open_portal(Some(RECOVERY), None, PortalOptions::empty())?;
+        let nothing = portals.bind(MemoryDescriptor::new(&Buffer::empty()))?;
         let mut count = |bits| {
             let counter = portals.create_counter()?;
             let entry = MatchEntry::new(&Buffer::empty()).matching(bits, 0).counting(counter);
@@ -170,7 +170,7 @@ impl Recovery {
 }
 
 impl Messages {
-    /// Our portal is overrun, or another's has refused a send of ours.
+    /// This rank is overrun, or another has refused a send of ours.
     pub(super) fn raise_alarm(&mut self, portals: &mut Portals<'_>) {
         let starts_one = self.recovery.phase == Phase::Running && !self.recovery.is_alone;
         // A rank that is overrun again while it backs off would never get its turn to replay.
@@ -181,7 +181,7 @@ impl Messages {
         if starts_one {
             recovery.phase = Phase::Raised;
             let raise = recovery.put(0, RAISE | recovery.epoch);
-            sure(portals, |portals| portals.issue(&raise, Request::Put).map(drop));
+            sure(portals, |portals| portals.issue(&raise, Request::Put));
             self.halt(portals, true);
         } else if !recovery.is_halted() {
             self.halt(portals, false);
@@ -190,14 +190,14 @@ impl Messages {
 
     /// Stops tentative sends: until the others are done if it is `together`, and else for a back-off.
     fn halt(&mut self, portals: &mut Portals<'_>, together: bool) {
-        let (recovery, now) = (&mut self.recovery, portals.fabric.now());
+        let (recovery, now) = (&mut self.recovery, portals.core.now());
         if !recovery.is_halted() {
             recovery.choose_back_off(now);
             self.statistics.back_off = recovery.back_off;
         }
         let pause = if together && !recovery.is_alone { LONGEST_HALT } else { recovery.back_off };
         recovery.resume_at = Some(now + pause);
-        self.wake_at(portals, now + pause);
+        portals.set_alarm(now + pause);
     }
 
     /// Catches up with the counters, which the triggers have moved on their own.
@@ -235,7 +235,7 @@ impl Messages {
         self.recovery.epoch += 1;
         self.statistics.recoveries += 1;
         tracing::debug!("recovery {} is over", self.statistics.recoveries);
-        sure(portals, |portals| portals.set_enabled(MESSAGES, true).map(drop));
+        self.overflow.is_overrun = false;
         if self.recovery.back_off.is_zero() {
             self.resume(portals);
         } else if self.recovery.is_halted() {
@@ -246,13 +246,13 @@ impl Messages {
     pub(super) fn resume_if_due(&mut self, portals: &mut Portals<'_>, now: Duration) {
         match self.recovery.resume_at {
             Some(due) if due <= now => self.resume(portals),
-            Some(due) => self.wake_at(portals, due),
+            Some(due) => portals.set_alarm(due),
             None => {}
         }
     }
 
     fn resume(&mut self, portals: &mut Portals<'_>) {
-        (self.recovery.resume_at, self.recovery.resumed_at) = (None, Some(portals.fabric.now()));
+        (self.recovery.resume_at, self.recovery.resumed_at) = (None, Some(portals.core.now()));
         self.hand_out_slots(portals);
     }
 

@@ -14,9 +14,9 @@ use super::waiting::BRIEF;
 use super::{Messenger, Status, Tag};
 use crate::error::error;
 use crate::inspect::Topic;
-use crate::portals::engine::Engine;
+use crate::node::Worker;
+use crate::node::progress::Listing;
 use crate::portals::state::Portals;
-use crate::progress::Listing;
 use crate::{Error, ErrorKind, Rank, Result};
 
 /// A send or a receive that has been started. It owns its memory, and gives it back at the end.
@@ -42,7 +42,7 @@ pub struct Request<'a, M: Memory> {
     /// [`SENT`] for a send. For a receive, that of its message, or 0 until it has one.
     sequence: u64,
     failure: Option<Error>,
-    listing: Option<Box<Listing<Engine>>>,
+    listing: Option<Box<Listing<Worker>>>,
 }
 
 /// The request has the operation's outcome.
@@ -152,8 +152,7 @@ impl<'a, M: Memory> Request<'a, M> {
     /// Takes the outcome if the operation has ended, and says whether it has.
     #[inline(always)]
     fn collect(&mut self, messages: &mut Messages) -> bool {
-        self.key()
-            .is_none_or(|key| messages.operations.collect(key).map(|outcome| self.end(outcome)).is_some())
+        self.key().is_none_or(|key| messages.collect(key).map(|outcome| self.end(outcome)).is_some())
     }
 
     /// Makes progress once, and returns the status if the operation has ended.
@@ -207,7 +206,7 @@ impl<'a, M: Memory> Request<'a, M> {
             runner.wait_on(
                 || Topic::Message(key),
                 None,
-                |engine| engine.serve(|messages, _| self.collect(messages).then_some(())),
+                |worker| worker.serve(|messages, _| self.collect(messages).then_some(())),
             )?;
         }
         Ok(self.failure.as_ref().is_some_and(|cause| cause.kind() == ErrorKind::Cancelled))
@@ -260,7 +259,7 @@ struct Remains<M> {
     status: Status,
     sequence: u64,
     failure: Option<Error>,
-    _listing: Option<Box<Listing<Engine>>>,
+    _listing: Option<Box<Listing<Worker>>>,
 }
 
 #[inline(never)]
@@ -278,7 +277,7 @@ fn let_go<M: Memory>(messenger: &Messenger, remains: Remains<M>) {
         return messenger.detach(key, dropped);
     }
     messenger.serve(|messages, portals| match (key, failure) {
-        (REPORTED, _) => drop(portals.take_overlong(sequence)),
+        (REPORTED, _) => drop(messages.overlong.remove(&sequence)),
         (_, Some(cause)) if is_send => note_failed_send(portals, cause),
         _ if sequence == 0 => {}
         _ => messages.take_back(portals, messenger.summary(status, sequence), &dropped),
@@ -289,8 +288,8 @@ impl Messenger {
     #[cold]
     fn detach(&self, key: Key, mut dropped: Dropped) {
         let topic = || Topic::Message(key);
-        let detach = |engine: &mut Engine| {
-            engine.serve(|messages: &mut Messages, portals| {
+        let detach = |worker: &mut Worker| {
+            worker.serve(|messages: &mut Messages, portals| {
                 messages.detach(portals, key, &mut dropped).then_some(())
             })
         };
@@ -312,7 +311,7 @@ pub fn wait_all<M: Memory>(
     timeout: impl Into<Option<Duration>>,
 ) -> Result<()> {
     let (timeout, mut first_failure) = (timeout.into(), None);
-    // Most end soon, and are collected in one visit to the engine.
+    // Most end soon, and are collected in one visit to the worker.
     if let Some(first) = requests.iter().position(|request| request.key().is_some()) {
         let (messenger, mut next) = (requests[first].messenger, first);
         let collect = |messages: &mut Messages, _: &mut Portals<'_>| {
@@ -383,8 +382,8 @@ impl<M: Memory> Future for Request<'_, M> {
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         if let Some(key) = self.key() {
             let runner = self.messenger.node().runner();
-            let polled = runner.poll(context, (Topic::Message(key), &mut self.listing), |engine| {
-                engine.serve(|messages: &mut Messages, _| messages.operations.collect(key))
+            let polled = runner.poll(context, (Topic::Message(key), &mut self.listing), |worker| {
+                worker.serve(|messages: &mut Messages, _| messages.collect(key))
             });
             self.end(std::task::ready!(polled)?);
         }

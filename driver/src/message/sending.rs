@@ -2,8 +2,8 @@
 //!
 //! ```text
 //!             within the share, and no ack awaited
-//!   Queued ──────────────────────────────────────────▶ Announced ──▶ ended by a note: Received,
-//!    ▲  │ beyond it, given a slot                         ▲          Cancelled or Unreadable
+//!   Queued ──────────────────────────────────────────▶ Announced ──▶ ended by the answer
+//!    ▲  │ beyond it, given a slot                         ▲          to its rendezvous
 //!    │  └────────────────────────▶ Unacked ───────────────┘
 //!    └────────── refused ─────────────┘       accepted
 //! ```
@@ -16,13 +16,13 @@ use std::collections::VecDeque;
 use super::dropping::note_failed_send;
 use super::operations::SENT;
 use super::peers::Standing;
-use super::service::{Key, Messages, Operation, Summary};
-use super::wire::{self, CHARGED, EXPOSED, HEADER_COST, MESSAGES, Note, PULL, SYNC, Ticket};
+use super::service::{Key, Messages, Operation, Purpose, Summary};
+use super::wire::{self, CHARGED, ControlKind, HEADER_COST, MESSAGES, RESUMED, Ticket, Verdict};
+use crate::active::{Outcome, Protocol};
 use crate::error::error;
-use crate::portals::direct::{Admission, Destination, Envelope, NO_LABEL};
+use crate::portals::service::Service;
 use crate::portals::state::Portals;
-use crate::portals::{EntryHandle, EntryOptions, Failure, MatchEntry};
-use crate::{Buffer, Error, Rank, Result};
+use crate::{Buffer, Error, Result};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Stage {
@@ -34,17 +34,16 @@ pub(super) enum Stage {
 pub(super) struct Outgoing {
     pub target: u32,
     pub buffer: Buffer,
-    /// Its context, its tag, and [`SYNC`].
+    /// Its context and its tag.
     pub bits: u64,
+    is_synchronous: bool,
     pub stage: Stage,
-    /// Whether it was last sent as a header alone.
-    is_pulled: bool,
+    /// Whether it has been sent by rendezvous, and the receiver has yet to answer.
+    is_offered: bool,
     /// Whether it is counted in its pair's `beyond_share`.
     is_beyond_share: bool,
     pub is_cancelling: bool,
     pub sequence: u64,
-    /// The entry from which its data is pulled.
-    pub exposed: Option<EntryHandle>,
 }
 
 impl Outgoing {
@@ -54,7 +53,7 @@ impl Outgoing {
 
     /// Whether a lack of room is all that makes it wait to be matched.
     pub(super) fn is_squeezed(&self, longest_eager: usize) -> bool {
-        self.is_beyond_share && self.bits & SYNC == 0 && self.buffer.len() <= longest_eager
+        self.is_beyond_share && !self.is_synchronous && self.buffer.len() <= longest_eager
     }
 }
 
@@ -84,16 +83,16 @@ impl Messages {
             return false;
         };
         let cost = (HEADER_COST + data.len()) as u32;
-        let envelope = Envelope {
-            bits: bits | CHARGED,
-            data: data.len() as u64,
-            label: NO_LABEL,
-            rank: target,
-            sequence: 0,
-        };
+        let header = portals.put_message(MESSAGES, bits | CHARGED, 0).header();
         let sent = lane.standing == Standing::Clear
             && cost <= lane.credit
-            && portals.try_put_assured(Destination { peer: lane.peer, portal: MESSAGES }, &envelope, data);
+            && portals.core.active.try_send(
+                (lane.peer, Self::ID),
+                header,
+                data.len(),
+                #[inline(always)]
+                |frame| data.copy_out(0, frame),
+            );
         if sent {
             lane.credit -= cost;
         }
@@ -105,25 +104,23 @@ impl Messages {
         &mut self,
         portals: &mut Portals<'_>,
         target: u32,
-        bits: u64,
+        (bits, is_synchronous): (u64, bool),
         buffer: Buffer,
     ) -> Result<Key> {
         self.check_partner(portals, target)?;
         self.slots.next_sequence += 1;
         self.slots.unfinished += 1;
-        let key = self.operations.insert(|| {
-            Operation::Sending(Outgoing {
-                target,
-                buffer,
-                bits,
-                stage: Stage::Queued,
-                is_pulled: false,
-                is_beyond_share: false,
-                is_cancelling: false,
-                sequence: self.slots.next_sequence,
-                exposed: None,
-            })
-        });
+        let key = self.operations.insert(Operation::Sending(Outgoing {
+            target,
+            buffer,
+            bits,
+            is_synchronous,
+            stage: Stage::Queued,
+            is_offered: false,
+            is_beyond_share: false,
+            is_cancelling: false,
+            sequence: self.slots.next_sequence,
+        }));
         let pair = self.pairs.entry(target).or_default();
         pair.queue.insert(self.slots.next_sequence, key);
         pair.unfinished += 1;
@@ -140,8 +137,8 @@ impl Messages {
 
     /// Starts as many of the sends that wait for a rank as may go.
     pub(super) fn pump(&mut self, portals: &mut Portals<'_>, rank: u32) {
-        while let Some((key, admission)) = self.next_to_go(rank) {
-            self.launch(portals, key, admission);
+        while let Some((key, flags)) = self.next_to_go(rank) {
+            self.launch(portals, key, flags);
         }
         let pair = self.pair(rank);
         let (lacks_room, is_held) = (pair.lacks_room(), pair.is_held());
@@ -153,7 +150,8 @@ impl Messages {
         }
     }
 
-    fn next_to_go(&mut self, rank: u32) -> Option<(Key, Admission)> {
+    /// The next send to a rank that may go, and the flags of its match bits.
+    fn next_to_go(&mut self, rank: u32) -> Option<(Key, u64)> {
         let pair = self.pairs.get_mut(&rank).filter(|pair| pair.loss.is_none())?;
         if !pair.refused.is_empty() {
             if pair.unacked > 0 {
@@ -168,9 +166,9 @@ impl Messages {
         let (_, &key) = pair.queue.first_key_value()?;
         let Operation::Sending(Outgoing { buffer, .. }) = &self.operations[key] else { return None };
         let cost = HEADER_COST + if buffer.len() <= self.longest_eager { buffer.len() } else { 0 };
-        let admission = if cost <= self.lanes[rank as usize].credit as usize {
+        let flags = if cost <= self.lanes[rank as usize].credit as usize {
             // It would be admitted even if one before it were refused.
-            (pair.unacked == 0).then_some(Admission::Assured)?
+            (pair.unacked == 0).then_some(CHARGED)?
         } else {
             // One receiver never takes every slot, and after a refusal one send tries the way.
             let window = if pair.is_barred { 1 } else { self.options.send_slots.div_ceil(2) };
@@ -181,69 +179,39 @@ impl Messages {
                 self.slots.waiting.extend((!std::mem::replace(&mut pair.wants_slot, true)).then_some(rank));
                 return None;
             }
-            if pair.is_barred { Admission::Resumed } else { Admission::Tentative }
+            if pair.is_barred { RESUMED } else { 0 }
         };
         pair.queue.pop_first();
-        Some((key, admission))
+        Some((key, flags))
     }
 
-    fn launch(&mut self, portals: &mut Portals<'_>, key: Key, admission: Admission) {
-        let (longest_eager, is_assured) = (self.longest_eager, admission == Admission::Assured);
-        let is_beyond_share = self.options.shares && !is_assured;
-        let send = self.outgoing(key);
-        let (target, length) = (send.target, send.buffer.len());
-        send.is_pulled = length > longest_eager || is_beyond_share;
-        if send.is_pulled
-            && let Err(cause) = self.expose(portals, key)
-        {
-            return self.end_send(portals, key, Err(cause));
-        }
+    fn launch(&mut self, portals: &mut Portals<'_>, key: Key, flags: u64) {
+        let (longest_eager, is_beyond_share) = (self.longest_eager, self.options.shares && flags != CHARGED);
         self.count_beyond_share(key, is_beyond_share);
-
-        let (lane, nothing) = (self.lanes[target as usize], self.nothing);
-        let send = self.outgoing(key);
-        let flags = if send.is_pulled { PULL } else { 0 } | if is_assured { CHARGED } else { 0 };
-        let envelope = Envelope {
-            bits: send.bits | flags,
-            data: length as u64,
-            label: send.ticket(key),
-            rank: target,
-            sequence: 0,
-        };
-        let payload = if send.is_pulled { &Buffer::empty() } else { &send.buffer };
-        let destination = Destination { peer: lane.peer, portal: MESSAGES };
-        portals.put_direct(destination, (&envelope, payload), admission, (nothing, key as u64));
-        if is_assured {
-            self.lanes[target as usize].credit -= wire::charge_of(&envelope) as u32;
+        let Operation::Sending(send) = &mut self.operations[key] else { return };
+        let (target, lane) = (send.target, &mut self.lanes[send.target as usize]);
+        let (to, header) = (
+            (lane.peer, Self::ID),
+            portals.put_message(MESSAGES, send.bits | flags, send.ticket(key)).header(),
+        );
+        let (active, payload) = (&mut portals.core.active, &send.buffer);
+        let is_eager = payload.len() <= longest_eager && !is_beyond_share;
+        send.is_offered = !is_eager || send.is_synchronous;
+        if send.is_offered {
+            let protocol = if is_eager { Protocol::Confirmed } else { Protocol::Rendezvous };
+            active.send(to, &header, (payload.clone(), protocol), Some(Purpose::Send.token(key)));
+        } else if !active.try_send(to, header, payload.len(), |frame| payload.copy_out(0, frame)) {
+            let token = (flags == CHARGED).then(|| Purpose::Copy.token(0));
+            active.send(to, &header, (payload.snapshot(&[]), Protocol::InOrder), token);
+        }
+        if flags == CHARGED {
+            lane.credit -= (HEADER_COST + if is_eager { payload.len() } else { 0 }) as u32;
             self.accepted(portals, key);
         } else {
             send.stage = Stage::Unacked;
             self.slots.taken += 1;
             self.pair(target).unacked += 1;
         }
-    }
-
-    /// Links the entry from which the receiver pulls a send's data.
-    fn expose(&mut self, portals: &mut Portals<'_>, key: Key) -> Result<()> {
-        #[cfg(feature = "sim")]
-        if self.fragments.delays_link(self.outgoing_ticket(key)) {
-            return Ok(());
-        }
-        self.link_exposed(portals, key)
-    }
-
-    #[cfg(feature = "sim")]
-    fn outgoing_ticket(&self, key: Key) -> Ticket {
-        if let Operation::Sending(send) = &self.operations[key] { send.ticket(key) } else { 0 }
-    }
-
-    pub(super) fn link_exposed(&mut self, portals: &mut Portals<'_>, key: Key) -> Result<()> {
-        let send = self.outgoing(key);
-        if send.exposed.is_none() && !send.buffer.is_empty() {
-            let entry = MatchEntry::new(&send.buffer).matching(send.ticket(key), 0).source(Rank(send.target));
-            send.exposed = Some(portals.append(EXPOSED, MatchEntry { options: EntryOptions::GET, ..entry })?);
-        }
-        Ok(())
     }
 
     fn count_beyond_share(&mut self, key: Key, is_beyond: bool) {
@@ -262,49 +230,61 @@ impl Messages {
         let send = self.outgoing(key);
         let (target, ticket, is_cancelling) = (send.target, send.ticket(key), send.is_cancelling);
         send.stage = Stage::Announced;
-        if !send.is_pulled && send.bits & SYNC == 0 {
+        if !send.is_offered {
             self.end_send(portals, key, Ok(()));
         } else if is_cancelling {
-            self.tell(portals, target, Note::Cancel, ticket);
+            self.tell(portals, target, ControlKind::Cancel, ticket);
         }
     }
 
-    pub(super) fn acknowledged(&mut self, portals: &mut Portals<'_>, key: Key, failure: Option<Failure>) {
-        let &mut Outgoing { target, is_cancelling, .. } = self.outgoing(key);
-        self.slots.taken -= 1;
-        let pair = self.pair(target);
-        pair.unacked -= 1;
-        match failure {
-            None if pair.loss.is_none() => {
-                (pair.is_barred, pair.still_since) = (false, None);
-                self.recovery.note_acceptance();
-                self.accepted(portals, key);
+    /// The receiver has accepted or refused a send beyond our share.
+    pub(super) fn acknowledged(
+        &mut self,
+        portals: &mut Portals<'_>,
+        rank: u32,
+        ticket: Ticket,
+        is_accepted: bool,
+    ) {
+        let key = ticket as u32 as Key;
+        let is_meant =
+            |send: &Outgoing| (send.target, send.ticket(key), send.stage) == (rank, ticket, Stage::Unacked);
+        let is_cancelling = match self.operations.get(key) {
+            Some(Operation::Sending(send)) if is_meant(send) && (is_accepted || !send.is_offered) => {
+                send.is_cancelling
             }
-            Some(Failure::PortalDisabled) if pair.loss.is_none() => {
-                pair.is_barred = true;
-                if is_cancelling {
-                    self.end_send(portals, key, Err(cancelled()));
-                } else {
-                    pair.refused.push(key);
-                    self.outgoing(key).stage = Stage::Queued;
-                    self.count_beyond_share(key, false);
-                }
-                self.statistics.refused_sends += 1;
-                self.recovery.note_refusal();
-                self.raise_alarm(portals);
+            _ => return self.break_with(portals, rank, "it acknowledged a message that we had not sent"),
+        };
+        self.give_slot_back(key);
+        let pair = self.pair(rank);
+        pair.is_barred = !is_accepted;
+        if is_accepted {
+            pair.still_since = None;
+            self.recovery.note_acceptance();
+            self.accepted(portals, key);
+        } else {
+            if is_cancelling {
+                self.end_send(portals, key, Err(cancelled()));
+            } else {
+                pair.refused.push(key);
+                self.count_beyond_share(key, false);
             }
-            None | Some(Failure::PortalDisabled | Failure::Undeliverable) => {
-                let cause = self.note_loss(portals, target);
-                self.end_send(portals, key, Err(cause));
-            }
-            Some(other) => {
-                let cause = error!(PeerFailed, "rank {target} takes no messages: {other}");
-                self.end_send(portals, key, Err(cause));
-            }
+            self.statistics.refused_sends += 1;
+            self.recovery.note_refusal();
+            self.raise_alarm(portals);
         }
         self.join_barrier_if_drained(portals);
         self.hand_out_slots(portals);
-        self.pump(portals, target);
+        self.pump(portals, rank);
+    }
+
+    fn give_slot_back(&mut self, key: Key) {
+        let send = self.outgoing(key);
+        if send.stage == Stage::Unacked {
+            let target = send.target;
+            send.stage = Stage::Queued;
+            self.slots.taken -= 1;
+            self.pair(target).unacked -= 1;
+        }
     }
 
     /// Gives the free slots to the ranks that have waited longest.
@@ -328,30 +308,30 @@ impl Messages {
         self.pump(portals, rank);
     }
 
-    /// The place of the announced send to `rank` that has this ticket.
-    pub(super) fn announced(&self, rank: u32, ticket: Ticket) -> Option<Key> {
-        let key = ticket as u32 as Key;
-        let Operation::Sending(send) = self.operations.get(key)? else { return None };
-        (send.target == rank && send.stage == Stage::Announced && send.ticket(key) == ticket).then_some(key)
-    }
-
-    /// The receiver says what has become of an announced send.
-    pub(super) fn answered(&mut self, portals: &mut Portals<'_>, rank: u32, ticket: Ticket, note: Note) {
-        let Some(key) = self.announced(rank, ticket) else { return };
-        let outcome = match note {
-            Note::Received => Ok(()),
-            Note::Cancelled => Err(cancelled()),
-            Note::Discarded => Err(error!(PeerFailed, "rank {rank} closed without receiving the message")),
-            _ => Err(error!(TimedOut, "rank {rank} matched the message, but could not pull its data")),
+    /// The rendezvous of a send has ended.
+    pub(super) fn on_answer(&mut self, portals: &mut Portals<'_>, key: Key, outcome: Outcome) {
+        let send = self.outgoing(key);
+        let (rank, stage) = (send.target, send.stage);
+        send.is_offered = false;
+        let outcome = match outcome {
+            Outcome::Declined(verdict) if verdict == Verdict::Refused as u32 && stage == Stage::Unacked => {
+                return;
+            }
+            Outcome::Done => Ok(()),
+            Outcome::Declined(verdict) if verdict == Verdict::Cancelled as u32 => Err(cancelled()),
+            Outcome::Declined(_) => {
+                Err(error!(PeerFailed, "rank {rank} closed without receiving the message"))
+            }
+            Outcome::Lost => Err(self.note_loss(portals, rank)),
         };
         self.end_send(portals, key, outcome);
         self.pair(rank).still_since = None;
         self.pump(portals, rank);
     }
 
-    /// Ends a send that is in no queue, and holds no slot.
+    /// Ends a send that is in no queue, and whose memory the receiver cannot read any more.
     pub(super) fn end_send(&mut self, portals: &mut Portals<'_>, key: Key, outcome: Result<()>) {
-        self.withdraw_data(portals, key);
+        self.give_slot_back(key);
         self.count_beyond_share(key, false);
         self.slots.unfinished -= 1;
         let (source, send) = (self.rank, self.outgoing(key));
@@ -364,23 +344,15 @@ impl Messages {
         }
     }
 
-    /// Makes sure that the receiver cannot read a send's memory any more.
-    pub(super) fn withdraw_data(&mut self, portals: &mut Portals<'_>, key: Key) {
-        let send = self.outgoing(key);
-        let target = send.target;
-        if let Some(entry) = send.exposed.take().filter(|&entry| portals.unlink(entry).is_err()) {
-            self.break_with(portals, target, "it was still reading a message that had ended");
-            self.pair(target).abandoned.push(entry);
-        }
-    }
-
     pub(super) fn fail_sends_to(&mut self, portals: &mut Portals<'_>, rank: u32, cause: &Error) {
         let pair = self.pair(rank);
         pair.queue.clear();
         pair.refused.clear();
-        let fails = |operation: &Operation| matches!(operation, Operation::Sending(send) if send.target == rank && send.stage != Stage::Unacked);
+        let fails = |operation: &Operation| matches!(operation, Operation::Sending(send) if send.target == rank && !send.is_offered);
         let keys: Vec<Key> = self.operations.iter().filter(|(_, it)| fails(it)).map(|(key, _)| key).collect();
         keys.into_iter().for_each(|key| self.end_send(portals, key, Err(cause.clone())));
+        self.join_barrier_if_drained(portals);
+        self.hand_out_slots(portals);
     }
 }
 

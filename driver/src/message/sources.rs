@@ -1,18 +1,19 @@
 //! Who could still send a message, so that a receive or a probe that nobody can satisfy fails.
 //!
 //! A receive that names its source is connected to it, and so sees it go. A wildcard hears of a death
-//! from the job. To learn that all the other members have left, it watches one at a time, round the ring
-//! from its own place. So an idle wildcard costs one connection, however large its context.
+//! from the job, and learns from a [`Witness`] that all the other members have left. So an idle wildcard opens
+//! no connection while any member that it is connected to is there.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::peers::Standing;
 use super::service::{Key, Messages, Operation};
-use super::wire::{self, MOST_CONTEXTS};
+use super::wire::MOST_CONTEXTS;
+use super::wire::ReceivePattern;
 use crate::error::error;
 use crate::inspect::Topic;
-use crate::portals::direct::Wish;
+use crate::node::Witness;
 use crate::portals::state::Portals;
 use crate::{Error, Rank, Result};
 
@@ -20,8 +21,8 @@ pub(super) struct Context {
     /// Its members' ranks in the job.
     members: Arc<[Rank]>,
     own_place: usize,
-    /// How many of the members after our own place are known to be gone.
-    passed: usize,
+    /// `None` until a wildcard has waited.
+    witness: Option<Witness>,
     /// Failures of members that no wildcard has reported yet.
     unreported: VecDeque<Error>,
 }
@@ -34,7 +35,8 @@ impl Messages {
             return Err(error!(LimitReached, "a rank can make {MOST_CONTEXTS} message contexts in its life"));
         }
         self.next_context += 1;
-        let context = Context { members, own_place: own.0 as usize, passed: 0, unreported: VecDeque::new() };
+        let context =
+            Context { members, own_place: own.0 as usize, witness: None, unreported: VecDeque::new() };
         self.contexts.insert(id, context);
         Ok(id)
     }
@@ -66,11 +68,11 @@ impl Messages {
         let is_hit = |context: &Context| has_failed && context.members.contains(&Rank(rank));
         let mut hit: Vec<_> =
             self.contexts.iter().filter(|it| is_hit(it.1)).map(|(&id, _)| (id, false)).collect();
-        for (key, wish) in self.posted() {
-            let fails = match wish.source {
+        for (key, pattern) in self.posted() {
+            let fails = match pattern.source {
                 Some(source) => source == rank,
                 None => {
-                    let context = hit.iter_mut().find(|(id, _)| *id == wire::context_of(wish.bits));
+                    let context = hit.iter_mut().find(|(id, _)| *id == pattern.context);
                     context.map(|(_, is_reported)| *is_reported = true).is_some()
                 }
             };
@@ -81,44 +83,49 @@ impl Messages {
         for (id, _) in hit.into_iter().filter(|&(_, is_reported)| !is_reported) {
             self.contexts.entry(id).and_modify(|context| context.unreported.push_back(cause.clone()));
         }
-        portals.tasks().wake_range(Topic::PROBES);
+        portals.core.mark_ready();
+        portals.core.tasks.wake_range(Topic::PROBES);
     }
 
     /// The receives that wait for a message.
-    pub(super) fn posted(&self) -> Vec<(Key, Wish)> {
-        let wish_of = |(key, operation): (Key, &Operation)| match operation {
-            Operation::Posted(posted) => Some((key, posted.wish)),
+    pub(super) fn posted(&self) -> Vec<(Key, ReceivePattern)> {
+        let pattern_of = |(key, operation): (Key, &Operation)| match operation {
+            Operation::Posted(posted) => Some((key, posted.pattern)),
             _ => None,
         };
-        self.operations.iter().filter_map(wish_of).collect()
+        self.operations.iter().filter_map(pattern_of).collect()
     }
 
     /// Fails if a wait for a message must not start or go on: its source is gone, or for a
     /// wildcard, a member has failed and no other wildcard has said so.
-    pub(super) fn check_sources(&mut self, portals: &mut Portals<'_>, wish: Wish) -> Result<()> {
-        if let Some(source) = wish.source {
+    pub(super) fn check_sources(&mut self, portals: &mut Portals<'_>, pattern: ReceivePattern) -> Result<()> {
+        if let Some(source) = pattern.source {
             return self.check_partner(portals, source);
         }
         self.closing.check()?;
-        let context = self.contexts.get_mut(&wire::context_of(wish.bits));
+        let context = self.contexts.get_mut(&pattern.context);
         context.and_then(|context| context.unreported.pop_front()).map_or(Ok(()), Err)
     }
 
     /// Stays connected to one source of a wildcard that has waited a while. It fails if none is left.
-    pub(super) fn watch_sources(&mut self, portals: &mut Portals<'_>, wish: Wish) -> Result<()> {
-        let id = wire::context_of(wish.bits);
-        while let Some(context) = self.contexts.get(&id).filter(|context| context.members.len() > 1) {
-            let (size, passed) = (context.members.len(), context.passed);
-            let Rank(witness) = context.members[(context.own_place + 1 + passed) % size];
-            match self.check_partner(portals, witness) {
-                Ok(()) => break,
-                Err(cause) if passed + 2 == size => {
-                    return Err(error!(PeerFailed, "no rank is left to send a message: {cause}"));
-                }
-                Err(_) => _ = self.contexts.entry(id).and_modify(|context| context.passed += 1),
+    pub(super) fn watch_sources(&mut self, portals: &mut Portals<'_>, pattern: ReceivePattern) -> Result<()> {
+        let Some(context) = self.contexts.get_mut(&pattern.context) else { return Ok(()) };
+        let members = Arc::clone(&context.members);
+        let new = || Witness::new(portals.core, members.len(), context.own_place, |place| members[place]);
+        let mut witness = context.witness.take().unwrap_or_else(new);
+        let mut outcome = Ok(());
+        while let Some(Err(cause)) =
+            witness.place().map(|place| self.check_partner(portals, members[place].0))
+        {
+            // The last stays the witness, so that a later wildcard finds its cause too.
+            if witness.is_last() {
+                outcome = Err(error!(PeerFailed, "no rank is left to send a message: {cause}"));
+                break;
             }
+            witness.pass();
         }
-        Ok(())
+        self.contexts.entry(pattern.context).and_modify(|context| context.witness = Some(witness));
+        outcome
     }
 }
 

@@ -3,7 +3,7 @@
 //! A sender whose messages have lacked room for a whole time-out, and whose own program is blocked,
 //! asks the receiver what its program waits for, then asks that rank, and so on. One rank with a
 //! thread that can still act ends the inquiry: it may yet set the rest going. If all
-//! [prove that they are blocked](Portals::is_every_thread_blocked), nothing ever will, and the waiting call fails.
+//! [prove that they are blocked](crate::node::Core::is_every_thread_blocked), nothing ever will, and the waiting call fails.
 //!
 //! ```text
 //! sender ── Question ─────────────────▶ the receiver, and then each rank that an answer names
@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use super::dropping::MOST_ORPHANED_BYTES;
 use super::service::{Messages, Operation};
-use super::wire::Note;
+use super::wire::ControlKind;
 use crate::Error;
 use crate::error::error;
 use crate::portals::state::Portals;
@@ -51,16 +51,16 @@ impl Messages {
     #[inline]
     pub(super) fn look_round_soon(&mut self, portals: &mut Portals<'_>) {
         if self.watch.next_look.is_none() {
-            let due = portals.fabric.now() + LOOK_ROUND;
+            let due = portals.core.now() + LOOK_ROUND;
             self.watch.next_look = Some(due);
-            self.wake_at(portals, due);
+            portals.set_alarm(due);
         }
     }
 
     pub(super) fn look_round_if_due(&mut self, portals: &mut Portals<'_>, now: Duration) {
         match self.watch.next_look {
             Some(due) if due <= now => self.watch.next_look = None,
-            Some(due) => return self.wake_at(portals, due),
+            Some(due) => return portals.set_alarm(due),
             None => return,
         }
         if self.look_at_wildcards(portals) | self.look_at_sends(portals, now) | self.give_notice(portals) {
@@ -71,11 +71,11 @@ impl Messages {
     /// Watches the sources of the wildcard receives that linger, and says whether to look again.
     fn look_at_wildcards(&mut self, portals: &mut Portals<'_>) -> bool {
         let mut has_new = false;
-        for (key, wish) in self.posted().into_iter().filter(|(_, wish)| wish.source.is_none()) {
+        for (key, pattern) in self.posted().into_iter().filter(|(_, pattern)| pattern.source.is_none()) {
             let Operation::Posted(posted) = &mut self.operations[key] else { continue };
             if !std::mem::replace(&mut posted.is_old, true) {
                 has_new = true;
-            } else if let Err(cause) = self.watch_sources(portals, wish) {
+            } else if let Err(cause) = self.watch_sources(portals, pattern) {
                 self.unpost(portals, key, cause);
             }
         }
@@ -89,9 +89,9 @@ impl Messages {
             pair.still_since = pair.is_stuck().then(|| pair.still_since.unwrap_or(now));
             longest = longest.into_iter().chain(pair.still_since.map(|since| (since, rank))).min();
         }
-        self.watch.inquiry.take_if(|inquiry| now - inquiry.started >= self.patience / 2);
+        self.watch.inquiry.take_if(|inquiry| now - inquiry.started >= self.timeout / 2);
         let Some((since, receiver)) = longest else { return false };
-        if now - since >= self.patience
+        if now - since >= self.timeout
             && self.watch.inquiry.is_none()
             && let own = self.awaited(portals)
             && own != MOVING
@@ -108,11 +108,11 @@ impl Messages {
 
     /// What this rank's program has been waiting for, with nothing that could end the wait here.
     fn awaited(&self, portals: &Portals<'_>) -> u64 {
-        if !self.fragments.is_empty() || !portals.is_every_thread_blocked() {
+        if !portals.core.is_every_thread_blocked() {
             return MOVING;
         }
         match self.watch.waits[..] {
-            [Some(rank)] if portals.blocked_threads() == 1 => rank.into(),
+            [Some(rank)] if portals.core.blocked_threads() == 1 => rank.into(),
             _ => ANYONE,
         }
     }
@@ -129,11 +129,11 @@ impl Messages {
         while let Some(rank) = inquiry.unasked.pop_front() {
             if self.reach(portals, rank).is_ok() {
                 self.watch.inquiry = Some(Inquiry { asking: rank, ..inquiry });
-                return self.tell(portals, rank, Note::Question, 0);
+                return self.tell(portals, rank, ControlKind::Question, 0);
             }
         }
         let receiver = inquiry.receiver;
-        if portals.fabric.now() - inquiry.started >= self.patience / 2
+        if portals.core.now() - inquiry.started >= self.timeout / 2
             || self.awaited(portals) == MOVING
             || self.pair(receiver).still_since.is_none_or(|it| it > inquiry.started)
         {
@@ -144,13 +144,13 @@ impl Messages {
             return self.break_with(portals, receiver, "it waits for something else than our last messages, and so does every rank that could change that");
         }
         if self.watch.waits.is_empty() {
-            self.tell(portals, receiver, Note::Stalled, 0);
+            self.tell(portals, receiver, ControlKind::Stalled, 0);
         }
         self.declare_stall(self.rank, receiver);
     }
 
     pub(super) fn answer_question(&mut self, portals: &mut Portals<'_>, rank: u32) {
-        self.tell(portals, rank, Note::Answer, self.awaited(portals));
+        self.tell(portals, rank, ControlKind::Answer, self.awaited(portals));
     }
 
     pub(super) fn take_answer(&mut self, portals: &mut Portals<'_>, rank: u32, awaited: u64) {

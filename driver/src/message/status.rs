@@ -62,8 +62,6 @@ pub struct Statistics {
     pub back_off: Duration,
     /// Sends that a receiver refused, each as often as it was refused.
     pub refused_sends: u64,
-    /// Fragments of messages that it has pulled, or begun to.
+    /// Fragments of messages that it has read, or begun to.
     pub fragments: u64,
-    /// Gets that were refused, and made again.
-    pub reissued_gets: u64,
 }

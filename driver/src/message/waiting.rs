@@ -21,8 +21,8 @@ impl Messages {
             _ => return None,
         };
         match &self.operations[key] {
-            Operation::Posted(posted) => posted.wish.source,
-            Operation::Pulling(pull) => Some(self.fragments.pulls[*pull].summary.source),
+            Operation::Posted(posted) => posted.pattern.source,
+            Operation::Reading(read) => Some(self.reads[*read].summary.source),
             Operation::Sending(send) => Some(send.target),
             Operation::Done(_) | Operation::Failed(_) => None,
         }
@@ -42,8 +42,8 @@ impl Messenger {
             &topic,
             timeout.or(Some(BRIEF)),
             #[inline(always)]
-            |engine| {
-                engine.serve(
+            |worker| {
+                worker.serve(
                     #[inline(always)]
                     |messages, portals| ready(messages, portals),
                 )
@@ -71,7 +71,7 @@ impl Messenger {
                 messages.watch.stalls.1.clone().filter(|_| messages.watch.stalls.0 != stalls).map(Err)
             })
         };
-        let outcome = self.node().runner().wait_on(|| topic, None, |engine| engine.serve(&mut ends));
+        let outcome = self.node().runner().wait_on(|| topic, None, |worker| worker.serve(&mut ends));
         self.serve(|messages, _| {
             let waits = &mut messages.watch.waits;
             waits.iter().position(|&listed| listed == partner).map(|place| waits.swap_remove(place))

@@ -1,30 +1,25 @@
-//! What ranks exchange: the portals, the match bits of a message, and notes.
+//! What ranks exchange: a message is a Portals put, and the rest are control messages.
 //!
 //! ```text
-//! match bits    63    62     61      60   59 ......... 32   31 ........ 0
-//!             PULL  SYNC  CHARGED    0    receiver's context       tag
+//! match bits      63       62      61 60   59 ......... 32   31 ........ 0
+//!             CHARGED   RESUMED      0     receiver's context       tag
 //! ```
 //!
-//! A message's header data is its length, and its label is the sender's [`Ticket`].
+//! A message's header data is its sender's [`Ticket`]. A long or a synchronous one comes by rendezvous, and
+//! the receiver's answer to that is a [`Verdict`].
 
 use crate::portals::Portal;
-use crate::portals::direct::{Envelope, Wish};
+use crate::portals::matching::{Key, Pattern};
 
-/// Receives and overflow blocks. It has flow control.
+/// The posted receives.
 pub(super) const MESSAGES: Portal = Portal(0);
-/// The data of messages that wait to be pulled, by ticket.
-pub(super) const EXPOSED: Portal = Portal(1);
-/// [`Note`]s, which take no room and are never refused.
-pub(super) const NOTES: Portal = Portal(2);
 /// The alarm and the barrier of a recovery.
-pub(super) const RECOVERY: Portal = Portal(3);
+pub(super) const RECOVERY: Portal = Portal(1);
 
-/// Only the header has come. The receiver pulls the data.
-pub(super) const PULL: u64 = 1 << 63;
-/// The sender waits to hear that the message is received.
-pub(super) const SYNC: u64 = 1 << 62;
-/// It is charged to the sender's share.
-pub(super) const CHARGED: u64 = 1 << 61;
+/// It is charged to its sender's share, and so is never refused. Any other is accepted or refused.
+pub(super) const CHARGED: u64 = 1 << 63;
+/// It is its sender's first since a refusal.
+pub(super) const RESUMED: u64 = 1 << 62;
 
 const FLAGS: u64 = 0xf << 60;
 const TAG: u64 = u32::MAX as u64;
@@ -47,76 +42,78 @@ pub(super) fn tag_of(bits: u64) -> u32 {
     bits as u32
 }
 
+#[inline]
 pub(super) fn context_of(bits: u64) -> u32 {
     ((bits & !FLAGS) >> 32) as u32
 }
 
-/// What a receive or a probe matches. `None` is a wildcard.
-#[inline]
-pub(super) fn wish(context: u32, source: Option<u32>, tag: Option<u32>) -> Wish {
-    let ignored = if tag.is_some() { FLAGS } else { FLAGS | TAG };
-    Wish { bits: bits(context, tag.unwrap_or(0)), ignored, source }
+/// What a receive or a probe matches.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct ReceivePattern {
+    pub context: u32,
+    /// `None` is a wildcard.
+    pub source: Option<u32>,
+    pub tag: Option<u32>,
 }
 
-/// The four wishes that match a message.
-pub(super) fn wishes_for(bits: u64, source: u32) -> [Wish; 4] {
-    let (source, tag) = (Some(source), Some(tag_of(bits)));
-    [(source, tag), (source, None), (None, tag), (None, None)].map(|it| wish(context_of(bits), it.0, it.1))
-}
+impl ReceivePattern {
+    /// The four that match a message.
+    pub(super) fn all_for(bits: u64, source: u32) -> [Self; 4] {
+        let (context, source, tag) = (context_of(bits), Some(source), Some(tag_of(bits)));
+        [(source, tag), (source, None), (None, tag), (None, None)].map(|(source, tag)| Self {
+            context,
+            source,
+            tag,
+        })
+    }
 
-pub(super) fn wished_tag(wish: Wish) -> Option<u32> {
-    (wish.ignored & TAG == 0).then(|| tag_of(wish.bits))
-}
-
-/// What a message that has arrived took of its sender's share.
-#[inline]
-pub(super) fn charge_of(envelope: &Envelope) -> usize {
-    match envelope.bits & (CHARGED | PULL) {
-        CHARGED => HEADER_COST + usize::from(envelope.data as u16),
-        0 | PULL => 0,
-        _ => HEADER_COST,
+    #[inline(always)]
+    pub(super) fn masked(self) -> Pattern {
+        let (source, source_mask) = self.source.map_or((0, 0), |rank| (rank.into(), u64::MAX));
+        let mask = if self.tag.is_some() { !FLAGS } else { !(FLAGS | TAG) };
+        Pattern {
+            value: Key { bits: bits(self.context, self.tag.unwrap_or(0)), source },
+            mask: Key { bits: mask, source: source_mask },
+        }
     }
 }
 
-/// A put of no bytes to [`NOTES`]. Its match bits say which, and its header data is the argument.
+/// Why a receiver ends a rendezvous without reading it.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Verdict {
+    Received = 0,
+    /// Its sender has asked for that.
+    Cancelled = 1,
+    /// Its context has closed.
+    Discarded = 2,
+    /// There is no room for its header. [`ControlKind::Refused`] follows.
+    Refused = 3,
+}
+
+/// A control message. Its first word says which, and its second is the argument.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Note {
+pub(super) enum ControlKind {
     /// So many bytes of your share are free again.
     Credit,
-    /// Your send with this ticket is received.
-    Received,
-    /// The data of your send with this ticket could not be pulled.
-    Unreadable,
+    /// Your message with this ticket, which was beyond your share, has been matched or kept.
+    Accepted,
+    /// There was no room for it.
+    Refused,
     /// Forget my message with this ticket, unless it has been matched.
     Cancel,
-    /// Your message with this ticket is forgotten.
-    Cancelled,
     /// What does your program wait for?
     Question,
     /// It waits for this.
     Answer,
     /// Nothing can move until you receive what I have sent.
     Stalled,
-    /// Your message with this ticket will never be received: its context has closed.
-    Discarded,
     /// My node is closing. No message follows this, and none is received any more.
     Leaving,
 }
 
-impl Note {
-    pub(super) fn from_bits(bits: u64) -> Option<Self> {
-        let all = [
-            Self::Credit,
-            Self::Received,
-            Self::Unreadable,
-            Self::Cancel,
-            Self::Cancelled,
-            Self::Question,
-            Self::Answer,
-            Self::Stalled,
-            Self::Discarded,
-            Self::Leaving,
-        ];
-        all.into_iter().find(|&note| note as u64 == bits)
+impl ControlKind {
+    pub(super) fn from_word(word: u64) -> Option<Self> {
+        use ControlKind::{Accepted, Answer, Cancel, Credit, Leaving, Question, Refused, Stalled};
+        [Credit, Accepted, Refused, Cancel, Question, Answer, Stalled, Leaving].get(word as usize).copied()
     }
 }

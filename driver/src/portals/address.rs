@@ -5,19 +5,9 @@ use std::net::Ipv4Addr;
 use std::sync::Arc;
 
 use super::state::Portals;
+use crate::connection::Peer;
 use crate::error::error;
-use crate::fabric::Peer;
-use crate::{Error, ProcessId, Result};
-
-/// A place in a job or in a map, from 0.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Rank(pub u32);
-
-impl fmt::Display for Rank {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(formatter)
-    }
-}
+use crate::{Error, ProcessId, Rank, Result};
 
 /// The other end of an operation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -124,13 +114,20 @@ fn wrong_addressing(logical: bool) -> Error {
 }
 
 /// The processes of a logical interface.
-#[derive(Default)]
 pub(super) struct Map {
     pub ids: Arc<[ProcessId]>,
     /// One more than each rank's [`Peer`], or 0 until it is first named.
     peers: Vec<u32>,
-    /// This process's rank, if it has one.
-    pub own: Option<Rank>,
+    /// This process's rank, or [`NO_RANK`].
+    pub own: Rank,
+}
+
+pub(super) const NO_RANK: Rank = Rank(u32::MAX);
+
+impl Default for Map {
+    fn default() -> Self {
+        Self { ids: Arc::default(), peers: Vec::new(), own: NO_RANK }
+    }
 }
 
 impl Map {
@@ -149,8 +146,8 @@ impl Portals<'_> {
         if ids.is_empty() || ids.len() >= u32::MAX as usize {
             return Err(error!(InvalidArgument, "a map holds from 1 to 2^32 - 2 ranks, not {}", ids.len()));
         }
-        let us = self.fabric.id();
-        let own = ids.iter().position(|&id| id == us).map(|rank| Rank(rank as u32));
+        let us = self.core.connections().id();
+        let own = ids.iter().position(|&id| id == us).map_or(NO_RANK, |rank| Rank(rank as u32));
         self.state.map = Map { peers: vec![0; ids.len()], ids, own };
         Ok(())
     }
@@ -164,17 +161,17 @@ impl Portals<'_> {
                 None => self.resolve_new(rank),
             },
             Address::Process(_) if self.state.kind.is_logical() => Err(wrong_addressing(true)),
-            Address::Process(id) => Ok(self.fabric.peer(id)),
+            Address::Process(id) => Ok(self.core.connections().peer(id)),
         }
     }
 
     /// Lets errors name a peer by its rank in the map, though it has never been addressed.
     #[cold]
     pub(super) fn learn_rank(&mut self, peer: Peer) {
-        if !self.fabric.has_rank(peer) {
-            let id = self.fabric.id_of(peer);
+        if self.connections().rank_of(peer).is_none() {
+            let id = self.core.connections().id_of(peer);
             let rank = self.state.map.ids.iter().position(|&listed| listed == id);
-            rank.into_iter().for_each(|rank| self.fabric.set_rank(peer, rank as u32));
+            rank.into_iter().for_each(|rank| self.core.connections().set_rank(peer, rank as u32));
         }
     }
 
@@ -186,8 +183,8 @@ impl Portals<'_> {
             0 => error!(InvalidArgument, "rank {rank} is unknown: the interface has no map yet"),
             size => error!(InvalidArgument, "rank {rank} is unknown: the ranks are 0 to {}", size - 1),
         })?;
-        let peer = self.fabric.peer(id);
-        self.fabric.set_rank(peer, rank.0);
+        let peer = self.core.connections().peer(id);
+        self.core.connections().set_rank(peer, rank.0);
         map.peers[rank.0 as usize] = peer.0 + 1;
         Ok(peer)
     }

@@ -11,7 +11,7 @@ use super::{Count, Counter, Event, EventQueue, Interface};
 use crate::ErrorKind::{Aborted, OperationFailed, PeerFailed, StaleHandle};
 use crate::Result;
 use crate::inspect::Topic;
-use crate::progress::Tasks;
+use crate::node::progress::Tasks;
 
 fn wait_for(counter: Counter, threshold: u64) -> Topic {
     Topic::Count { counter: counter.to_bits(), threshold: Some(threshold), others: 0 }
@@ -48,8 +48,8 @@ impl Interface {
     /// [`Aborted`].
     pub async fn wait_event_async(&self, queue: EventQueue) -> Result<Event> {
         let topic = Topic::Event { queue: queue.to_bits(), others: 0 };
-        let found = self.node.runner().wait_async(topic, |engine| {
-            let mut portals = engine.portals(self.kind);
+        let found = self.node.runner().wait_async(topic, |worker| {
+            let mut portals = worker.portals(self.kind);
             portals.take_event(queue).transpose().or_else(|| {
                 portals.state.event_queues[queue.0].is_awaited = true;
                 portals.futility_of_task(queue.0).map(Err)
@@ -65,8 +65,8 @@ impl Interface {
     /// [`OperationFailed`] or [`PeerFailed`] if the counter has a failure; [`PeerFailed`] if it is an
     /// entry's, and every other rank of the job is gone; [`StaleHandle`]; [`Aborted`].
     pub async fn wait_counter_async(&self, counter: Counter, threshold: u64) -> Result<Count> {
-        let found = self.node.runner().wait_async(wait_for(counter, threshold), |engine| {
-            let mut portals = engine.portals(self.kind);
+        let found = self.node.runner().wait_async(wait_for(counter, threshold), |worker| {
+            let mut portals = worker.portals(self.kind);
             match portals.count(counter) {
                 Ok(count @ Count { failure: 1.., .. }) => Some(Err(portals.failure_of(counter, count))),
                 Ok(count) if count.success < threshold => {

@@ -11,19 +11,35 @@ use super::table::Id;
 use super::{EntryOptions, Event, EventKind, Failure, List, MatchEntry, Portal};
 use crate::Result;
 
-impl State {
+/// An operation that an overflow entry took.
+pub(super) struct Kept {
+    pub event: Event,
+    /// The overflow entry that has its data.
+    holder: Id,
+    has_landed: bool,
+    /// The entry that matched it before its data had landed.
+    claimant: Option<Id>,
+}
+
+impl Portals<'_> {
     /// Keeps the header of an operation that the overflow entry `holder` has admitted.
-    pub(super) fn keep_header(&mut self, holder: Id, key: Key, event: Event) -> Id {
-        self.entries[holder].headers += 1;
-        let id = self.unexpected.insert(Unexpected::new(key, event, holder));
+    #[inline(never)]
+    pub(super) fn keep_header(&mut self, key: Key, event: Event, holder: Id) -> Id {
+        let state = &mut *self.state;
+        state.entries[holder].headers += 1;
+        let id = state
+            .unexpected
+            .insert(Unexpected::new(key, Kept { event, holder, has_landed: false, claimant: None }));
         let portal =
-            self.portals[usize::from(event.portal.0)].as_mut().expect("it has just admitted the operation");
-        portal.unexpected.push(&mut self.unexpected, id);
+            state.portals[usize::from(event.portal.0)].as_mut().expect("it has just admitted the operation");
+        portal.unexpected.push(&mut state.unexpected, id);
         id
     }
+}
 
+impl State {
     pub(super) fn header_has_landed(&mut self, id: Id, failure: Option<Failure>) {
-        let header = &mut self.unexpected[id];
+        let header = &mut self.unexpected[id].value;
         (header.has_landed, header.event.failure) = (true, failure);
         if let Some(claimant) = header.claimant {
             self.hand_over(id, claimant);
@@ -33,7 +49,7 @@ impl State {
 
     /// Tells the entry that claimed a header where its data is.
     fn hand_over(&mut self, id: Id, claimant: Id) {
-        let Unexpected { event, holder, .. } = self.unexpected.remove(id).expect("a header is claimed once");
+        let Kept { event, holder, .. } = self.unexpected.remove(id).expect("a header is claimed once").value;
         let event = Event { kind: event.kind.overflowed(), context: self.entries[claimant].context, ..event };
         self.report_to_entry(
             claimant,
@@ -57,12 +73,12 @@ impl State {
     #[inline]
     fn claim(&mut self, claimant: Id) -> Option<usize> {
         let id = self.first_header_for(claimant)?;
-        let Unexpected { event: Event { portal, requested, .. }, has_landed, .. } = self.unexpected[id];
+        let Kept { event: Event { portal, requested, .. }, has_landed, .. } = self.unexpected[id].value;
         self.portals[usize::from(portal.0)].as_mut()?.unexpected.remove(&mut self.unexpected, id);
         if has_landed {
             self.hand_over(id, claimant);
         } else {
-            self.unexpected[id].claimant = Some(claimant);
+            self.unexpected[id].value.claimant = Some(claimant);
             self.entries[claimant].busy += 1;
         }
         Some(requested)
@@ -107,7 +123,7 @@ impl State {
         let event = Event {
             kind: EventKind::Search,
             context: self.entries[id].context,
-            ..self.unexpected[header].event
+            ..self.unexpected[header].value.event
         };
         self.report_to_entry(id, event, EntryOptions::NO_OPERATION_EVENTS, EntryOptions::COUNT_OVERFLOWS);
     }
@@ -115,7 +131,9 @@ impl State {
     /// Forgets the headers of a portal that is being closed.
     pub(super) fn drop_headers(&mut self, headers: Vec<Id>) {
         for id in headers {
-            let Some(Unexpected { holder, .. }) = self.unexpected.remove(id) else { continue };
+            let Some(Unexpected { value: Kept { holder, .. }, .. }) = self.unexpected.remove(id) else {
+                continue;
+            };
             self.entries[holder].headers -= 1;
             self.settle(holder);
         }
@@ -123,8 +141,8 @@ impl State {
 }
 
 #[inline]
-fn fits(entry: &Listed, header: &Unexpected) -> bool {
-    entry.has_room_for(header.event.remote_offset, header.event.requested)
+fn fits(entry: &Listed, header: &Unexpected<Kept>) -> bool {
+    entry.has_room_for(header.value.event.remote_offset, header.value.event.requested)
 }
 
 impl Portals<'_> {
@@ -149,7 +167,7 @@ impl Portals<'_> {
             counter.filter(|_| !once && options.contains(EntryOptions::COUNT_OVERFLOWS))
         {
             // A search for all ends with the look that finds no more.
-            state.count_event(counter, &nothing, false);
+            state.count_event(counter, &nothing, 1);
         }
         state.settle(id);
         self.fire();

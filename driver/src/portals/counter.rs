@@ -140,19 +140,26 @@ impl State {
         self.change_count(counter, |_| count)
     }
 
-    /// Counts an event, or its bytes, unless the counter has been freed.
+    /// Counts an event, as `weight` successes or as one failure, unless the counter has been freed.
     #[inline(always)]
-    pub(super) fn count_event(&mut self, counter: Counter, event: &Event, bytes: bool) {
-        let more = match event.failure {
-            None => Count::successes(if bytes { event.length as u64 } else { 1 }),
-            Some(failure) => {
-                if let Some(state) = self.counters.get_mut(counter.0) {
-                    state.last_failure = Some((event.kind, event.peer, failure));
-                }
-                Count { success: 0, failure: 1 }
-            }
-        };
-        self.add_count(counter, more);
+    pub(super) fn count_event(&mut self, counter: Counter, event: &Event, weight: u64) {
+        match event.failure {
+            None => self.count_success(counter, weight),
+            Some(_) => self.count_failure(counter, &Event { ..*event }),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn count_success(&mut self, counter: Counter, weight: u64) {
+        self.add_count(counter, Count::successes(weight));
+    }
+
+    #[cold]
+    pub(super) fn count_failure(&mut self, counter: Counter, event: &Event) {
+        if let Some(state) = self.counters.get_mut(counter.0) {
+            state.last_failure = event.failure.map(|failure| (event.kind, event.peer, failure));
+        }
+        self.add_count(counter, Count { success: 0, failure: 1 });
     }
 
     #[inline]
@@ -172,8 +179,8 @@ impl Portals<'_> {
     pub(crate) fn free_counter(&mut self, counter: Counter) -> Result<()> {
         self.cancel_triggers(counter)?;
         self.state.counters.remove(counter.0);
-        if !self.agenda.tasks.is_empty() {
-            self.agenda.tasks.wake_range(waits_up_to(counter, u64::MAX));
+        if !self.core.tasks.is_empty() {
+            self.core.tasks.wake_range(waits_up_to(counter, u64::MAX));
         }
         self.state.is_dirty = true;
         Ok(())
@@ -196,7 +203,7 @@ impl Portals<'_> {
                 "{counted}; the latest ({kind:?}, with {peer}) failed because {cause}"
             );
         }
-        match self.resolve(peer).ok().and_then(|peer| self.fabric.failure(peer)) {
+        match self.resolve(peer).ok().and_then(|peer| self.core.connections().failure(peer)) {
             Some(loss) => error!(PeerFailed, "{counted}; {loss}"),
             None => error!(PeerFailed, "{counted}; {peer} is lost"),
         }

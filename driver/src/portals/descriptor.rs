@@ -1,6 +1,5 @@
 //! Memory descriptors: the initiator's side of memory.
 
-use super::initiator::Transit;
 use super::limits::{check_room, check_size};
 use super::state::{Portals, State};
 use super::{Counter, DescriptorHandle, Event, EventKind, EventQueue};
@@ -96,6 +95,8 @@ pub(super) struct Bound {
     pub reporting: Reporting,
     /// Operations and triggers that have yet to finish with its memory.
     pub users: usize,
+    /// Offsets below this lie in the page of null pointers.
+    least_offset: usize,
     /// The longest put from it that no limit refuses.
     pub longest_plain_put: usize,
     /// Whether a successful send is neither posted nor counted.
@@ -106,8 +107,7 @@ impl Bound {
     /// Whether it has `length` bytes from `offset` on, and they are not at a null address.
     #[inline(always)]
     pub fn holds(&self, offset: usize, length: usize) -> bool {
-        let is_null = |start: *mut u8| start.addr().wrapping_add(offset) < NULL_PAGE;
-        self.buffer.covers(offset, length) && !(self.buffer.contiguous().is_some_and(is_null) && length > 0)
+        self.buffer.covers(offset, length) && (offset >= self.least_offset || length == 0)
     }
 }
 
@@ -125,7 +125,11 @@ impl State {
             self.post(queue, false, event);
         }
         if let Some(counter) = counter.filter(|_| options.contains(counted)) {
-            self.count_event(counter, &event, options.contains(Options::COUNT_BYTES));
+            self.count_event(
+                counter,
+                &event,
+                if options.contains(Options::COUNT_BYTES) { event.length as u64 } else { 1 },
+            );
         }
     }
 
@@ -171,22 +175,13 @@ impl Portals<'_> {
         let posts = events.is_some()
             && !options.intersects(DescriptorOptions::NO_SUCCESS_EVENTS | DescriptorOptions::NO_SEND_EVENTS);
         Ok(DescriptorHandle(state.descriptors.insert(Bound {
+            least_offset: buffer.contiguous().map_or(0, |start| NULL_PAGE.saturating_sub(start.addr())),
             buffer,
             reporting,
             users: 0,
             longest_plain_put: volatile_size.min(state.limits.message_size),
             is_silent_on_sending: !posts && !options.contains(DescriptorOptions::COUNT_SENDS),
         })))
-    }
-
-    /// Whether a reply is being written into a descriptor's memory.
-    pub(crate) fn is_landing(&self, handle: DescriptorHandle) -> bool {
-        self.state.transits.iter().any(|(_, it)| matches!(it, Transit::Own(_, own, _) if *own == handle))
-    }
-
-    /// Has the replies that have yet to start landing go to `buffer`, which is no shorter than the old one.
-    pub(crate) fn rebind(&mut self, handle: DescriptorHandle, buffer: Buffer) {
-        self.state.descriptors[handle.0].buffer = buffer;
     }
 
     #[inline]

@@ -4,7 +4,9 @@ use super::limits::{check_room, check_size};
 use super::matching::{Key, Pattern, Place};
 use super::state::{Portals, State};
 use super::table::Id;
-use super::{Counter, EntryHandle, EntryOptions, Event, EventKind, EventQueue, List, MatchEntry, Portal};
+use super::{
+    Counter, EntryHandle, EntryOptions, Event, EventKind, EventQueue, Failure, List, MatchEntry, Portal,
+};
 use crate::error::error;
 use crate::{Buffer, Result};
 
@@ -28,6 +30,8 @@ pub(super) struct Listed {
     pub options: EntryOptions,
     pub list: List,
     pub stage: Stage,
+    /// Whether what it takes leaves an unexpected header.
+    pub keeps_headers: bool,
     pub portal: Portal,
     /// Its portal's queue, and whether the portal has flow control.
     pub events: Option<EventQueue>,
@@ -45,39 +49,37 @@ pub(super) struct Listed {
 
 /// Where an entry's events go.
 #[derive(Clone, Copy)]
-pub(super) struct Voice {
-    pub options: EntryOptions,
+pub(super) struct EventSink {
+    options: EntryOptions,
     events: Option<EventQueue>,
-    has_flow_control: bool,
+    pub has_flow_control: bool,
     counter: Option<Counter>,
 }
 
-impl Listed {
-    /// A linked entry for one [direct](super::direct) put. It posts no event, and takes nothing else.
+impl EventSink {
+    /// The queue for an event, unless the option `silenced` or its success keeps it out.
     #[inline(always)]
-    pub fn posted(buffer: Buffer, portal: Portal, pattern: Pattern, context: u64) -> Self {
-        Self {
-            buffer,
-            place: Place::new(pattern),
-            options: EntryOptions::empty(),
-            list: List::Priority,
-            stage: Stage::Linked,
-            portal,
-            events: None,
-            has_flow_control: false,
-            counter: None,
-            user: None,
-            context,
-            local_offset: 0,
-            min_free: 0,
-            busy: 0,
-            headers: 0,
-        }
+    pub fn queue(self, silenced: EntryOptions, failure: Option<Failure>) -> Option<EventQueue> {
+        let silenced = if failure.is_none() { silenced | EntryOptions::NO_SUCCESS_EVENTS } else { silenced };
+        self.events.filter(|_| !self.options.intersects(silenced))
     }
 
     #[inline(always)]
-    pub fn voice(&self) -> Voice {
-        Voice {
+    pub fn counter(self, counted: EntryOptions) -> Option<Counter> {
+        self.counter.filter(|_| self.options.intersects(counted))
+    }
+
+    /// What an operation of `length` bytes adds to the counter.
+    #[inline(always)]
+    pub fn weight(self, length: usize) -> u64 {
+        if self.options.contains(EntryOptions::COUNT_BYTES) { length as u64 } else { 1 }
+    }
+}
+
+impl Listed {
+    #[inline(always)]
+    pub fn sink(&self) -> EventSink {
+        EventSink {
             options: self.options,
             events: self.events,
             has_flow_control: self.has_flow_control,
@@ -162,6 +164,7 @@ impl State {
             options,
             list,
             stage,
+            keeps_headers: list == List::Overflow && !options.contains(EntryOptions::NO_UNEXPECTED_HEADERS),
             portal: index,
             events,
             has_flow_control,
@@ -199,12 +202,7 @@ impl State {
         Ok(())
     }
 
-    /// Posts and counts an operation that an entry has taken.
-    #[inline(always)]
-    pub(super) fn report_operation(&mut self, voice: Voice, event: Event) {
-        self.report_by(voice, event, EntryOptions::NO_OPERATION_EVENTS, EntryOptions::COUNT_OPERATIONS);
-    }
-
+    /// Posts and counts an event of an entry, as far as its options say.
     pub(super) fn report_to_entry(
         &mut self,
         id: Id,
@@ -212,19 +210,12 @@ impl State {
         silenced: EntryOptions,
         counted: EntryOptions,
     ) {
-        self.report_by(self.entries[id].voice(), event, silenced, counted);
-    }
-
-    #[inline(always)]
-    fn report_by(&mut self, voice: Voice, event: Event, silenced: EntryOptions, counted: EntryOptions) {
-        let Voice { options, events, has_flow_control, counter } = voice;
-        let silenced =
-            if event.failure.is_none() { silenced | EntryOptions::NO_SUCCESS_EVENTS } else { silenced };
-        if let Some(queue) = events.filter(|_| !options.intersects(silenced)) {
-            self.post(queue, has_flow_control, event);
+        let sink = self.entries[id].sink();
+        if let Some(queue) = sink.queue(silenced, event.failure) {
+            self.post(queue, sink.has_flow_control, event);
         }
-        if let Some(counter) = counter.filter(|_| options.intersects(counted)) {
-            self.count_event(counter, &event, options.contains(EntryOptions::COUNT_BYTES));
+        if let Some(counter) = sink.counter(counted) {
+            self.count_event(counter, &event, sink.weight(event.length));
         }
     }
 
@@ -276,6 +267,46 @@ impl Portals<'_> {
         self.state.activate(id)?;
         self.fire();
         Ok(EntryHandle(id))
+    }
+
+    /// Appends an entry for one put, which a service [takes](Self::take_posted) in place of an event or a count.
+    /// The service keeps the unexpected headers of that portal itself.
+    #[inline(always)]
+    pub(crate) fn post(
+        &mut self,
+        portal: Portal,
+        pattern: Pattern,
+        buffer: Buffer,
+        context: u64,
+    ) -> EntryHandle {
+        let state = &mut *self.state;
+        let open = state.portals[usize::from(portal.0)].as_mut().expect("a service keeps its portals open");
+        let id = state.entries.vacancy().fill(Listed {
+            buffer,
+            place: Place::new(pattern),
+            options: EntryOptions::PUT | EntryOptions::USE_ONCE,
+            list: List::Priority,
+            stage: Stage::Linked,
+            keeps_headers: false,
+            portal,
+            events: None,
+            has_flow_control: false,
+            counter: None,
+            user: None,
+            context,
+            local_offset: 0,
+            min_free: 0,
+            busy: 0,
+            headers: 0,
+        });
+        open.priority.push(&mut state.entries, id);
+        EntryHandle(id)
+    }
+
+    /// Fails unless there is room to [post](Self::post) one more entry.
+    #[inline(always)]
+    pub(crate) fn check_room_to_post(&self) -> Result<()> {
+        check_room(self.state.entries.len(), self.state.limits.entries, "entries")
     }
 
     pub(crate) fn unlink(&mut self, handle: EntryHandle) -> Result<()> {

@@ -84,7 +84,7 @@ impl Portals<'_> {
     pub(crate) fn free_event_queue(&mut self, queue: EventQueue) -> Result<()> {
         self.state.is_dirty = true;
         self.state.event_queues.remove(queue.0).ok_or_else(|| queue.stale())?;
-        self.agenda.tasks.wake(Topic::Event { queue: queue.to_bits(), others: 0 });
+        self.core.tasks.wake(Topic::Event { queue: queue.to_bits(), others: 0 });
         Ok(())
     }
 

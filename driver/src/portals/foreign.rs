@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::table::Id;
 use super::{Counter, EntryHandle, Event, EventQueue, Interface};
 use crate::Result;
-use crate::fabric::Peer;
+use crate::connection::Peer;
 use crate::inspect::Topic;
 
 /// After this long, a first operation goes on connecting in the background.
@@ -39,8 +39,8 @@ impl Interface {
             || Topic::event(queues.iter().copied()),
             timeout,
             #[inline(always)]
-            |engine| {
-                let mut portals = engine.portals(self.kind);
+            |worker| {
+                let mut portals = worker.portals(self.kind);
                 let index =
                     queues.iter().position(|&queue| portals.has_answer(EventQueue::from_bits(queue)))?;
                 let event = portals.take_event(EventQueue::from_bits(queues[index])).transpose()?;
@@ -66,12 +66,17 @@ impl Interface {
 
     pub(super) fn wait_for_connection(&self, peer: Peer) {
         let is_first = self.with(|portals| {
-            let fabric = &portals.fabric;
-            portals.state.waits_to_connect && fabric.backlog(peer) == 1 && fabric.kind_towards(peer).is_none()
+            let active = &portals.core.active;
+            portals.state.waits_to_connect
+                && active.backlog(peer) == 1
+                && active.connections.link(peer).is_none()
         });
         if is_first {
             let limit = Some(LONGEST_WAIT_TO_CONNECT);
-            let _ = self.node.runner().wait(limit, |engine| (engine.fabric.backlog(peer) == 0).then_some(()));
+            let _ = self
+                .node
+                .runner()
+                .wait(limit, |worker| (worker.core.active.backlog(peer) == 0).then_some(()));
             self.node.progress();
         }
     }

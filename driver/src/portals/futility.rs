@@ -5,29 +5,26 @@
 //! end it, and moves on to the next when that one is gone. So an idle wait costs one connection.
 //!
 //! Once all are gone, only this rank could end the wait, by a call or by sending to itself. It fails
-//! if no other thread [can act](crate::progress::threads). There is no such proof for a future, nor
+//! if no other thread [can act](crate::node::progress::threads). There is no such proof for a future, nor
 //! time for one after a death. Those fail, as a wildcard receive does, if they wait for what peers
 //! feed, and every other rank is gone.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use super::state::{Portals, State};
 use super::table::Id;
+use crate::connection::Peer;
 use crate::error::error;
-use crate::fabric::{Fabric, Peer};
-use crate::{Error, ProcessId, Rank};
+use crate::node::{Core, Witness};
+use crate::{Error, Rank};
 
 /// How long a wait lasts before it is looked into, and the time between two looks.
 pub(super) const LINGERING: Duration = Duration::from_millis(500);
 
-/// The processes that may send to the node's logical interfaces. It is empty if anyone may.
+/// What is known of the ranks that may send to a logical interface.
 #[derive(Default)]
 pub(super) struct Senders {
-    processes: Arc<[ProcessId]>,
-    own: usize,
-    /// How many of those after our own place, round the ring, are known to be gone.
-    passed: usize,
+    witness: Option<Witness>,
     /// Why one of them is: a death, if there has been any.
     cause: Option<Error>,
     has_death: bool,
@@ -40,27 +37,20 @@ enum Search {
 }
 
 impl Senders {
-    pub(super) fn new(processes: Arc<[ProcessId]>, own: Rank) -> Self {
-        Self { processes, own: own.0 as usize, ..Self::default() }
-    }
-
-    /// `None` if there never were any others.
-    fn search(&mut self, fabric: &mut Fabric) -> Option<Search> {
-        while self.passed + 1 < self.processes.len() {
-            let rank = (self.own + 1 + self.passed) % self.processes.len();
-            let peer = fabric.peer(self.processes[rank]);
-            fabric.set_rank(peer, rank as u32);
-            let Some(cause) = fabric.watch(peer) else { return Some(Search::Found(peer)) };
+    /// `None` if there never were any others, or there is no job.
+    fn search(&mut self, core: &mut Core) -> Option<Search> {
+        let (size, own) = (core.membership.processes().len(), core.membership.own().0 as usize);
+        let new = || (size > 1).then(|| Witness::new(core, size, own, |place| Rank(place as u32)));
+        self.witness = self.witness.take().or_else(new);
+        let witness = self.witness.as_mut()?;
+        while let Some(peer) = witness.place().and_then(|place| core.peer_of(Rank(place as u32))) {
+            let Some(cause) = core.connections().watch(peer) else { return Some(Search::Found(peer)) };
             if !self.has_death {
-                (self.cause, self.has_death) = (Some(cause), fabric.has_failed(peer));
+                (self.cause, self.has_death) = (Some(cause), core.connections().has_failed(peer));
             }
-            self.passed += 1;
+            witness.pass();
         }
         self.cause.clone().map(Search::AllGone)
-    }
-
-    pub(super) fn are_all_gone(&mut self, fabric: &mut Fabric) -> bool {
-        matches!(self.search(fabric), Some(Search::AllGone(_)))
     }
 }
 
@@ -113,17 +103,22 @@ fn in_vain(cause: &Error) -> Error {
 
 impl Portals<'_> {
     fn search_job(&mut self) -> Option<Search> {
-        self.state.kind.is_logical().then(|| self.agenda.senders.search(self.fabric))?
+        self.state.kind.is_logical().then(|| self.state.senders.search(self.core))?
+    }
+
+    /// Whether a wait has looked for a sender, and all are gone.
+    pub(super) fn has_lost_all_senders(&mut self) -> bool {
+        self.state.senders.witness.is_some() && matches!(self.search_job(), Some(Search::AllGone(_)))
     }
 
     fn search_senders(&mut self, ids: &[Id]) -> Option<Search> {
         let anyone = self.search_job()?;
         let mut named = self.state.named_senders(ids).unwrap_or_default();
-        named.retain(|&rank| Some(rank) != self.state.map.own);
+        named.retain(|&rank| rank != self.state.map.own);
         let mut found = anyone;
         for rank in named {
             let peer = self.resolve(rank.into()).ok()?;
-            match self.fabric.watch(peer) {
+            match self.core.connections().watch(peer) {
                 Some(cause) => found = Search::AllGone(cause),
                 None => return Some(Search::Found(peer)),
             }
@@ -133,16 +128,17 @@ impl Portals<'_> {
 
     /// Whether only peers have ever fed these objects, as far as the library can tell.
     fn rely_on_peers(&mut self, ids: &[Id]) -> bool {
-        let own = self.fabric.peer(self.fabric.id());
-        self.fabric.kind_towards(own).is_none() && ids.iter().all(|&id| self.state.is_fed(id))
+        let own = self.core.active.connections.id();
+        let own = self.connections().peer(own);
+        self.core.connections().kind_towards(own).is_none() && ids.iter().all(|&id| self.state.is_fed(id))
     }
 
     /// Why the calling thread waits in vain for the counters or queues with these ids, if it does.
     pub(super) fn futility(&mut self, ids: &[Id], prospect: &mut Prospect) -> Option<Error> {
         let earlier = match *prospect {
             Prospect::Open => return None,
-            Prospect::Watching(peer) if self.fabric.failure(peer).is_none() => return None,
-            Prospect::Doubtful { next_look, .. } if self.fabric.now() < next_look => {
+            Prospect::Watching(peer) if self.core.connections().failure(peer).is_none() => return None,
+            Prospect::Doubtful { next_look, .. } if self.core.now() < next_look => {
                 self.set_alarm(next_look);
                 return None;
             }
@@ -160,16 +156,16 @@ impl Portals<'_> {
                 return None;
             }
         };
-        let is_alone = self.agenda.senders.are_all_gone(self.fabric);
-        let is_over = (is_alone && self.agenda.senders.has_death && self.rely_on_peers(ids))
-            || self.is_only_thread_that_can_act()
-            || (is_alone && self.is_every_thread_blocked());
-        let messages = Some(self.fabric.totals().messages_received)
+        let is_alone = self.has_lost_all_senders();
+        let is_over = (is_alone && self.state.senders.has_death && self.rely_on_peers(ids))
+            || self.core.is_only_thread_that_can_act()
+            || (is_alone && self.core.is_every_thread_blocked());
+        let messages = Some(self.core.active.totals.messages_received)
             .filter(|_| is_over && !self.state.has_operations_in_flight());
         if messages.is_some() && messages == earlier {
             return Some(in_vain(&cause));
         }
-        let next_look = self.fabric.now() + LINGERING;
+        let next_look = self.core.now() + LINGERING;
         *prospect = Prospect::Doubtful { next_look, messages };
         self.set_alarm(next_look);
         None
@@ -179,7 +175,7 @@ impl Portals<'_> {
     pub(super) fn futility_of_task(&mut self, id: Id) -> Option<Error> {
         let Search::AllGone(cause) = self.search_job()? else { return None };
         if self.state.has_operations_in_flight() {
-            self.set_alarm(self.fabric.now() + LINGERING);
+            self.set_alarm(self.core.now() + LINGERING);
             return None;
         }
         self.rely_on_peers(&[id]).then(|| in_vain(&cause))

@@ -1,22 +1,23 @@
 //! Starting puts, gets and atomics.
 //!
 //! A small operation is written straight into the link, and leaves no state behind unless it wants
-//! a response. Anything else becomes a [`Transit`], which ends when the fabric is done with it.
+//! a response. Anything else becomes a [`Transit`], which ends when its token comes back.
 
 use super::descriptor::Reporting;
 use super::limits::check_size;
 use super::state::{Portals, State};
 use super::table::Id;
-use super::target::Visit;
+use super::target::Parked;
 use super::transfer::{Request, operand_size};
-use super::wire::{self, Message, kind};
+use super::wire::{Message, kind};
 use super::{
     Ack, Address, Datatype, DescriptorHandle, DescriptorOptions, Event, EventKind, Operation, Portal,
     Transfer,
 };
+use crate::Result;
+use crate::active::{Protocol, Token};
+use crate::connection::Peer;
 use crate::error::error;
-use crate::fabric::{Handling, Peer, Token};
-use crate::{Buffer, Result};
 
 /// A target must go on reading while its replies wait for room, so its initiators bound their memory.
 const MOST_COPIED_REPLIES: usize = 64 << 20;
@@ -37,19 +38,19 @@ pub(super) enum Wanted {
     Reply(DescriptorHandle, usize),
 }
 
-/// A payload that the fabric is moving, and what to do when it has.
+/// A payload that is moving, and what to do when it has.
 pub(super) enum Transit {
     /// Out of, or into, one of our descriptors, whose user it is. The event is then reported.
     Own(Peer, DescriptorHandle, Event),
-    /// Into or out of an entry. An atomic's payload lands in a buffer of its own first.
-    Visiting(Visit, Option<Buffer>),
+    /// Into or out of an entry.
+    Serving(Parked),
 }
 
 impl Transit {
     pub(super) fn peer(&self) -> Peer {
         match self {
             Self::Own(peer, ..) => *peer,
-            Self::Visiting(visit, _) => visit.peer,
+            Self::Serving(parked) => parked.peer,
         }
     }
 }
@@ -79,25 +80,23 @@ pub(super) fn check_arithmetic(
 impl State {
     /// The message of a put, from which the other requests differ in a few fields.
     #[inline(always)]
-    pub(super) fn request(&self, transfer: &Transfer) -> Message {
-        Message {
-            kind: kind::PUT,
-            slot: self.slot,
-            portal: transfer.portal.0,
-            rank: self.map.own.map_or(u32::MAX, |rank| rank.0),
-            match_bits: transfer.match_bits,
-            data: transfer.header_data,
-            offset: transfer.remote_offset as u64,
-            ..Message::default()
-        }
+    fn put_message(&self, portal: Portal, match_bits: u64, data: u64) -> Message {
+        let (interface, rank) = (self.kind as u8, self.map.own.0);
+        Message { kind: kind::PUT, interface, portal: portal.0, rank, match_bits, data, ..Message::default() }
     }
 }
 
 impl Portals<'_> {
-    /// Starts an operation, and returns the peer that it goes to.
+    /// The message of a put at offset 0, for a service that sends it from memory with no descriptor.
     #[inline(always)]
-    pub(crate) fn issue(&mut self, transfer: &Transfer, request: Request<'_>) -> Result<Peer> {
-        self.start(transfer, request).inspect(|_| self.fire())
+    pub(crate) fn put_message(&self, portal: Portal, match_bits: u64, data: u64) -> Message {
+        self.state.put_message(portal, match_bits, data)
+    }
+
+    /// Starts an operation, for the services whose speed does not rest on it.
+    #[inline(never)]
+    pub(crate) fn issue(&mut self, transfer: &Transfer, request: Request<'_>) -> Result<()> {
+        self.start(transfer, request).map(|_| self.fire())
     }
 
     #[inline(always)]
@@ -105,9 +104,9 @@ impl Portals<'_> {
         let (limits, length) = (&self.state.limits, transfer.length);
         let bound = self.state.descriptor(transfer.descriptor, transfer.local_offset, length)?;
         match request {
-            Request::Put if bound.reporting.options.contains(DescriptorOptions::VOLATILE) => {
-                check_size(length, limits.volatile_size, "volatile_size")?;
-                check_size(length, limits.message_size, "message_size")?;
+            Request::Put if length <= bound.longest_plain_put => {}
+            Request::Put if length <= limits.message_size => {
+                check_size(length, limits.volatile_size, "volatile_size")?
             }
             Request::Put | Request::Get => check_size(length, limits.message_size, "message_size")?,
             Request::Atomic(operation, datatype) => {
@@ -123,11 +122,13 @@ impl Portals<'_> {
         self.resolve(transfer.target)
     }
 
-    /// As [`Self::issue`], but leaves the triggers that it brings due to the caller.
+    /// Starts an operation, and leaves the triggers that it brings due to the caller. It returns the operation's
+    /// peer if it has left state behind, of which there may be too much.
     #[inline(always)]
-    pub(super) fn start(&mut self, transfer: &Transfer, request: Request<'_>) -> Result<Peer> {
+    pub(super) fn start(&mut self, transfer: &Transfer, request: Request<'_>) -> Result<Option<Peer>> {
         let peer = self.check(transfer, request)?;
-        let mut message = self.state.request(transfer);
+        let mut message = self.state.put_message(transfer.portal, transfer.match_bits, transfer.header_data);
+        message.offset = transfer.remote_offset as u64;
         let (mut operand, mut reply_to): (&[u8], _) = (&[], None);
         match request {
             Request::Put => {}
@@ -149,14 +150,15 @@ impl Portals<'_> {
         if reply_to.is_some() || transfer.ack != Ack::None {
             message.ticket = self.await_response(peer, transfer, reply_to).map_or(0, Id::get);
         }
+        let to = (peer, self.state.handler);
         if let Request::Get = request {
-            super::responses::send_bytes(self.fabric, peer, &message, &[]);
-            return Ok(peer);
+            super::responses::send_bytes(self.core, to, message, &[]);
+            return Ok(Some(peer));
         }
 
         let bound = &self.state.descriptors[transfer.descriptor.0];
-        let sent = self.fabric.try_send(
-            peer,
+        let is_sent = self.core.active.try_send(
+            to,
             message.header(),
             operand.len() + transfer.length,
             #[inline(always)]
@@ -166,12 +168,12 @@ impl Portals<'_> {
                 bound.buffer.copy_out(transfer.local_offset, back);
             },
         );
-        if sent {
+        if !is_sent {
+            self.send_later(peer, message, transfer, operand);
+        } else if !bound.is_silent_on_sending {
             self.state.report(bound.reporting, send_event(transfer));
-        } else {
-            self.send_later(peer, message.header().into(), transfer, operand);
         }
-        Ok(peer)
+        Ok(Some(peer).filter(|_| !is_sent || message.ticket != 0))
     }
 
     /// Returns the ticket for the response, unless nobody would hear of it.
@@ -215,18 +217,25 @@ impl Portals<'_> {
         let ordered = message.kind != kind::PUT || payload.len() <= limits.ordered_write_size;
         bound.users += 1;
         let token = self.park(Transit::Own(peer, transfer.descriptor, send_event(transfer)));
-        let handling = if ordered { Handling::InOrder } else { Handling::MayOffer };
-        self.fabric.send(peer, &message.header(), payload, handling, Some(token));
+        let protocol = if ordered { Protocol::InOrder } else { Protocol::Fastest };
+        self.core.active.send(
+            (peer, self.state.handler),
+            &message.header(),
+            (payload, protocol),
+            Some(token),
+        );
     }
 
+    /// Keeps a transit. Its token has its id in the low half, and the interface's kind above that.
     pub(super) fn park(&mut self, transit: Transit) -> Token {
-        wire::token(self.state.slot, self.state.transits.insert(transit))
+        let id = (self.state.kind as u64) << 32 | u64::from(self.state.transits.insert(transit).get());
+        Token { handler: self.state.handler, id }
     }
 
     /// Whether so much is in flight to `peer` that its initiator should stop to make progress.
     #[inline]
     pub(super) fn is_congested(&self, peer: Peer, backlog: usize, unanswered: usize) -> bool {
-        self.fabric.backlog(peer) > backlog
+        self.core.active.backlog(peer) > backlog
             || self.state.awaited.len() > unanswered
             || self.state.copied_replies > MOST_COPIED_REPLIES
     }

@@ -71,13 +71,13 @@ impl Interface {
 
     /// This process's rank, if the map has it.
     pub fn rank(&self) -> Option<Rank> {
-        self.with(|portals| portals.state.map.own)
+        self.with(|portals| Some(portals.state.map.own).filter(|&own| own != super::address::NO_RANK))
     }
 
     /// Why operations with a peer are [undeliverable](super::Failure::Undeliverable), if they are.
     pub fn peer_failure(&self, peer: impl Into<Address>) -> Option<Error> {
         let peer = peer.into();
-        self.with(|portals| portals.resolve(peer).ok().and_then(|peer| portals.fabric.failure(peer)))
+        self.with(|portals| portals.resolve(peer).ok().and_then(|peer| portals.connections().failure(peer)))
     }
 
     /// Opens the portal `wanted`, or else the lowest that is free. Its entries post their events to `events`.
@@ -239,11 +239,5 @@ impl Clone for Interface {
             self.with(|portals| portals.state.users += 1);
         }
         Self { node: self.node.clone(), kind: self.kind }
-    }
-}
-
-impl Drop for Interface {
-    fn drop(&mut self) {
-        self.node.release(self.kind);
     }
 }

@@ -17,51 +17,45 @@
 //! Matching and triggers run on the host's processor, in whichever thread is making progress.
 //! Everything starts from an [`Interface`].
 
-// The layout, for readers of the source: `node`, `interface`, `starting` and `waiting` are the public
-// calls. They take the `engine`, and call methods of `Portals`, one file for each kind of object.
-// `initiator` and `target` are the two halves of the protocol, and `wire` is what they exchange.
+// The layout, for readers of the source: `interface`, `opening`, `starting`, `waiting` and `awaiting` are the
+// public calls. They take the worker, and call methods of `Portals`, one file for each kind of object.
+// `initiator` and `responses` are one half of the protocol, `admission` and `target` the other, and `wire`
+// is what they exchange. `service` gives the layers above an interface of their own.
 
 #![deny(unsafe_code)]
 
-pub(crate) mod address;
+mod address;
+pub(crate) mod admission;
 pub(crate) mod arithmetic;
+mod atomics;
 mod awaiting;
-mod blocked;
 mod claims;
-mod closing;
 mod counter;
 mod descriptor;
-pub(crate) mod direct;
-#[allow(unsafe_code, reason = "it finds a service by its place, without asking its type")]
-pub(crate) mod engine;
 mod entry;
 mod event;
 mod event_queue;
-#[allow(unsafe_code, reason = "it registers a hook with the C library")]
-mod exiting;
 pub(crate) mod explain;
-mod express;
 mod foreign;
 mod futility;
 mod handle;
 mod initiator;
 mod interface;
+mod interfaces;
 mod limits;
-pub(crate) mod mailbox;
 mod match_entry;
-mod matching;
-pub(crate) mod node;
+pub(crate) mod matching;
 mod portal;
 mod responses;
+pub(crate) mod service;
 mod starting;
 pub(crate) mod state;
 pub(crate) mod table;
 mod target;
-pub(crate) mod tenant;
 pub(crate) mod transfer;
 mod trigger;
 mod waiting;
-mod wire;
+pub(crate) mod wire;
 
 pub use address::{Address, Source};
 pub use arithmetic::{Complex, Datatype, Element, Operation};
@@ -70,6 +64,7 @@ pub use descriptor::{DescriptorOptions, MemoryDescriptor};
 pub use event::{Event, EventKind, Failure};
 pub use handle::{Counter, DescriptorHandle, EntryHandle, EventQueue};
 pub use interface::Interface;
+pub(crate) use interfaces::Interfaces;
 pub use limits::Limits;
 pub use match_entry::{EntryOptions, List, MatchEntry};
 pub use portal::{Portal, PortalOptions};

@@ -53,7 +53,7 @@ pub(super) struct PortalState {
     pub is_enabled: bool,
     /// Whether it has disabled itself, and says so once nothing is parked.
     owes_announcement: bool,
-    /// Admitted operations whose payloads the fabric is moving.
+    /// Admitted operations whose payloads are moving.
     pub parked: usize,
 }
 

@@ -3,33 +3,37 @@
 use super::initiator::{Awaited, Transit, Wanted};
 use super::state::{Portals, State};
 use super::table::Id;
-use super::wire::{self, Message, outcome};
+use super::wire::{Message, outcome};
 use super::{Ack, DescriptorHandle, DescriptorOptions, EntryHandle, Event, EventKind, Failure};
 use crate::Buffer;
-use crate::fabric::{Fabric, Handling, Header, Peer};
+use crate::active::{Body, HandlerId, Header, Outcome, Protocol};
+use crate::connection::Peer;
+use crate::node::Core;
 
 /// Sends a message whose payload is copied now, and whose fate nobody waits for.
 #[inline(always)]
-pub(super) fn send_bytes(fabric: &mut Fabric, peer: Peer, message: &Message, bytes: &[u8]) {
+pub(super) fn send_bytes(core: &mut Core, to: (Peer, HandlerId), message: Message, bytes: &[u8]) {
     #[cold]
-    fn send_copy(fabric: &mut Fabric, peer: Peer, header: Header, bytes: &[u8]) {
-        fabric.send(peer, &header, Buffer::empty().snapshot(bytes), Handling::InOrder, None);
+    fn send_copy(core: &mut Core, to: (Peer, HandlerId), header: Header, bytes: &[u8]) {
+        core.active.send(to, &header, (Buffer::empty().snapshot(bytes), Protocol::InOrder), None);
     }
-    if !fabric.try_send(peer, message.header(), bytes.len(), move |payload| payload.copy_from_slice(bytes)) {
-        send_copy(fabric, peer, message.header(), bytes);
+    if !core.active.try_send(to, message.header(), bytes.len(), move |payload| payload.copy_from_slice(bytes))
+    {
+        send_copy(core, to, message.header(), bytes);
     }
 }
 
 impl Portals<'_> {
-    /// A response has arrived, with `length` bytes of payload.
-    #[inline(never)]
-    pub(super) fn take_response(&mut self, peer: Peer, response: &Message, length: usize) {
+    /// A response has arrived, with its payload or with a body that has yet to come.
+    #[inline(always)]
+    pub(super) fn take_response(&mut self, peer: Peer, response: &Message, payload: Result<&[u8], Body>) {
         let awaited = &mut self.state.awaited;
         let ticket =
             Id::new(response.ticket).filter(|&ticket| awaited.get(ticket).is_some_and(|it| it.peer == peer));
         // One that we do not know is for an interface that has been closed and opened again.
-        let Some(awaited) = ticket.and_then(|ticket| awaited.remove(ticket)) else {
-            return self.discard_payload();
+        let Some(awaited) = ticket.filter(|_| self.state.is_open).and_then(|ticket| awaited.remove(ticket))
+        else {
+            return self.discard(payload);
         };
         let mut event = Event {
             failure: Failure::from_code(response.failure),
@@ -40,7 +44,7 @@ impl Portals<'_> {
         };
         match awaited.wanted {
             Wanted::Ack(ack, mut reporting) => {
-                self.discard_payload();
+                self.discard(payload);
                 if ack == Ack::Completed {
                     event.failure = None;
                     reporting.options.remove(DescriptorOptions::COUNT_BYTES);
@@ -51,23 +55,28 @@ impl Portals<'_> {
             }
             Wanted::Reply(descriptor, offset) => {
                 self.state.copied_replies -= self.state.copied_of(awaited.requested);
-                event.length = event.length.min(length);
                 let buffer = &self.state.descriptors[descriptor.0].buffer;
-                if let Some(payload) = self.fabric.payload() {
-                    buffer.copy_in(offset, &payload[..event.length]);
-                    return self.finish_with(descriptor, event);
+                match payload {
+                    Ok(payload) => {
+                        event.length = event.length.min(payload.len());
+                        buffer.copy_in(offset, &payload[..event.length]);
+                        self.finish_with(descriptor, event);
+                    }
+                    Err(body) => {
+                        event.length = event.length.min(body.length());
+                        let target = buffer.part(offset, event.length);
+                        let token = self.park(Transit::Own(peer, descriptor, event));
+                        self.core.active.place(body, target, token);
+                    }
                 }
-                let target = buffer.part(offset, event.length);
-                let token = self.park(Transit::Own(peer, descriptor, event));
-                self.fabric.land(target, token);
             }
         }
     }
 
-    #[inline]
-    pub(super) fn discard_payload(&mut self) {
-        if self.fabric.payload().is_none() {
-            self.fabric.land(Buffer::empty(), wire::NO_TOKEN);
+    #[inline(always)]
+    fn discard(&mut self, payload: Result<&[u8], Body>) {
+        if let Err(body) = payload {
+            self.core.active.discard(body);
         }
     }
 
@@ -80,20 +89,21 @@ impl Portals<'_> {
         self.state.report(reporting, event);
     }
 
-    /// The fabric is done with a payload.
-    pub(super) fn end_transit(&mut self, transit: Id, succeeded: bool) {
+    /// The token of a transit has come back.
+    pub(crate) fn end_transit(&mut self, token: u64, outcome: Outcome) {
+        let succeeded = outcome == Outcome::Done;
         let failure = (!succeeded).then_some(Failure::Undeliverable);
-        match self.state.transits.remove(transit) {
+        match Id::new(token as u32).and_then(|transit| self.state.transits.remove(transit)) {
             Some(Transit::Own(peer, descriptor, event)) => {
                 if !succeeded && self.state.announces_losses {
-                    self.fabric.announce_loss(peer);
+                    self.core.connections().announce_loss(peer);
                 }
                 if !succeeded && event.kind == EventKind::Send {
                     self.note_failed_send(peer, descriptor);
                 }
                 self.finish_with(descriptor, Event { failure: event.failure.or(failure), ..event });
             }
-            Some(Transit::Visiting(visit, staged)) => self.resume(visit, staged, failure),
+            Some(Transit::Serving(parked)) => self.resume(parked, failure),
             None => {}
         }
         self.fire();
@@ -105,7 +115,7 @@ impl Portals<'_> {
         let is_heard = self.state.descriptors[descriptor.0].reporting.reports_failed_send()
             || self.state.awaited.iter().any(|(_, awaited)| awaited.peer == peer);
         if !(is_heard && self.state.is_open) {
-            self.agenda.undelivered.note_lost_to(self.fabric, peer);
+            self.core.note_lost_to(peer);
         }
     }
 
@@ -113,10 +123,10 @@ impl Portals<'_> {
     #[cold]
     pub(crate) fn evict(&mut self, entry: EntryHandle, cause: &str) {
         for (_, transit) in self.state.transits.iter() {
-            if let Transit::Visiting(visit, _) = transit
-                && visit.entry == Some(entry.0)
+            if let Transit::Serving(parked) = transit
+                && parked.admitted.is_ok_and(|admitted| admitted.entry == entry.0)
             {
-                self.fabric.lose(visit.peer, cause);
+                self.core.connections().lose(parked.peer, cause);
             }
         }
     }
@@ -125,10 +135,9 @@ impl Portals<'_> {
     #[cold]
     pub(super) fn fail_awaited(&mut self, peer: Peer) {
         let tickets = self.state.awaited.select(|awaited| awaited.peer == peer);
-        if self.state.announces_losses && (self.fabric.has_failed(peer) || !tickets.is_empty()) {
-            self.fabric.announce_loss(peer);
+        if self.state.announces_losses && (self.core.connections().has_failed(peer) || !tickets.is_empty()) {
+            self.core.connections().announce_loss(peer);
         }
-        self.state.mailbox.iter_mut().for_each(|mailbox| mailbox.forget(peer));
         for ticket in tickets {
             let Some(awaited) = self.state.awaited.remove(ticket) else { continue };
             let event = Event { failure: Some(Failure::Undeliverable), ..awaited.event() };

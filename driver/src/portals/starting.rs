@@ -3,12 +3,12 @@
 use super::state::Portals;
 use super::transfer::Request;
 use super::{
-    Ack, Action, Counter, Datatype, EntryHandle, Fetch, Interface, MatchEntry, Operation, Portal, Transfer,
+    Action, Counter, Datatype, EntryHandle, Fetch, Interface, MatchEntry, Operation, Portal, Transfer,
 };
 #[cfg(doc)]
 use crate::ErrorKind::{Aborted, Closed, InvalidArgument, LimitReached, StaleHandle};
 use crate::Result;
-use crate::fabric::Peer;
+use crate::connection::Peer;
 use crate::inspect::Topic;
 
 /// With more messages than this waiting for room to one peer, or more operations unanswered, a
@@ -29,15 +29,7 @@ impl Interface {
     ///
     /// [`InvalidArgument`] for an unknown target, or a range beyond the descriptor or a limit;
     /// [`StaleHandle`]; [`Closed`]; [`Aborted`] if it had to wait, and then the put has been started.
-    #[inline]
     pub fn put(&self, transfer: &Transfer) -> Result<()> {
-        let sent =
-            transfer.ack == Ack::None && self.node.runner().enter()?.portals(self.kind).put_at_once(transfer);
-        if sent { Ok(()) } else { self.put_in_full(transfer) }
-    }
-
-    #[inline(never)]
-    fn put_in_full(&self, transfer: &Transfer) -> Result<()> {
         self.issue(transfer, Request::Put)
     }
 
@@ -71,25 +63,25 @@ impl Interface {
 
     #[inline(always)]
     fn issue(&self, transfer: &Transfer, request: Request<'_>) -> Result<()> {
-        let mut engine = self.node.runner().enter()?;
-        let mut portals = engine.portals(self.kind);
-        portals.fabric.check_open()?;
-        let peer = portals.issue(transfer, request)?;
-        if !portals.is_congested(peer, 0, FEW_UNANSWERED) {
-            return Ok(());
-        }
-        engine.poll();
-        drop(engine);
+        let mut worker = self.node.runner().enter()?;
+        let mut portals = worker.portals(self.kind);
+        let peer = portals.start(transfer, request)?;
+        portals.fire();
+        let Some(peer) = peer.filter(|&peer| portals.is_congested(peer, 0, FEW_UNANSWERED)) else {
+            return if peer.is_some() { portals.connections().check_open() } else { Ok(()) };
+        };
+        drop(worker);
         self.wait_for_room(peer)
     }
 
     #[cold]
     fn wait_for_room(&self, peer: Peer) -> Result<()> {
+        self.node.runner().lock().poll();
         self.wait_for_connection(peer);
         let has_room = |portals: Portals<'_>| !portals.is_congested(peer, MOST_BACKLOG, MOST_UNANSWERED);
         self.node
             .runner()
-            .wait_on(|| Topic::Room(peer.0), None, |engine| has_room(engine.portals(self.kind)).then_some(()))
+            .wait_on(|| Topic::Room(peer.0), None, |worker| has_room(worker.portals(self.kind)).then_some(()))
             .map(drop)
     }
 

@@ -1,28 +1,24 @@
 //! Everything that one interface holds.
 
 use std::collections::VecDeque;
-
 use std::time::Duration;
 
 use super::Limits;
 use super::address::Map;
-use super::blocked::Blocked;
-use super::closing::Undelivered;
+use super::claims::Kept;
 use super::counter::CounterState;
 use super::descriptor::Bound;
-use super::direct::Direct;
 use super::entry::Listed;
 use super::event_queue::EventQueueState;
 use super::futility::Senders;
 use super::initiator::{Awaited, Transit};
-use super::mailbox::Mailbox;
 use super::matching::Unexpected;
 use super::portal::PortalState;
 use super::table::{Table, Tag};
 use super::trigger::Deferred;
-use crate::Error;
-use crate::fabric::Fabric;
-use crate::progress::Tasks;
+use crate::active::HandlerId;
+use crate::connection::{Connections, Peer};
+use crate::node::{Core, Words};
 
 /// The four interfaces that a node can have. An operation reaches only the target's interface of the same kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -64,8 +60,8 @@ pub struct Refusals {
 }
 
 pub(crate) struct State {
-    /// Its place in the engine, and so on the wire.
-    pub(super) slot: u8,
+    /// The handler that it belongs to, here and at its peers.
+    pub(super) handler: HandlerId,
     pub(super) kind: InterfaceKind,
     pub(super) limits: Limits,
     pub(super) status: Refusals,
@@ -75,17 +71,15 @@ pub(crate) struct State {
     pub(super) users: usize,
     /// Once it is closing, it refuses what arrives.
     pub(super) is_open: bool,
-    /// Whether an event, a count or a timer has come since its service last ran.
+    /// Whether its last handle is being dropped.
+    pub(super) is_closing: bool,
+    /// Whether an event or a count has come since its handler last looked.
     pub(super) is_dirty: bool,
-    /// How often it has been found dirty.
-    pub(super) news: u64,
     /// Counters and queues that a future awaits, and that have changed since its task was last looked at.
     pub(super) changed: Vec<super::table::Id>,
-    /// When its service wants to run, or its waits to look again.
-    pub(super) alarm: Option<Duration>,
+    pub(super) senders: Senders,
     pub(super) map: Map,
     pub(super) portals: Vec<Option<PortalState>>,
-    pub(super) mailbox: Option<Mailbox>,
     pub(super) entries: Table<Listed>,
     /// The latest lasting entry that unexpected headers filled before it could be linked.
     pub(super) filled_at_once: Option<super::table::Id>,
@@ -93,7 +87,7 @@ pub(crate) struct State {
     pub(super) waits_to_connect: bool,
     /// Whether the cause of a failure goes to standard error.
     pub(super) announces_losses: bool,
-    pub(super) unexpected: Table<Unexpected>,
+    pub(super) unexpected: Table<Unexpected<Kept>>,
     pub(super) descriptors: Table<Bound>,
     pub(super) counters: Table<CounterState>,
     pub(super) event_queues: Table<EventQueueState>,
@@ -101,20 +95,20 @@ pub(crate) struct State {
     pub(super) awaited: Table<Awaited>,
     /// The bytes of their replies that targets may have to keep copies of.
     pub(super) copied_replies: usize,
-    /// Payloads that the fabric is moving.
+    /// Payloads that are moving.
     pub(super) transits: Table<Transit>,
     pub(super) triggers: Table<Deferred>,
     /// Triggers whose thresholds have been reached, in that order.
     pub(super) due: VecDeque<super::table::Id>,
     /// Room for an atomic's old values.
     pub(super) scratch: Vec<u8>,
-    pub(super) direct: Direct,
 }
 
 impl State {
-    pub(super) fn new(slot: u8, kind: InterfaceKind, limits: Limits) -> Self {
+    pub(super) fn new(handler: HandlerId, kind: InterfaceKind, limits: Limits) -> Self {
+        let slot = kind as u8;
         Self {
-            slot,
+            handler,
             kind,
             limits: limits.granted(),
             status: Refusals::default(),
@@ -122,12 +116,11 @@ impl State {
             users: 1,
             is_open: true,
             is_dirty: false,
-            news: 0,
+            is_closing: false,
             changed: Vec::new(),
-            alarm: None,
+            senders: Senders::default(),
             map: Map::default(),
             portals: Vec::new(),
-            mailbox: None,
             entries: Table::new(Tag::Entry, slot),
             filled_at_once: None,
             waits_to_connect: false,
@@ -142,51 +135,30 @@ impl State {
             triggers: Table::new(Tag::Internal, slot),
             due: VecDeque::new(),
             scratch: Vec::new(),
-            direct: Direct::default(),
         }
     }
 }
 
-/// What the interfaces of a node leave for whoever is driving it.
-#[derive(Default)]
-pub(crate) struct Agenda {
-    /// Whether there is a deadline that a sleeping helper does not know of.
-    pub(super) is_changed: bool,
-    pub(super) aborted: Option<Error>,
-    pub(super) blocked: Blocked,
-    pub(super) tasks: Tasks,
-    pub(super) senders: Senders,
-    pub(super) undelivered: Undelivered,
-    /// The key of the collective that a thread is in a slow wait for.
-    pub(super) collective: Option<usize>,
-}
-
-/// One interface with the node's fabric: what every Portals operation is a method of. None blocks.
+/// One interface with its worker's core: what every Portals operation is a method of. None blocks.
 pub(crate) struct Portals<'a> {
     pub(super) state: &'a mut State,
-    pub(crate) fabric: &'a mut Fabric,
-    pub(super) agenda: &'a mut Agenda,
+    pub(crate) core: &'a mut Core,
 }
 
 impl Portals<'_> {
-    /// Has this interface's service run at `time` on the fabric's clock, unless it will sooner.
-    pub(crate) fn set_alarm(&mut self, time: Duration) {
-        self.state.alarm = Some(self.state.alarm.map_or(time, |set| set.min(time)));
-        self.agenda.is_changed = true;
-    }
-
-    /// The node's pending futures.
     #[inline(always)]
-    pub(crate) fn tasks(&mut self) -> &mut Tasks {
-        &mut self.agenda.tasks
+    pub(crate) fn connections(&mut self) -> &mut Connections {
+        self.core.connections()
     }
 
-    pub(crate) fn awaited_collective(&self) -> Option<usize> {
-        self.agenda.collective
+    /// Has this interface's handler called at `time`, unless it will be sooner.
+    pub(crate) fn set_alarm(&mut self, time: Duration) {
+        self.core.set_alarm(self.state.handler, time);
     }
 
-    /// Ends every wait of the node with `cause`, from now on.
-    pub(crate) fn abort(&mut self, cause: Error) {
-        self.agenda.aborted.get_or_insert(cause);
+    /// Sends a control message to this interface's handler at a peer.
+    #[inline]
+    pub(crate) fn send_control(&mut self, peer: Peer, words: Words, data: &[u8]) {
+        self.core.send_control((peer, self.state.handler), words, data);
     }
 }

@@ -2,340 +2,235 @@
 //!
 //! ```text
 //! arrive ──▶ admit ──▶ move the data ──────────────────────▶ finish
-//!            match,     at once if it came whole, and         event, count, unlink,
-//!            permit,    otherwise parked until the fabric     ack
-//!            truncate   is done; then resume
+//!                      at once if it came whole, and         event, count, unlink,
+//!                      otherwise parked until its token      ack
+//!                      comes back
 //! ```
-//!
-//! Admission happens in the order of arrival, and decides everything before any memory is touched.
 
-use super::arithmetic;
-use super::engine::Arrival;
-use super::entry::{Listed, Stage};
-use super::initiator::{Transit, check_arithmetic};
-use super::mailbox::MAILBOX;
-use super::matching::Key;
-use super::responses::send_bytes;
-use super::state::{Portals, State};
-use super::table::Id;
-use super::transfer::operand_size;
+use super::admission::{Arrival, Match};
+use super::atomics::decode_atomic;
+use super::entry::Stage;
+use super::initiator::Transit;
+use super::state::Portals;
 use super::wire::{Message, kind, outcome};
-use super::{
-    Address, Datatype, EntryOptions, Event, EventKind, Failure, InterfaceKind, Limits, List, Operation,
-    Portal,
-};
-use crate::fabric::{Fabric, Handling, Peer};
-use crate::{Buffer, Rank};
+use super::{Datatype, EntryOptions, Event, EventKind, Failure, List, Operation, Portal};
+use crate::Buffer;
+use crate::active::{Body, Protocol, Token};
+use crate::connection::Peer;
 
-/// An operation that is being served.
-pub(super) struct Visit {
+/// An operation whose payload is still moving. It keeps its entry busy.
+pub(super) struct Parked {
     pub peer: Peer,
-    /// The initiator's ticket, or 0 if it wants no response.
-    ticket: u32,
-    /// The entry that admitted it. The visit keeps it busy.
-    pub entry: Option<Id>,
-    /// Where in the entry it works.
-    offset: usize,
-    /// Its unexpected header, if it left one.
-    header: Option<Id>,
-    outcome: u8,
-    event: Event,
-}
-
-impl Visit {
-    #[inline]
-    fn response(&self, slot: u8) -> Message {
-        Message {
-            kind: kind::RESPONSE,
-            slot,
-            ticket: self.ticket,
-            failure: self.event.failure.map_or(0, |failure| failure as u8),
-            outcome: self.outcome,
-            data: self.event.length as u64,
-            offset: self.offset as u64,
-            ..Message::default()
-        }
-    }
-}
-
-impl InterfaceKind {
-    /// What a request is matched by: its initiator, and its match bits.
-    #[inline(always)]
-    pub(super) fn origin(self, fabric: &Fabric, peer: Peer, message: &Message) -> (Address, u64) {
-        let source = if self.is_logical() { Rank(message.rank).into() } else { fabric.id_of(peer).into() };
-        (source, if self.is_matching() { message.match_bits } else { 0 })
-    }
-}
-
-impl State {
-    /// Finds the entry for a visit, and settles its offset and length.
-    #[inline(always)]
-    fn admit(&mut self, visit: &mut Visit, needs: EntryOptions) -> Result<(), Failure> {
-        let event = &mut visit.event;
-        let portal = self
-            .portals
-            .get_mut(usize::from(event.portal.0))
-            .and_then(Option::as_mut)
-            .ok_or(Failure::Dropped)?;
-        if !portal.is_enabled {
-            return Err(Failure::PortalDisabled);
-        }
-        let key = Key { bits: event.match_bits, source: event.peer.to_bits() };
-        let (offset, length) = (event.remote_offset, event.requested);
-        let fits = move |entry: &Listed| entry.has_room_for(offset, length);
-        let found = portal.priority.find(&mut self.entries, key, fits);
-        let found = if found.is_some() { found } else { portal.overflow.find(&mut self.entries, key, fits) };
-        let Some(id) = found else { return Err(self.run_out(event.portal, true)) };
-
-        let entry = &mut self.entries[id];
-        if entry.user.is_some_and(|user| user != event.user) {
-            return Err(Failure::PermissionViolation);
-        } else if !entry.options.contains(needs) {
-            return Err(Failure::OperationViolation);
-        }
-        let keeps_header =
-            entry.list == List::Overflow && !entry.options.contains(EntryOptions::NO_UNEXPECTED_HEADERS);
-        let out_of_events = entry.posts_operations() && portal.lacks_event_space(&self.event_queues);
-        if out_of_events || (keeps_header && self.unexpected.len() >= self.limits.unexpected_headers) {
-            let announce = !entry.options.contains(EntryOptions::NO_FLOW_CONTROL_EVENTS);
-            return Err(self.run_out(event.portal, announce));
-        }
-
-        let element = event.arithmetic.map_or(1, |(_, datatype)| datatype.size());
-        (visit.offset, event.length) = entry.place(event.remote_offset, event.requested, element);
-        (event.context, event.list, event.address) =
-            (entry.context, entry.list, entry.buffer.address_of(visit.offset));
-        visit.entry = Some(id);
-        visit.outcome = if entry.list == List::Overflow { outcome::OVERFLOW } else { 0 }
-            | if entry.options.contains(EntryOptions::NO_ACKS) { outcome::SILENT } else { 0 };
-        entry.busy += 1;
-        if entry.is_used_up() {
-            entry.stage = Stage::Spent;
-            portal.list(event.list).remove(&mut self.entries, id);
-        }
-        if keeps_header {
-            visit.header = Some(self.keep_header(id, key, *event));
-        }
-        Ok(())
-    }
-
-    #[cold]
-    fn note_refusal(&mut self, event: Event, failure: Failure) {
-        *match failure {
-            Failure::PermissionViolation => &mut self.status.permission_violations,
-            Failure::OperationViolation => &mut self.status.operation_violations,
-            _ => &mut self.status.dropped,
-        } += 1;
-        self.last_refused = Some(Event { failure: Some(failure), ..event });
-        let Event { kind, peer, portal, match_bits, .. } = event;
-        tracing::debug!(
-            "refused a {kind:?} from {peer} on portal {portal} with match bits {match_bits:#x}: {failure}"
-        );
-    }
+    message: Message,
+    kind: EventKind,
+    requested: usize,
+    arithmetic: Option<(Operation, Datatype)>,
+    pub admitted: Result<Match, Failure>,
+    /// Where an atomic's payload lands first.
+    staged: Option<Buffer>,
 }
 
 impl Portals<'_> {
-    #[inline(never)]
-    pub(super) fn receive(&mut self, &Arrival { peer, ref message, length }: &Arrival) {
-        match message.kind {
-            kind::PUT if self.serve_at_once(peer, message) => {}
-            kind::PUT if message.portal == MAILBOX.0 && self.state.mailbox.is_some() => {
-                self.take_note(peer, message)
+    /// A message has come whole.
+    #[inline(always)]
+    pub(crate) fn on_message(&mut self, peer: Peer, message: &Message, payload: &[u8]) {
+        if message.kind == kind::PUT {
+            let arrival = Arrival::put(peer, message, payload.len());
+            let admitted = self.admit(
+                arrival,
+                #[inline(always)]
+                |buffer, offset, length| buffer.copy_in(offset, &payload[..length]),
+            );
+            match admitted {
+                Ok(admitted) => self.finish(arrival, admitted, None),
+                Err(failure) => self.refuse(arrival, failure),
             }
-            kind::PUT => self.take_put(peer, message, length),
-            kind::DIRECT => self.take_direct(peer, message),
-            kind::RESPONSE => self.take_response(peer, message, length),
-            kind::GET => self.take_get(peer, message),
-            _ => self.take_atomic(peer, message, length),
+        } else {
+            self.on_other_message(peer, message, payload);
         }
         self.fire();
     }
 
-    #[inline(always)]
-    fn welcome(&mut self, peer: Peer, message: &Message, event: Event, needs: EntryOptions) -> Visit {
-        let (source, match_bits) = self.state.kind.origin(self.fabric, peer, message);
-        let event = Event {
-            peer: source,
-            user: self.fabric.user_of(peer),
-            match_bits,
-            remote_offset: message.offset as usize,
-            ..event
-        };
-        let mut visit =
-            Visit { peer, ticket: message.ticket, entry: None, offset: 0, header: None, outcome: 0, event };
-        if let Err(failure) = self.state.admit(&mut visit, needs) {
-            self.state.note_refusal(Event { ..visit.event }, failure);
-            visit.event.failure = Some(failure);
-        }
-        visit
-    }
-
-    /// The part of its entry that a visit works on.
-    fn memory_of(&self, visit: &Visit) -> Buffer {
-        let entry = visit.entry.filter(|_| visit.event.length > 0);
-        entry.map_or(Buffer::empty(), |entry| {
-            self.state.entries[entry].buffer.part(visit.offset, visit.event.length)
-        })
+    /// [`Self::on_message`], for the services whose speed does not rest on it.
+    #[inline(never)]
+    pub(crate) fn on_message_out_of_line(&mut self, peer: Peer, message: &Message, payload: &[u8]) {
+        self.on_message(peer, message, payload);
     }
 
     #[inline(never)]
-    fn take_put(&mut self, peer: Peer, message: &Message, length: usize) {
-        let event = Event {
-            requested: length,
-            header_data: message.data,
-            ..Event::new(EventKind::Put, Portal(message.portal), 0)
-        };
-        let visit = self.welcome(peer, message, event, EntryOptions::PUT);
-        let Some(payload) = self.fabric.payload() else {
-            // A copy, so that the visit itself can stay in registers.
-            return self.land(Visit { ..visit }, None);
-        };
-        if let Some(entry) = visit.entry.filter(|_| visit.event.length > 0) {
-            self.state.entries[entry].buffer.copy_in(visit.offset, &payload[..visit.event.length]);
+    fn on_other_message(&mut self, peer: Peer, message: &Message, payload: &[u8]) {
+        match message.kind {
+            kind::RESPONSE => self.take_response(peer, message, Ok(payload)),
+            kind::GET => self.take_get(peer, message),
+            _ => {
+                let Some(arrival) = self.atomic_of(peer, message, payload.len()) else { return };
+                let admitted = self.admit_out_of_line(arrival).0;
+                self.state.combine(arrival, admitted, |at, bytes| {
+                    bytes.copy_from_slice(&payload[at..][..bytes.len()])
+                });
+                self.conclude(arrival, admitted, None);
+            }
         }
-        self.finish(visit);
     }
 
-    #[inline(never)]
-    fn take_get(&mut self, peer: Peer, message: &Message) {
-        self.discard_payload();
-        let event = Event {
-            requested: message.data as usize,
-            ..Event::new(EventKind::Get, Portal(message.portal), 0)
+    /// The header of a message has come, and its payload has yet to.
+    pub(crate) fn on_long_message(&mut self, message: &Message, body: Body) {
+        let (peer, length) = (body.peer(), body.length());
+        let arrival = match message.kind {
+            kind::RESPONSE => return self.take_response(peer, message, Err(body)),
+            kind::PUT => Some(Arrival::put(peer, message, length)),
+            _ => self.atomic_of(peer, message, length),
         };
-        let mut visit = self.welcome(peer, message, event, EntryOptions::GET);
-        let (header, memory) = (visit.response(self.state.slot).header(), self.memory_of(&visit));
-        visit.ticket = 0;
-        if memory.len() > self.state.limits.ordered_read_size {
-            let token = self.park_visit(visit, None);
-            return self.fabric.send(peer, &header, memory, Handling::MayOffer, Some(token));
-        }
-        if !self.fabric.try_send(peer, header, memory.len(), |payload| memory.copy_out(0, payload)) {
-            // A later put must not show in the reply, however long that waits for room.
-            self.fabric.send(peer, &header, memory.snapshot(&[]), Handling::InOrder, None);
-        }
-        self.finish(visit);
+        let Some(arrival) = arrival else { return };
+        let (admitted, memory) = self.admit_out_of_line(arrival);
+        let staged = arrival.arithmetic.map(|_| Buffer::scratch(length));
+        let target = staged.clone().unwrap_or(memory);
+        let token = self.park_arrival(arrival, admitted, staged);
+        self.core.active.place(body, target, token);
     }
 
+    /// Also returns the part of its entry that the operation works on.
     #[inline(never)]
-    fn take_atomic(&mut self, peer: Peer, message: &Message, length: usize) {
+    fn admit_out_of_line(&mut self, arrival: Arrival<'_>) -> (Result<Match, Failure>, Buffer) {
+        let mut memory = Buffer::empty();
+        let admitted = self.admit(arrival, |buffer, offset, length| memory = buffer.part(offset, length));
+        (admitted, memory)
+    }
+
+    fn atomic_of<'a>(&mut self, peer: Peer, message: &'a Message, length: usize) -> Option<Arrival<'a>> {
         let Some((arithmetic, requested)) = decode_atomic(message, length) else {
-            return self.fabric.lose(peer, "it sent a message that makes no sense");
+            self.connections().lose(peer, "it sent a message that makes no sense");
+            return None;
         };
-        let (kind, needs) = match message.kind {
-            kind::FETCH => (EventKind::Fetch, EntryOptions::PUT | EntryOptions::GET),
-            _ => (EventKind::Atomic, EntryOptions::PUT),
-        };
-        let event = Event::new(kind, Portal(message.portal), 0);
-        let event = Event { requested, header_data: message.data, arithmetic: Some(arithmetic), ..event };
-        let visit = self.welcome(peer, message, event, needs);
-        match self.fabric.payload() {
-            Some(payload) => {
-                self.state.combine(&visit, |at, bytes| bytes.copy_from_slice(&payload[at..][..bytes.len()]));
-                self.finish_atomic(visit);
-            }
-            None => self.land(visit, Some(Buffer::scratch(length))),
-        }
+        let kind = if message.kind == kind::FETCH { EventKind::Fetch } else { EventKind::Atomic };
+        Some(Arrival { peer, message, kind, requested, arithmetic: Some(arithmetic) })
     }
 
-    fn finish_atomic(&mut self, mut visit: Visit) {
-        if visit.event.kind == EventKind::Fetch {
-            let old = if visit.event.failure.is_none() { &self.state.scratch[..] } else { &[] };
-            send_bytes(self.fabric, visit.peer, &visit.response(self.state.slot), old);
-            visit.ticket = 0;
+    fn take_get(&mut self, peer: Peer, message: &Message) {
+        let arrival = Arrival { kind: EventKind::Get, ..Arrival::put(peer, message, message.data as usize) };
+        let (admitted, memory) = self.admit_out_of_line(arrival);
+        let (to, header) = ((peer, self.state.handler), self.response(message, admitted).header());
+        if memory.len() > self.state.limits.ordered_read_size {
+            let token = self.park_arrival(arrival, admitted, None);
+            return self.core.active.send(to, &header, (memory, Protocol::Fastest), Some(token));
         }
-        self.finish(visit);
-    }
-
-    #[inline(never)]
-    fn land(&mut self, visit: Visit, staged: Option<Buffer>) {
-        let target = staged.clone().unwrap_or_else(|| self.memory_of(&visit));
-        let token = self.park_visit(visit, staged);
-        self.fabric.land(target, token);
-    }
-
-    fn park_visit(&mut self, visit: Visit, staged: Option<Buffer>) -> u64 {
-        if visit.entry.is_some() {
-            self.state.park_on(visit.event.portal);
+        if !self.core.active.try_send(to, header, memory.len(), |payload| memory.copy_out(0, payload)) {
+            // A later put must not show in the reply, however long that waits for room.
+            self.core.active.send(to, &header, (memory.snapshot(&[]), Protocol::InOrder), None);
         }
-        self.park(Transit::Visiting(visit, staged))
-    }
-
-    /// The fabric has moved a parked visit's payload, or failed to.
-    pub(super) fn resume(&mut self, mut visit: Visit, staged: Option<Buffer>, failure: Option<Failure>) {
-        let portal = visit.entry.map(|_| visit.event.portal);
-        visit.event.failure = visit.event.failure.or(failure);
-        match staged {
-            Some(staged) => {
-                self.state.combine(&visit, |at, bytes| staged.copy_out(at, bytes));
-                self.finish_atomic(visit);
-            }
-            None => self.finish(visit),
-        }
-        portal.into_iter().for_each(|portal| self.state.unpark_from(portal));
+        self.conclude(arrival, admitted, None);
     }
 
     #[inline(always)]
-    fn finish(&mut self, visit: Visit) {
-        if let Some(id) = visit.entry {
-            self.state.report_operation(self.state.entries[id].voice(), visit.event);
-            if let Some(header) = visit.header {
-                self.state.header_has_landed(header, visit.event.failure);
-            }
-            self.state.leave(id);
-        }
-        if visit.ticket != 0 {
-            send_bytes(self.fabric, visit.peer, &visit.response(self.state.slot), &[]);
-        }
-    }
-}
-
-/// How much of an atomic is combined at once: whole elements, which stay in the nearest cache.
-const PIECE: usize = 4096;
-
-impl State {
-    /// Applies an atomic to its entry, and for a fetch leaves the old values in the scratch space.
-    /// `read` fills a slice from an offset of the payload on.
-    fn combine(&mut self, visit: &Visit, read: impl Fn(usize, &mut [u8])) {
-        self.scratch.clear();
-        let Event {
-            failure: None, arithmetic: Some((operation, datatype)), length: length @ 1.., kind, ..
-        } = visit.event
-        else {
-            return;
+    fn response(&self, request: &Message, admitted: Result<Match, Failure>) -> Message {
+        let response = Message {
+            kind: kind::RESPONSE,
+            interface: request.interface,
+            ticket: request.ticket,
+            ..Message::default()
         };
-        let Some(entry) = visit.entry else { return };
-        let memory = &self.entries[entry].buffer;
-        let operand = &mut [0; 32][..operand_size(operation, datatype)];
-        read(0, operand);
-        // The program may be using the entry's memory, so each piece is combined in a copy.
-        let (kept, piece) = (if kind == EventKind::Fetch { length } else { 0 }, length.min(PIECE));
-        self.scratch.resize(kept + 2 * piece, 0);
-        let (old, room) = self.scratch.split_at_mut(kept);
-        for start in (0..length).step_by(PIECE) {
-            let count = piece.min(length - start);
-            let (copy, source) = room[..2 * count].split_at_mut(count);
-            memory.copy_out(visit.offset + start, copy);
-            read(operand.len() + start, source);
-            if kind == EventKind::Fetch {
-                old[start..][..count].copy_from_slice(copy);
+        match admitted {
+            Ok(Match { entry, offset, length, .. }) => {
+                let entry = &self.state.entries[entry];
+                let outcome = if entry.list == List::Overflow { outcome::OVERFLOW } else { 0 }
+                    | if entry.options.contains(EntryOptions::NO_ACKS) { outcome::SILENT } else { 0 };
+                Message { outcome, data: length as u64, offset: offset as u64, ..response }
             }
-            arithmetic::apply(operation, datatype, copy, source, operand);
-            // A swap that fails writes nothing, so it cannot undo a store that the program makes meanwhile.
-            if !(operation.takes_operand() && copy == old) {
-                memory.copy_in(visit.offset + start, copy);
+            Err(failure) => Message { failure: failure as u8, ..response },
+        }
+    }
+
+    fn park_arrival(
+        &mut self,
+        arrival: Arrival<'_>,
+        admitted: Result<Match, Failure>,
+        staged: Option<Buffer>,
+    ) -> Token {
+        let Arrival { peer, message: &message, kind, requested, arithmetic } = arrival;
+        if let Ok(Match { entry, .. }) = admitted {
+            self.state.entries[entry].busy += 1;
+            self.state.park_on(Portal(message.portal));
+        }
+        self.park(Transit::Serving(Parked { peer, message, kind, requested, arithmetic, admitted, staged }))
+    }
+
+    /// A parked operation's payload has moved, or has failed to.
+    pub(super) fn resume(&mut self, parked: Parked, failure: Option<Failure>) {
+        let Parked { peer, message, kind, requested, arithmetic, admitted, staged } = parked;
+        let arrival = Arrival { peer, message: &message, kind, requested, arithmetic };
+        if let Some(staged) = staged {
+            self.state
+                .combine(arrival, failure.map_or(admitted, Err), |at, bytes| staged.copy_out(at, bytes));
+        }
+        if let Ok(Match { entry, .. }) = admitted {
+            self.state.entries[entry].busy -= 1;
+        }
+        self.conclude(arrival, admitted, failure);
+        if admitted.is_ok() {
+            self.state.unpark_from(Portal(message.portal));
+        }
+    }
+
+    #[inline(never)]
+    fn conclude(&mut self, arrival: Arrival<'_>, admitted: Result<Match, Failure>, failure: Option<Failure>) {
+        match admitted {
+            Ok(admitted) => self.finish(arrival, admitted, failure),
+            Err(failure) => self.refuse(arrival, failure),
+        }
+    }
+
+    /// Answers an operation whose data has moved, and tells its entry's queue and counter.
+    #[inline(always)]
+    fn finish(&mut self, arrival: Arrival<'_>, admitted: Match, failure: Option<Failure>) {
+        // A get has been answered with its data.
+        if arrival.message.ticket != 0 && arrival.kind != EventKind::Get {
+            let response = self.response(arrival.message, failure.map_or(Ok(admitted), Err));
+            let old = if arrival.kind == EventKind::Fetch && failure.is_none() {
+                &self.state.scratch[..]
+            } else {
+                &[]
+            };
+            super::responses::send_bytes(self.core, (arrival.peer, self.state.handler), response, old);
+        }
+        let entry = &self.state.entries[admitted.entry];
+        let (sink, is_linked) = (entry.sink(), entry.stage == Stage::Linked);
+        if let Some(queue) = sink.queue(EntryOptions::NO_OPERATION_EVENTS, failure) {
+            let event = Event { failure, ..self.event_of(arrival, Ok(admitted)) };
+            self.state.post(queue, sink.has_flow_control, event);
+        }
+        if let Some(counter) = sink.counter(EntryOptions::COUNT_OPERATIONS) {
+            match failure {
+                None => self.state.count_success(counter, sink.weight(admitted.length)),
+                Some(_) => self
+                    .state
+                    .count_failure(counter, &Event { failure, ..self.event_of(arrival, Ok(admitted)) }),
             }
         }
-        self.scratch.truncate(kept);
+        if let Some(header) = admitted.header {
+            self.state.header_has_landed(header, failure);
+        }
+        // Handing a claimed header over may have been the end of the entry.
+        if !is_linked && self.state.entries.get(admitted.entry).is_some() {
+            self.state.settle(admitted.entry);
+        }
     }
-}
 
-/// An atomic's arithmetic and the length of its data, if it is one that an initiator could have sent.
-fn decode_atomic(message: &Message, payload: usize) -> Option<((Operation, Datatype), usize)> {
-    let (operation, datatype) =
-        (Operation::from_code(message.operation)?, Datatype::from_code(message.datatype)?);
-    let length =
-        payload.checked_sub(operand_size(operation, datatype)).filter(|&it| it <= Limits::LARGEST_COPY)?;
-    check_arithmetic(operation, datatype, length, message.kind == kind::FETCH).ok()?;
-    matches!(message.kind, kind::ATOMIC | kind::FETCH).then_some(((operation, datatype), length))
+    #[cold]
+    fn refuse(&mut self, arrival: Arrival<'_>, failure: Failure) {
+        let (event, status) = (self.event_of(arrival, Err(failure)), &mut self.state.status);
+        *match failure {
+            Failure::PermissionViolation => &mut status.permission_violations,
+            Failure::OperationViolation => &mut status.operation_violations,
+            _ => &mut status.dropped,
+        } += 1;
+        self.state.last_refused = Some(event);
+        let Event { kind, peer, portal, match_bits, .. } = event;
+        tracing::debug!(
+            "refused a {kind:?} from {peer} on portal {portal} with match bits {match_bits:#x}: {failure}"
+        );
+        if arrival.message.ticket != 0 && kind != EventKind::Get {
+            let response = self.response(arrival.message, Err(failure));
+            super::responses::send_bytes(self.core, (arrival.peer, self.state.handler), response, &[]);
+        }
+    }
 }

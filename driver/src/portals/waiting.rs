@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use super::engine::Engine;
 use super::futility::{LINGERING, Prospect};
 use super::table::Id;
 use super::{Count, Counter, Event, EventKind, EventQueue, Interface, Portal};
@@ -10,6 +9,7 @@ use super::{Count, Counter, Event, EventKind, EventQueue, Interface, Portal};
 use crate::ErrorKind::{Aborted, InvalidArgument, OperationFailed, PeerFailed, StaleHandle, TimedOut};
 use crate::error::error;
 use crate::inspect::Topic;
+use crate::node::Worker;
 use crate::{Error, Node, Result};
 
 const BLANK: Event = Event::new(EventKind::Put, Portal(0), 0);
@@ -19,11 +19,11 @@ impl Interface {
     #[inline(always)]
     fn first_event(
         &self,
-        engine: &mut Engine,
+        worker: &mut Worker,
         queues: &[EventQueue],
         found: &mut Event,
     ) -> Option<Result<usize>> {
-        let mut portals = engine.portals(self.kind);
+        let mut portals = worker.portals(self.kind);
         for (index, &queue) in queues.iter().enumerate() {
             match portals.take_event(queue) {
                 Ok(None) => continue,
@@ -38,10 +38,10 @@ impl Interface {
     #[inline(always)]
     fn first_reached(
         &self,
-        engine: &mut Engine,
+        worker: &mut Worker,
         counters: &[(Counter, u64)],
     ) -> Option<Result<(usize, Count)>> {
-        let portals = engine.portals(self.kind);
+        let portals = worker.portals(self.kind);
         for (index, &(counter, threshold)) in counters.iter().enumerate() {
             match portals.count(counter) {
                 Ok(count) if !count.ends_wait_for(threshold) => {}
@@ -58,7 +58,7 @@ impl Interface {
         &self,
         (topic, ids): (impl Fn() -> Topic, impl Iterator<Item = Id>),
         (timeout, fails_early): (Option<Duration>, bool),
-        mut ready: impl FnMut(&mut Engine) -> Option<Result<T>>,
+        mut ready: impl FnMut(&mut Worker) -> Option<Result<T>>,
     ) -> Result<Option<T>> {
         let lingers = timeout.is_none_or(|timeout| fails_early && timeout > LINGERING);
         match self.node.runner().wait_on(
@@ -77,11 +77,11 @@ impl Interface {
         topic: Topic,
         ids: &[Id],
         timeout: Option<Duration>,
-        ready: &mut dyn FnMut(&mut Engine) -> Option<Result<T>>,
+        ready: &mut dyn FnMut(&mut Worker) -> Option<Result<T>>,
     ) -> Result<Option<T>> {
         let mut prospect = Prospect::default();
-        let ends = |engine: &mut Engine| {
-            ready(engine).or_else(|| engine.portals(self.kind).futility(ids, &mut prospect).map(Err))
+        let ends = |worker: &mut Worker| {
+            ready(worker).or_else(|| worker.portals(self.kind).futility(ids, &mut prospect).map(Err))
         };
         self.node.runner().wait_on(|| topic, timeout.map(|timeout| timeout - LINGERING), ends)?.transpose()
     }
@@ -97,7 +97,7 @@ impl Interface {
             (|| Topic::event(queues.iter().map(|queue| queue.to_bits())), queues.iter().map(|queue| queue.0)),
             limit,
             #[inline(always)]
-            |engine| self.first_event(engine, queues, &mut event),
+            |worker| self.first_event(worker, queues, &mut event),
         );
         Ok(found?.map(|index| (index, event)))
     }
@@ -119,7 +119,7 @@ impl Interface {
             (topic, counters.iter().map(|(counter, _)| counter.0)),
             limit,
             #[inline(always)]
-            |engine| self.first_reached(engine, counters),
+            |worker| self.first_reached(worker, counters),
         )
     }
 
@@ -220,7 +220,7 @@ impl Interface {
     ///
     /// [`InvalidArgument`] if it is not open; [`Aborted`].
     pub fn disable_portal(&self, portal: Portal) -> Result<()> {
-        let quiet = |engine: &mut Engine| match engine.portals(self.kind).set_enabled(portal, false) {
+        let quiet = |worker: &mut Worker| match worker.portals(self.kind).set_enabled(portal, false) {
             Ok(1..) => None,
             done => Some(done.map(drop)),
         };
@@ -231,7 +231,7 @@ impl Interface {
     /// Starts a bundle. Until it is dropped, operations through the adapter are packed together
     /// and share one doorbell for each peer. Polling or waiting sends what has gathered.
     pub fn bundle(&self) -> Bundle {
-        self.node.runner().lock().fabric.start_bundle();
+        self.node.runner().lock().core.connections().start_bundle();
         Bundle(self.node.clone())
     }
 }
@@ -243,8 +243,8 @@ pub struct Bundle(Node);
 
 impl Drop for Bundle {
     fn drop(&mut self) {
-        if let Ok(mut engine) = self.0.runner().enter() {
-            engine.fabric.end_bundle();
+        if let Ok(mut worker) = self.0.runner().enter() {
+            worker.core.connections().end_bundle();
         }
     }
 }

@@ -1,5 +1,5 @@
-//! The decoders that no caller can reach, for `fuzz/`. Each takes any bytes, and panics on a bug.
+//! The decoders that no caller can reach, for `tests/fuzz/`. Each takes any bytes, and panics on a bug.
 
-pub use crate::fabric::contact::forgery::handshake;
-pub use crate::job::forgery::broadcast;
-pub use crate::job::launcher::forgery::pmi_reply;
+pub use crate::connection::contact::fuzz::handshake;
+pub use crate::job::fuzz::broadcast;
+pub use crate::job::launcher::fuzz::pmi_reply;

@@ -9,8 +9,8 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 
 use super::scene::{Action, Scene, SharedScene};
+use crate::connection::contact::{ConnectionManager, Credentials, Identity, Line, LineEvent, Medium, Record};
 use crate::error::error;
-use crate::fabric::contact::{Credentials, Identity, Line, LineEvent, Medium, Record, Switchboard};
 use crate::{ProcessId, Result, Settings};
 
 const FIRST_PORT: u16 = 40_000;
@@ -41,7 +41,7 @@ struct End {
 struct Socket {
     inbox: VecDeque<(Line, Signal)>,
     lines: BTreeSet<Line>,
-    patience: Duration,
+    timeout: Duration,
 }
 
 #[derive(Default)]
@@ -71,7 +71,7 @@ impl Exchange {
         self.sockets.push(Socket {
             inbox: VecDeque::new(),
             lines: BTreeSet::new(),
-            patience: settings.timeout,
+            timeout: settings.timeout,
         });
         Ok(id)
     }
@@ -104,7 +104,7 @@ impl Scene {
 
     fn time_out(&mut self, line: Line) {
         if let Some(end) = self.exchange.ends.get(&line) {
-            let time = self.now() + self.exchange.sockets[end.station].patience;
+            let time = self.now() + self.exchange.sockets[end.station].timeout;
             self.schedule(time, Action::Deliver(line, Signal::Closed(Some(io::ErrorKind::TimedOut))));
         }
     }
@@ -165,7 +165,7 @@ pub(super) struct Extension {
     pub station: usize,
 }
 
-impl Switchboard for Extension {
+impl ConnectionManager for Extension {
     fn id(&self) -> ProcessId {
         self.scene.lock().stations[self.station].id
     }

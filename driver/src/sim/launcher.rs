@@ -27,7 +27,7 @@ struct InMemory {
 }
 
 impl Process {
-    pub(crate) fn launcher(&self, timeout: Duration) -> Box<dyn Launcher> {
+    pub(super) fn rank_launcher(&self, timeout: Duration) -> Box<dyn Launcher> {
         Box::new(InMemory { process: self.clone(), timeout })
     }
 }

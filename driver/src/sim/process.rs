@@ -9,10 +9,13 @@ use std::time::Duration;
 use super::exchange::Extension;
 use super::scene::{Activity, SharedScene, Station};
 use super::{Adapter, Pose, scheduler};
+use crate::assembly::host::Host;
+use crate::connection::Connections;
 use crate::error::error;
-use crate::fabric::{Fabric, Rail};
-use crate::portals::engine::Engine;
-use crate::progress::{Helper, Runner, Sleeper};
+use crate::job::launcher::Launcher;
+use crate::node::Worker;
+use crate::node::progress::{Helper, Runner, Sleeper};
+use crate::transport::rc::Rail;
 use crate::{Node, ProcessId, ProgressMode, Result, Settings};
 
 /// A rank that keeps polling in vain oversleeps by this much more each time, as a real one may be
@@ -153,9 +156,15 @@ impl Process {
         scheduler::suspend();
         Ok(())
     }
+}
 
-    /// Opens a node for this rank. Its host and adapter are the world's to choose.
-    pub(crate) fn open_node(&self, settings: &Settings) -> Result<Node> {
+impl Host for Process {
+    fn launcher(&self, timeout: Duration) -> Box<dyn Launcher> {
+        self.rank_launcher(timeout)
+    }
+
+    /// Its host and adapter are the world's to choose.
+    fn open_node(&self, settings: &Settings) -> Result<Node> {
         let mut scene = self.scene.lock();
         let (host, pose, station) =
             (scene.host_of(self.rank), scene.rank(self.rank).pose, scene.stations.len());
@@ -176,9 +185,9 @@ impl Process {
         if own.secret.is_none() {
             own.set_secret("simulated");
         }
-        let fabric = Fabric::over(&own, extension, Rail::new(adapter.into(), None)?)?;
+        let connections = Connections::over(&own, extension, Rail::new(adapter.into(), None)?)?;
         let bed = Box::new(Bed { process: self.clone(), station });
-        Ok(Node::new(Runner::simulated(Engine::new(fabric), bed), settings))
+        Ok(Node::new(Runner::simulated(Worker::new(connections), bed), settings))
     }
 }
 

@@ -11,8 +11,8 @@ use super::exchange::{Exchange, Signal};
 use super::launcher::Store;
 use super::{Abort, Adapter, Pose, World};
 use crate::ProcessId;
-use crate::fabric::contact::Line;
-use crate::progress::Helper;
+use crate::connection::contact::Line;
+use crate::node::progress::Helper;
 
 /// The range set aside for benchmarks, which has room for a host for every rank.
 const FIRST_HOST: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);

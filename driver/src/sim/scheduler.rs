@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::cell::{Cell, RefCell};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::rc::Rc;
 use std::time::Duration;
 
 use corosensei::stack::DefaultStack;
@@ -11,6 +12,7 @@ use portcullis_verbs::sim::{HeapUse, Meter};
 
 use super::scene::{Action, Activity, Scene, SharedScene};
 use super::{Cause, Failure, Outcome, Process, RankOutcome, World};
+use crate::assembly::host;
 
 /// Only the pages that a rank touches take memory.
 const STACK: usize = 1 << 20;
@@ -97,11 +99,14 @@ impl<T> Scheduler<T> {
 
     /// Runs `work` on behalf of a rank.
     fn as_rank<R>(&mut self, rank: u32, work: impl FnOnce(&mut Self) -> R) -> Result<R, Cause> {
-        CURRENT.set(Some(Process { scene: self.scene.clone(), rank }));
+        let process = Process { scene: self.scene.clone(), rank };
+        host::CURRENT.set(Some(Rc::new(process.clone())));
+        CURRENT.set(Some(process));
         Meter::charge(Some(self.heaps[rank as usize]));
         let result = catch_unwind(AssertUnwindSafe(|| work(self)));
         self.heaps[rank as usize] = Meter::charge(None).unwrap_or_default();
         CURRENT.set(None);
+        host::CURRENT.set(None);
         YIELDER.set(std::ptr::null());
         result.map_err(|payload| Cause::Panic(rank, message_of(&*payload)))
     }
@@ -131,13 +136,13 @@ impl<T> Scheduler<T> {
         let alarmed = std::mem::take(&mut scene.stations[station].alarmed);
         let Some(helper) = scene.stations[station].helper.clone() else { return Ok(()) };
         drop(scene);
-        let (stirred, deadline) = self.as_rank(rank, |_| helper())?;
+        let (has_news, deadline) = self.as_rank(rank, |_| helper())?;
         let mut scene = self.scene.lock();
         let now = scene.now();
         if let Some(deadline) = deadline {
             scene.help_by(station, deadline.max(now + Duration::from_micros(1)));
         }
-        if alarmed || stirred {
+        if alarmed || has_news {
             scene.rank(rank).vain_sleeps = 0;
             if waited_in {
                 scene.resume_by(rank, now);

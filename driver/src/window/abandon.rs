@@ -11,7 +11,7 @@
 //!
 //! All of this is found on the slow path of a wait, so an epoch that ends well pays nothing for it.
 
-use super::service::Note;
+use super::service::ControlKind;
 use super::state::State;
 use super::{Context, Window};
 use crate::error::error;
@@ -33,7 +33,7 @@ impl Window {
         let _ = self.drain_all(|target, _| self.targets.contains(target));
         self.with(|context| {
             for target in self.targets.iter() {
-                context.tell(target, Note::AbandonedAccess);
+                context.tell(target, ControlKind::AbandonedAccess);
             }
             context.ring_doorbells();
             context.close_access();
@@ -78,10 +78,10 @@ impl State {
 
     pub(super) fn spread_abandoned_fence(&mut self, portals: &mut Portals<'_>, fence: AbandonedFence) {
         if self.abandoned_fence.is_none() {
-            let note = Note::AbandonedFence(fence.opened_by);
+            let kind = ControlKind::AbandonedFence(fence.opened_by);
             self.abandoned_fence = Some(fence);
             self.wakes += 1;
-            self.partners.iter().for_each(|&partner| self.send(portals, partner, note));
+            self.partners.iter().for_each(|&partner| self.send(portals, partner, kind));
         }
     }
 

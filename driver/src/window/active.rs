@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use super::control::{RankSet, Slot};
 use super::epoch::Scope;
-use super::service::Note;
+use super::service::ControlKind;
 use super::signal::Awaited;
 use super::state::Opened;
 use super::{Assertions, Context, Epoch, Window};
@@ -146,7 +146,7 @@ impl Window {
             let outcomes = self.targets.iter().map(|target| {
                 if has_failed && context.state.busy.get(&target).is_some_and(|busy| self.is_unordered(busy)) {
                     // Its operations have failed, or a completion could overtake them.
-                    context.tell(target, Note::AbandonedAccess);
+                    context.tell(target, ControlKind::AbandonedAccess);
                     return Ok(());
                 }
                 context.flip(Slot::Completion, target)
@@ -259,7 +259,7 @@ impl Exposure<'_> {
             };
             let (runner, topic) = (window.group.node().runner(), || Topic::Window(window.place));
             let ending =
-                runner.wait_on(topic, Some(Duration::ZERO), |engine| window.within(engine, ready))?;
+                runner.wait_on(topic, Some(Duration::ZERO), |worker| window.within(worker, ready))?;
             let Some(outcome) = ending else {
                 return window.with(|context| context.obstacle(Awaited::Completions)).map_or(Ok(false), Err);
             };

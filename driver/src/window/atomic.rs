@@ -11,19 +11,19 @@ use std::sync::atomic::Ordering::SeqCst;
 use portcullis_verbs::Operation as Verb;
 
 use super::Window;
-use super::errand::Task;
 use super::members::Method;
+use super::software::Task;
 use super::transfer::Place;
-use crate::fabric::{Local, Work};
 use crate::portals::arithmetic::apply;
 use crate::portals::{Datatype, Operation};
-use crate::{Buffer, Result};
+use crate::transport::rc::{Local, Work};
+use crate::{Buffer, Rank, Result};
 
 /// How many words are in flight at once.
 const BATCH: usize = 64;
 
-/// The most bytes that one errand combines.
-const ERRAND_PIECE: usize = 8 << 10;
+/// The most bytes that one software RMA combines.
+const SOFTWARE_PIECE: usize = 8 << 10;
 
 /// What is done to some elements.
 #[derive(Clone, Copy)]
@@ -112,8 +112,8 @@ impl Window {
         let lead = (self.members.remote(place.target, place.part, place.offset).address % 8) as usize;
         let words = Words { update, first: Place { offset: place.offset - lead, ..place }, lead };
         match self.method(place.part) {
-            _ if update.datatype.size() > 8 => self.update_by_errands(place, update, old),
-            Method::Portals => self.update_by_errands(place, update, old),
+            _ if update.datatype.size() > 8 => self.update_in_software(place, update, old),
+            Method::Portals => self.update_in_software(place, update, old),
             Method::Adapter => self.update_by_adapter(words, old),
             Method::Processor => {
                 let memory = self.mapped(place);
@@ -135,14 +135,66 @@ impl Window {
         }
     }
 
+    /// Has the adapter do one atomic, after all earlier reads and atomics, and waits for the word's old value.
+    /// `None` means that nothing was done, because every result word is lent.
+    #[inline(always)]
+    fn exchange(&self, target: Rank, operation: Verb) -> Result<Option<u64>> {
+        let mut posted = None;
+        let outcome = self.until_time_out(
+            #[inline(always)]
+            |context| {
+                let Some((ticket, _)) = &posted else {
+                    if let Err(cause) = context.check_alive(target) {
+                        return Some(Err(cause));
+                    }
+                    let (peer, connections) = (context.queue_pair(target), context.portals.connections());
+                    let Some(word) = connections.lend_word() else { return Some(Ok(None)) };
+                    let work = Work { operation, local: Local::Result(Some(&word)), fenced: true };
+                    posted = Some((connections.post(peer, work), word));
+                    return None;
+                };
+                let connections = context.portals.connections();
+                let outcome = connections.outcome(*ticket)?;
+                let old = posted.take().map(|(_, word)| connections.return_word(word));
+                Some(outcome.map(|()| old))
+            },
+        )?;
+        outcome.ok_or_else(|| {
+            // The adapter may yet write the result, so its word is never lent again.
+            self.with(|context| {
+                context.state.busy.entry(target).or_default().ticket = posted.map(|(ticket, _)| ticket)
+            });
+            self.give_up_work()
+        })
+    }
+
+    #[inline(always)]
     fn update_by_adapter(&self, words: Words<'_>, old: &mut [u8]) -> Result<()> {
+        let (Place { target, part, offset }, Update { source, operand, .. }) = (words.first, words.update);
+        let word = self.members.remote(target, part, offset);
+        let operation = if old.len() == 8 && words.is(Operation::Sum) {
+            Verb::FetchAdd(word, word_of(source))
+        } else if old.len() == 8 && words.is(Operation::CompareSwap) {
+            Verb::CompareSwap { word, expected: word_of(operand), new: word_of(source) }
+        } else {
+            return self.update_words_by_adapter(words, old);
+        };
+        match self.exchange(target, operation)? {
+            Some(value) => old.copy_from_slice(&value.to_ne_bytes()),
+            None => self.update_words_by_adapter(words, old)?,
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn update_words_by_adapter(&self, words: Words<'_>, old: &mut [u8]) -> Result<()> {
         let Place { target, part, offset } = words.first;
         let remote = |index: usize| self.members.remote(target, part, offset + 8 * index);
         if old.is_empty() && words.is(Operation::Sum) {
             // Additions commute, and every other atomic has ended before its call returns.
             return (0..words.count()).try_for_each(|index| {
                 let operation = Verb::FetchAdd(remote(index), words.addend(index).unwrap_or_default());
-                self.send_work(target, Work { operation, local: Local::Discarded, fenced: false })
+                self.send_work(target, Work { operation, local: Local::Result(None), fenced: false })
             });
         }
         self.with_bounce(|bounce| {
@@ -153,11 +205,6 @@ impl Window {
                 )
             };
             let result = |slot: usize| bounce.buffer().word(8 * slot).load(SeqCst);
-            if words.is(Operation::CompareSwap) {
-                let (expected, new) = (word_of(words.update.operand), word_of(words.update.source));
-                start(0, 8, Verb::CompareSwap { word: remote(0), expected, new }, true)?;
-                return self.drain(target).map(|()| words.report(0, result(0), old));
-            }
             for first in (0..words.count()).step_by(BATCH) {
                 let count = BATCH.min(words.count() - first);
                 if words.is(Operation::Sum) {
@@ -199,17 +246,21 @@ impl Window {
         })
     }
 
-    fn update_by_errands(&self, place: Place, update: Update<'_>, old: &mut [u8]) -> Result<()> {
+    fn update_in_software(&self, place: Place, update: Update<'_>, old: &mut [u8]) -> Result<()> {
         let Update { operation, datatype, source, operand } = update;
-        for (offset, piece) in (0..).step_by(ERRAND_PIECE).zip(source.chunks(ERRAND_PIECE)) {
+        for (offset, piece) in (0..).step_by(SOFTWARE_PIECE).zip(source.chunks(SOFTWARE_PIECE)) {
             let place = place.plus(offset);
             if old.is_empty() && !operation.is_swap() {
-                self.send_errand(place, &Buffer::from_slice(piece)?, Task::Atomic(operation, datatype))?;
+                self.send_software_rma(
+                    place,
+                    &Buffer::from_slice(piece)?,
+                    Task::Atomic(operation, datatype),
+                )?;
                 continue;
             }
             let halves = Buffer::zeroed(2 * piece.len())?;
             halves.copy_in(0, piece);
-            self.send_errand(place, &halves, Task::Fetch(operation, datatype, operand))?;
+            self.send_software_rma(place, &halves, Task::Fetch(operation, datatype, operand))?;
             if let Some(old) = old.get_mut(offset..offset + piece.len()) {
                 self.drain(place.target)?;
                 halves.copy_out(piece.len(), old);

@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use super::members::ADDRESS_SPACE;
 use super::service::Windows;
-use crate::fabric::Peer;
+use crate::connection::Peer;
 use crate::inspect::Topic;
-use crate::portals::engine::Engine;
+use crate::node::Worker;
 use crate::{Buffer, Group, Rank, Result};
 
 /// Another member on this host.
@@ -38,9 +38,14 @@ impl Share<'_> {
         let (runner, control) = (group.node().runner(), self.control_length);
         let mut outcome = connect(group, neighbours.iter().map(|neighbour| neighbour.member));
         for neighbour in neighbours {
-            let mut engine = runner.lock();
-            let peer = peer_of(&mut engine, group, neighbour.member);
-            outcome = outcome.and(engine.fabric.send_parcel(peer, self.window, self.file, self.needs_lane));
+            let mut worker = runner.lock();
+            let peer = peer_of(&mut worker, group, neighbour.member);
+            outcome = outcome.and(worker.core.connections().send_parcel(
+                peer,
+                self.window,
+                self.file,
+                self.needs_lane,
+            ));
         }
         let map = |neighbour: &Neighbour| {
             let data = neighbour.shared_data.min(ADDRESS_SPACE) as usize;
@@ -58,34 +63,35 @@ impl Share<'_> {
         let runner = group.node().runner();
         let peer = peer_of(&mut runner.lock(), group, member);
         let topic = || Topic::Other("a neighbour's part of a new window");
-        let file = runner.wait_on(topic, None, |engine| {
-            engine.fabric.take_parcel(peer, self.window).or_else(|| group.death(engine).map(Err))
+        let file = runner.wait_on(topic, None, |worker| {
+            worker.core.connections().take_parcel(peer, self.window).or_else(|| group.death(worker).map(Err))
         });
         file?.expect("there is no time-out")
     }
 }
 
-fn peer_of(engine: &mut Engine, group: &Group, member: Rank) -> Peer {
+fn peer_of(worker: &mut Worker, group: &Group, member: Rank) -> Peer {
     let in_job = group.members()[member.0 as usize];
-    engine
+    worker
         .serve(|_: &mut Windows, portals| portals.resolve(in_job.into()).expect("every member is in the map"))
 }
 
 /// Waits until the connection to each of `members` is up or lost.
 pub(super) fn connect(group: &Group, members: impl Iterator<Item = Rank>) -> Result<()> {
     let runner = group.node().runner();
-    let mut engine = runner.lock();
-    let peers: Vec<_> = members.map(|member| peer_of(&mut engine, group, member)).collect();
+    let mut worker = runner.lock();
+    let peers: Vec<_> = members.map(|member| peer_of(&mut worker, group, member)).collect();
     for &peer in &peers {
-        engine.fabric.reach(peer);
+        worker.core.connections().reach(peer);
     }
-    drop(engine);
+    drop(worker);
     let outcomes = peers.into_iter().map(|peer| {
         let outcome = runner.wait_on(
             || Topic::Other("its connections to a new window's members"),
             None,
-            |Engine { fabric, .. }| {
-                fabric.is_up(peer).then_some(Ok(())).or_else(|| fabric.failure(peer).map(Err))
+            |worker| {
+                let connections = worker.core.connections();
+                connections.is_up(peer).then_some(Ok(())).or_else(|| connections.failure(peer).map(Err))
             },
         );
         outcome?.expect("there is no time-out")

@@ -21,7 +21,8 @@ use super::transfer::new_bounce;
 #[cfg(doc)]
 use crate::ErrorKind;
 use crate::error::error;
-use crate::portals::engine::Engine;
+use crate::memory::Registered;
+use crate::node::{Node, Worker};
 use crate::portals::state::Portals;
 use crate::portals::{EntryOptions, MatchEntry};
 use crate::{Buffer, Error, Group, Rank, Result};
@@ -106,12 +107,12 @@ impl Window {
                 layout.members
             ));
         }
-        let neighbourhood = runner.enter()?.fabric.neighbourhood();
+        let neighbourhood = runner.enter()?.core.connections().neighbourhood();
         let memory = Memory::new(wanted, layout, neighbourhood.is_some());
         let introduction = memory.as_ref().map_err(Error::clone).and_then(|memory| {
-            let mut engine = runner.lock();
-            Windows::install(&mut engine, group.members()[group.rank().0 as usize], group.processes())?;
-            Ok(memory.introduce(&mut engine, group, neighbourhood))
+            let mut worker = runner.lock();
+            Windows::install(&mut worker, group.processes())?;
+            Ok(memory.introduce(&mut worker, group, neighbourhood))
         });
         let plan = Plan::new(group, &group.agree(PART, introduction)?)?;
         let memory = memory?;
@@ -128,12 +129,17 @@ impl Window {
         });
         let mappings = plan.meet_neighbours(group, &memory);
         let entry = mappings.as_ref().map_err(Error::clone).and_then(|_| {
+            // The window may leave no memlock for it later.
+            if plan.is_registered
+                && runner.lock().serve(|windows: &mut Windows, _| windows.desk.bounces.is_empty())
+            {
+                let bounce = new_bounce(group.node())?;
+                runner.lock().serve(|windows: &mut Windows, _| windows.desk.bounces.push(bounce));
+            }
+            let registrations =
+                if plan.is_registered { memory.register(group.node())? } else { [None, None] };
             let entry = runner.lock().serve(|windows: &mut Windows, portals| {
-                // The window may leave no memlock for it later.
-                if plan.is_registered && windows.desk.bounces.is_empty() {
-                    windows.desk.bounces.push(new_bounce(portals.fabric)?);
-                }
-                memory.open(&mut windows.states[place], portals, plan.is_registered)
+                memory.open(&mut windows.states[place], portals, registrations)
             })?;
             if layout.members <= CONNECTED_AT_ONCE {
                 connect(group, (0..layout.members).map(Rank).filter(|&member| member != group.rank()))?;
@@ -192,8 +198,8 @@ impl Memory {
         Ok(Self { data: given.cloned().unwrap_or(data), control, file, is_ours: given.is_none() })
     }
 
-    fn introduce(&self, engine: &mut Engine, group: &Group, neighbourhood: Option<u64>) -> Introduction {
-        let serial = engine.serve(|windows: &mut Windows, _| {
+    fn introduce(&self, worker: &mut Worker, group: &Group, neighbourhood: Option<u64>) -> Introduction {
+        let serial = worker.serve(|windows: &mut Windows, _| {
             windows.desk.begun = windows.desk.begun.wrapping_add(1);
             windows.desk.begun
         });
@@ -202,26 +208,37 @@ impl Memory {
             shared_data: if self.is_ours { self.data.len() as u64 } else { 0 },
             order: group.order(),
             serial,
-            has_adapter: engine.fabric.rail().is_some().into(),
-            has_atomics: (engine.fabric.atomics() != Atomics::None).into(),
+            has_adapter: worker.core.connections().rail().is_some().into(),
+            has_atomics: (worker.core.connections().atomics() != Atomics::None).into(),
             is_mappable: (self.is_ours || self.data.is_empty()).into(),
             _padding: 0,
         }
     }
 
-    /// Lets the members in, and says what they need for it.
-    fn open(&self, state: &mut State, portals: &mut Portals<'_>, is_registered: bool) -> Result<Entry> {
+    /// Registers each part that has any bytes.
+    fn register(&self, node: &Node) -> Result<[Option<Registered>; 2]> {
         let mut access = Access::LOCAL_WRITE | Access::REMOTE_WRITE | Access::REMOTE_READ;
-        access.set(Access::REMOTE_ATOMIC, portals.fabric.atomics() != Atomics::None);
+        access.set(Access::REMOTE_ATOMIC, node.runner().lock().core.connections().atomics() != Atomics::None);
+        let register =
+            |part: &Buffer| (!part.is_empty()).then(|| node.register(part, access, None)).transpose();
+        Ok([register(&self.data)?, register(&self.control)?])
+    }
+
+    /// Lets the members in, and says what they need for it.
+    fn open(
+        &self,
+        state: &mut State,
+        portals: &mut Portals<'_>,
+        mut registrations: [Option<Registered>; 2],
+    ) -> Result<Entry> {
         let mut addresses = [RemoteAddress::default(); 2];
         for (part, buffer) in [(Part::Data, &self.data), (Part::Control, &self.control)] {
             let (opening, address) = (&mut state.openings[part as usize], &mut addresses[part as usize]);
             let entry = MatchEntry::new(buffer).matching(state.id, 0).with(EntryOptions::GET);
             opening.entry = Some(portals.append(part.portal(), entry)?);
             address.address = buffer.address_of(0) as u64;
-            if is_registered && !buffer.is_empty() {
-                *address =
-                    opening.registration.insert(portals.fabric.register(buffer, access, None)?).remote(0);
+            if let Some(registration) = registrations[part as usize].take() {
+                *address = opening.registration.insert(registration).remote(0);
             }
         }
         Ok(Entry::new(self.data.len(), addresses))

@@ -5,7 +5,7 @@
 //! ```
 //!
 //! After log₂ n rounds each has heard, at first or second hand, from all. A member watches only the
-//! one that it waits for; if that one is lost, the cause travels the same edges as a note.
+//! one that it waits for; if that one is lost, the cause travels the same edges as a control message.
 
 use std::ops::Deref;
 

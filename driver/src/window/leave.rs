@@ -6,7 +6,7 @@
 
 use super::create::CONNECTED_AT_ONCE;
 use super::members::Part;
-use super::service::{Note, Windows};
+use super::service::{ControlKind, Windows};
 use super::signal::Awaited;
 use super::state::{Opening, State};
 use super::{Context, Window};
@@ -20,15 +20,15 @@ impl State {
     pub(super) fn say_that_we_left(&self, portals: &mut Portals<'_>, group: &Group) {
         let processes = group.processes();
         for (member, &in_job) in (0..).map(Rank).zip(group.members()) {
-            if member != self.rank && portals.fabric.is_in_touch(processes[in_job.0 as usize]) {
-                self.send(portals, in_job, Note::Left);
+            if member != self.rank && portals.connections().is_in_touch(processes[in_job.0 as usize]) {
+                self.send(portals, in_job, ControlKind::Left);
             }
         }
     }
 }
 
 impl Opening {
-    /// Shuts others out. `false` means that an errand of theirs is still using the memory.
+    /// Shuts others out. `false` means that a software RMA of theirs is still using the memory.
     pub(super) fn close(&mut self, portals: &mut Portals<'_>) -> bool {
         self.registration = None;
         self.entry.take_if(|entry| portals.unlink(*entry).is_ok());
@@ -41,7 +41,7 @@ impl Context<'_, '_> {
     /// may have told only those that it was connected to then.
     pub(super) fn inquire(&mut self, member: Rank) {
         if self.state.layout.members > CONNECTED_AT_ONCE && self.state.inquired.insert(member) {
-            self.tell(member, Note::Inquiry);
+            self.tell(member, ControlKind::Inquiry);
         }
     }
 }
@@ -64,7 +64,7 @@ impl Window {
         drained.and(left)
     }
 
-    /// Whether this is a forked child's copy. The engine may have been locked when it was made.
+    /// Whether this is a forked child's copy. The worker may have been locked when it was made.
     pub(super) fn is_inherited(&self) -> bool {
         self.group.node().runner().is_inherited()
     }
@@ -105,7 +105,7 @@ impl Drop for Window {
                 context.state.openings[Part::Data as usize].close(context.portals).then_some(())
             };
             let topic = || Topic::Other("other members to finish with the memory of a window that it drops");
-            while runner.wait_on(topic, None, |engine| self.within(engine, close)).is_err() {
+            while runner.wait_on(topic, None, |worker| self.within(worker, close)).is_err() {
                 // The node is aborted, so each wait only polls.
                 self.with(|context| {
                     if let Some(entry) = context.state.openings[Part::Data as usize].entry {

@@ -57,10 +57,10 @@
 
 // The layout, for readers of the source. `create` and `leave` are a window's two ends. `members`
 // says where each member's memory is, and `control` what lies in the part that synchronises.
-// `transfer` and `atomic` reach that memory by the CPU, the adapter or an `errand`. `active`, `fence`
+// `transfer` and `atomic` reach that memory by the CPU, the adapter or `software` RMA. `active`, `fence`
 // and `lock` are the epochs. `signal` is how the first two wait, and `tickets` how a lock does.
 // `abandon` ends an epoch that was dropped, and `rounds` finds out when all members have left.
-// `service` holds all that changes, so that it can answer notes while the application computes.
+// `service` holds all that changes, so that it can answer control messages while the application computes.
 
 #![forbid(unsafe_code)]
 
@@ -71,7 +71,6 @@ mod connect;
 mod control;
 mod create;
 mod epoch;
-mod errand;
 mod explain;
 mod fence;
 mod leave;
@@ -80,6 +79,7 @@ mod members;
 mod rounds;
 mod service;
 mod signal;
+mod software;
 mod state;
 #[cfg(all(test, feature = "sim"))]
 mod tests;
@@ -98,10 +98,10 @@ pub use self::lock::{Lock, LockKind};
 use self::members::{Members, Method, Part};
 use self::service::{Desk, Windows};
 use self::state::State;
+use crate::connection::Peer;
 use crate::error::error;
-use crate::fabric::Peer;
 use crate::inspect::Topic;
-use crate::portals::engine::Engine;
+use crate::node::Worker;
 use crate::portals::state::Portals;
 use crate::{Buffer, Error, Group, Rank, Result};
 
@@ -128,7 +128,7 @@ pub struct Window {
     timeout: Option<Duration>,
 }
 
-/// A window, with the engine in hand. No method blocks.
+/// A window, with the worker in hand. No method blocks.
 struct Context<'a, 'b> {
     window: &'a Window,
     state: &'a mut State,
@@ -171,12 +171,15 @@ impl Window {
         error!(InvalidArgument, "rank {rank} is not in the window's group, whose ranks are 0 to {last}")
     }
 
-    #[inline]
-    fn within<T>(&self, engine: &mut Engine, call: impl FnOnce(&mut Context<'_, '_>) -> T) -> T {
-        engine.serve(|windows: &mut Windows, portals| {
-            let (state, desk) = (&mut windows.states[self.place], &mut windows.desk);
-            call(&mut Context { window: self, state, desk, portals })
-        })
+    #[inline(always)]
+    fn within<T>(&self, worker: &mut Worker, call: impl FnOnce(&mut Context<'_, '_>) -> T) -> T {
+        worker.serve(
+            #[inline(always)]
+            |windows: &mut Windows, portals| {
+                let (state, desk) = (&mut windows.states[self.place], &mut windows.desk);
+                call(&mut Context { window: self, state, desk, portals })
+            },
+        )
     }
 
     #[inline]
@@ -186,14 +189,30 @@ impl Window {
 
     /// Waits for work in flight, or for room for more.
     #[inline]
-    fn until<T>(&self, mut ready: impl FnMut(&mut Context<'_, '_>) -> Option<Result<T>>) -> Result<T> {
-        let runner = self.group.node().runner();
-        let mut is_over = |context: &mut Context<'_, '_>| {
-            ready(context).or_else(|| context.state.check_kept().err().map(Err))
-        };
-        let topic = || Topic::Window(self.place);
-        let outcome = runner.wait_on(topic, self.timeout, |engine| self.within(engine, &mut is_over))?;
-        outcome.unwrap_or_else(|| Err(self.give_up_work()))
+    fn until<T>(&self, ready: impl FnMut(&mut Context<'_, '_>) -> Option<Result<T>>) -> Result<T> {
+        self.until_time_out(ready)?.ok_or_else(|| self.give_up_work())
+    }
+
+    /// `None` means that the window's time-out has passed.
+    #[inline(always)]
+    fn until_time_out<T>(
+        &self,
+        mut ready: impl FnMut(&mut Context<'_, '_>) -> Option<Result<T>>,
+    ) -> Result<Option<T>> {
+        let (runner, topic) = (self.group.node().runner(), || Topic::Window(self.place));
+        let outcome = runner.wait_on(
+            topic,
+            self.timeout,
+            #[inline(always)]
+            |worker| {
+                self.within(
+                    worker,
+                    #[inline(always)]
+                    |context| ready(context).or_else(|| context.state.check_kept().err().map(Err)),
+                )
+            },
+        );
+        outcome?.transpose()
     }
 }
 
@@ -217,7 +236,7 @@ impl Context<'_, '_> {
         }
         self.state.check_kept()?;
         let peer = self.peer(member);
-        self.portals.fabric.failure(peer).map_or(Ok(()), Err)
+        self.portals.connections().failure(peer).map_or(Ok(()), Err)
     }
 
     /// Makes sure that a member's loss would be noticed, and fails if it is lost or has left.
@@ -226,11 +245,11 @@ impl Context<'_, '_> {
         if member == self.state.rank {
             // Its own signals may go through the adapter, and that queue pair can fail too.
             let own = if self.window.is_registered { self.queue_pair(member) } else { self.peer(member) };
-            return self.portals.fabric.failure(own).map_or(Ok(()), Err);
+            return self.portals.connections().failure(own).map_or(Ok(()), Err);
         }
         let peer = self.peer(member);
-        self.portals.fabric.failure(peer).map_or(Ok(()), Err)?;
-        self.portals.fabric.reach(peer);
+        self.portals.connections().failure(peer).map_or(Ok(()), Err)?;
+        self.portals.connections().reach(peer);
         self.inquire(member);
         if self.state.left.contains(&member) {
             let member = self.in_job(member);

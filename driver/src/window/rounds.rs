@@ -1,10 +1,10 @@
 //! How a member learns that all the others have let go of a window.
 //!
-//! They tell each other in the rounds of a [fence](super::fence), but by notes, which the service passes
+//! They tell each other in the rounds of a [fence](super::fence), but by control messages, which the service passes
 //! on by itself. A member *in round k* knows that it and the 2^k − 1 members before it have let go.
 //!
 //! A member that only drops the window may close its node before it has passed everything on. Whoever
-//! lacks its note then asks the members that it would have heard from.
+//! lacks its control message then asks the members that it would have heard from.
 //!
 //! ```text
 //! round k:                 rank r ─── I am in round k ──────────▶ rank r + 2^k
@@ -13,7 +13,7 @@
 
 use std::collections::BTreeMap;
 
-use super::service::Note;
+use super::service::ControlKind;
 use super::state::State;
 use crate::Rank;
 use crate::portals::state::Portals;
@@ -66,7 +66,7 @@ impl State {
 
     pub(super) fn on_round_asked(&mut self, portals: &mut Portals<'_>, asker: Rank, round: u32) {
         if self.leaving.current >= Some(round) {
-            self.send(portals, self.in_job(asker), Note::Leaving(round));
+            self.send(portals, self.in_job(asker), ControlKind::Leaving(round));
         } else {
             self.leaving.askers.push((asker, round));
         }
@@ -75,7 +75,7 @@ impl State {
     fn enter_round(&mut self, round: u32, portals: &mut Portals<'_>) {
         self.leaving.current = Some(round);
         if let Some(&partner) = self.partners.get(round as usize) {
-            self.send(portals, partner, Note::Leaving(round));
+            self.send(portals, partner, ControlKind::Leaving(round));
             let member = self.layout.partners(self.rank, round).1;
             self.leaving.needs.push(Need { member, round, is_coming: true });
         }
@@ -96,11 +96,12 @@ impl State {
                 continue;
             }
             let peer = portals.resolve(self.in_job(member).into()).expect("every member is in the map");
-            if portals.fabric.failure(peer).is_none() {
-                portals.fabric.reach(peer);
+            if portals.connections().failure(peer).is_none() {
+                portals.connections().reach(peer);
             }
-            let loss = portals.fabric.failure(peer);
-            if loss.is_some() && (portals.fabric.has_ended(peer) || self.leaving.heard.contains_key(&member))
+            let loss = portals.connections().failure(peer);
+            if loss.is_some()
+                && (portals.connections().has_ended(peer) || self.leaving.heard.contains_key(&member))
             {
                 let source = |round| self.layout.partners(member, round).1;
                 let sources = (0..round).map(|round| Need { member: source(round), round, is_coming: false });
@@ -111,7 +112,7 @@ impl State {
             match loss {
                 Some(cause) => self.spread_fault(portals, &cause),
                 None if need.is_coming => {}
-                None => self.send(portals, self.in_job(member), Note::RoundInquiry(member, round)),
+                None => self.send(portals, self.in_job(member), ControlKind::RoundInquiry(member, round)),
             }
             return;
         }

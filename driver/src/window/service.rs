@@ -1,7 +1,7 @@
-//! The windows of one node, and the notes that their members send each other.
+//! The windows of one node, and the control messages that their members send each other.
 //!
-//! No note is needed while all goes well and nobody waits long: they wake sleepers, spread word of
-//! a failure, and end a window. They go through the [mailbox](crate::portals::mailbox).
+//! No control message is needed while all goes well and nobody waits long: they wake sleepers, spread word of
+//! a failure, and end a window. They are control messages.
 
 use std::sync::Arc;
 
@@ -10,14 +10,16 @@ use slab::Slab;
 
 use super::abandon::AbandonedFence;
 use super::control::Slot;
-use super::errand::Errand;
 use super::members::Part;
+use super::software::SoftwareRma;
 use super::state::State;
+use crate::active::HandlerId;
+use crate::connection::Peer;
 use crate::error::error;
-use crate::fabric::Registered;
 use crate::inspect::{Report, Topic};
-use crate::portals::engine::{Engine, Resident, Service};
-use crate::portals::mailbox::{self, Mail, Words};
+use crate::memory::Registered;
+use crate::node::{Control, Words, Worker};
+use crate::portals::service::Service;
 use crate::portals::state::Portals;
 use crate::portals::{EventKind, EventQueue, Limits, Portal, PortalOptions};
 use crate::{Error, ProcessId, Rank, Result};
@@ -33,7 +35,7 @@ impl Part {
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Note {
+pub(super) enum ControlKind {
     /// Wake me when my slot differs from this.
     SleepingOn(Slot, bool),
     /// Wake me when you have sent this many signals of fences.
@@ -46,17 +48,17 @@ pub(super) enum Note {
     Leaving(u32),
     /// You are this member. Tell me when you reach this round.
     RoundInquiry(Rank, u32),
-    /// No fence can end. The note's data says why.
+    /// No fence can end. The control message's data says why.
     Fault,
     /// Have you left, or given the window up?
     Inquiry,
     /// I will not complete my access epoch on you.
     AbandonedAccess,
-    /// The epoch that this fence opened will not end. The note's data says why.
+    /// The epoch that this fence opened will not end. The control message's data says why.
     AbandonedFence(u32),
 }
 
-impl Note {
+impl ControlKind {
     fn encode(self, window: u64, sender: Rank) -> Words {
         let (kind, argument): (u8, u32) = match self {
             Self::SleepingOn(slot, seen) => (slot as u8, seen.into()),
@@ -73,10 +75,10 @@ impl Note {
         [window, u64::from(kind) << 32 | u64::from(argument), sender.0.into()]
     }
 
-    /// The note, its window, and its sender's rank there.
+    /// The control message, its window, and its sender's rank there.
     fn decode([window, word, sender]: Words) -> Option<(Self, u64, Rank)> {
         let argument = word as u32;
-        let note = match word >> 32 {
+        let kind = match word >> 32 {
             0 => Self::SleepingOn(Slot::Post, argument != 0),
             1 => Self::SleepingOn(Slot::Completion, argument != 0),
             2 => Self::SleepingInFence(argument),
@@ -90,14 +92,14 @@ impl Note {
             10 => Self::RoundInquiry(Rank(argument & 0xffff), argument >> 16),
             _ => return None,
         };
-        Some((note, window, Rank(sender.try_into().ok()?)))
+        Some((kind, window, Rank(sender.try_into().ok()?)))
     }
 }
 
 /// What the windows of a node share.
 pub(super) struct Desk {
     pub events: EventQueue,
-    pub errands: Slab<Errand>,
+    pub software_rmas: Slab<SoftwareRma>,
     /// Registered memory for results on their way to the caller, while nobody has borrowed it.
     pub bounces: Vec<Registered>,
     /// How many times a peer has been lost, or a window given up.
@@ -110,21 +112,21 @@ pub(super) struct Windows {
     pub states: Slab<State>,
     pub by_id: FxHashMap<u64, usize>,
     pub desk: Desk,
-    mail: Mail,
 }
 
 impl State {
-    /// Sends a note to a rank of the job, unless it is lost.
-    pub fn send(&self, portals: &mut Portals<'_>, to: Rank, note: Note) {
-        if let Some(peer) = portals.resolve(to.into()).ok().filter(|&it| portals.fabric.failure(it).is_none())
+    /// Sends a control message to a rank of the job, unless it is lost.
+    pub fn send(&self, portals: &mut Portals<'_>, to: Rank, kind: ControlKind) {
+        if let Some(peer) =
+            portals.resolve(to.into()).ok().filter(|&it| portals.connections().failure(it).is_none())
         {
-            let cause = match note {
-                Note::Fault => self.fault.as_ref(),
-                Note::AbandonedFence(_) => self.abandoned_fence.as_ref().map(|fence| &fence.cause),
+            let cause = match kind {
+                ControlKind::Fault => self.fault.as_ref(),
+                ControlKind::AbandonedFence(_) => self.abandoned_fence.as_ref().map(|fence| &fence.cause),
                 _ => None,
             };
             let text = cause.map(Error::to_string).unwrap_or_default();
-            portals.send_note(peer, note.encode(self.id, self.rank), text.as_bytes());
+            portals.send_control(peer, kind.encode(self.id, self.rank), text.as_bytes());
         }
     }
 
@@ -133,26 +135,25 @@ impl State {
     pub fn spread_fault(&mut self, portals: &mut Portals<'_>, cause: &Error) {
         if self.fault.is_none() {
             self.fault = Some(cause.clone());
-            self.partners.iter().for_each(|&partner| self.send(portals, partner, Note::Fault));
+            self.partners.iter().for_each(|&partner| self.send(portals, partner, ControlKind::Fault));
         }
     }
 }
 
 impl Windows {
     /// Installs the service, unless an earlier window has.
-    pub fn install(engine: &mut Engine, rank: Rank, processes: Arc<[ProcessId]>) -> Result<()> {
-        if engine.is_installed::<Self>() {
+    pub fn install(worker: &mut Worker, processes: Arc<[ProcessId]>) -> Result<()> {
+        if worker.has_service::<Self>() {
             return Ok(());
         }
-        engine.install(Limits::default(), |portals| {
+        worker.start_service(Limits::default(), |portals| {
             portals.set_map(processes)?;
-            portals.open_mailbox(rank);
             let events = portals.create_event_queue(EVENTS)?;
             for part in [Part::Data, Part::Control] {
                 portals.open_portal(Some(part.portal()), None, PortalOptions::empty())?;
             }
-            let desk = Desk { events, errands: Slab::new(), bounces: Vec::new(), losses: 0, begun: 0 };
-            Ok(Self { states: Slab::new(), by_id: FxHashMap::default(), desk, mail: Mail::default() })
+            let desk = Desk { events, software_rmas: Slab::new(), bounces: Vec::new(), losses: 0, begun: 0 };
+            Ok(Self { states: Slab::new(), by_id: FxHashMap::default(), desk })
         })
     }
 
@@ -173,12 +174,12 @@ impl Windows {
         }
     }
 
-    fn read_note(&mut self, portals: &mut Portals<'_>, letter: &mailbox::Note, data: &[u8]) -> Option<()> {
-        let ((note, window, sender), in_job) = (Note::decode(letter.words)?, letter.source);
+    fn read_control(&mut self, portals: &mut Portals<'_>, control: &Control, data: &[u8]) -> Option<()> {
+        let ((kind, window, sender), in_job) = (ControlKind::decode(control.words)?, control.source);
         let Some(&place) = self.by_id.get(&window) else {
             // A window is forgotten after its last round.
-            if let Note::RoundInquiry(us, round) = note {
-                portals.send_note(letter.peer, Note::Leaving(round).encode(window, us), &[]);
+            if let ControlKind::RoundInquiry(us, round) = kind {
+                portals.send_control(control.peer, ControlKind::Leaving(round).encode(window, us), &[]);
             }
             return None;
         };
@@ -189,51 +190,55 @@ impl Windows {
         let has_given_up = state.given_up.is_some();
         let mut put_to_sleep = |state: &mut State, is_signalled| {
             if is_signalled {
-                state.send(portals, in_job, Note::Wake);
+                state.send(portals, in_job, ControlKind::Wake);
             } else if state.is_leaving() {
                 // It was not connected when we told the others.
-                state.send(portals, in_job, Note::Left);
+                state.send(portals, in_job, ControlKind::Left);
             } else {
                 state.sleepers.insert(sender);
             }
         };
-        match note {
-            Note::SleepingOn(..) | Note::SleepingInFence(_) | Note::Inquiry if has_given_up => {
-                state.send(portals, in_job, Note::Left);
+        match kind {
+            ControlKind::SleepingOn(..) | ControlKind::SleepingInFence(_) | ControlKind::Inquiry
+                if has_given_up =>
+            {
+                state.send(portals, in_job, ControlKind::Left);
             }
-            Note::Inquiry if state.is_leaving() => state.send(portals, in_job, Note::Left),
-            Note::Inquiry => {}
-            Note::AbandonedAccess => state.on_abandoned_access(sender),
-            Note::AbandonedFence(opened_by) => {
+            ControlKind::Inquiry if state.is_leaving() => state.send(portals, in_job, ControlKind::Left),
+            ControlKind::Inquiry => {}
+            ControlKind::AbandonedAccess => state.on_abandoned_access(sender),
+            ControlKind::AbandonedFence(opened_by) => {
                 state.spread_abandoned_fence(portals, AbandonedFence { opened_by, cause: reported(data) });
             }
-            Note::SleepingOn(slot, seen) => {
+            ControlKind::SleepingOn(slot, seen) => {
                 let sent = state.slots[slot as usize].sent.contains(sender);
                 put_to_sleep(state, sent != seen);
             }
-            Note::SleepingInFence(wanted) => {
+            ControlKind::SleepingInFence(wanted) => {
                 let ahead = state.fence_signals.wrapping_sub(wanted).cast_signed();
                 put_to_sleep(state, ahead >= 0);
             }
-            Note::Wake => state.wakes += 1,
-            Note::Left => drop(state.left.insert(sender)),
-            Note::Leaving(round) => {
+            ControlKind::Wake => state.wakes += 1,
+            ControlKind::Left => drop(state.left.insert(sender)),
+            ControlKind::Leaving(round) => {
                 state.on_round_reached(sender, round);
                 self.go_on_leaving(portals, place);
             }
-            Note::RoundInquiry(_, round) => state.on_round_asked(portals, sender, round),
-            Note::Fault => state.spread_fault(portals, &reported(data)),
+            ControlKind::RoundInquiry(_, round) => state.on_round_asked(portals, sender, round),
+            ControlKind::Fault => state.spread_fault(portals, &reported(data)),
         }
         Some(())
     }
 }
 
-/// The error that a note's data stands for.
+/// The error that a control message's data stands for.
 fn reported(text: &[u8]) -> Error {
     error!(PeerFailed, "{}", String::from_utf8_lossy(text).replace(char::is_control, ""))
 }
 
 impl Service for Windows {
+    const ID: HandlerId = HandlerId(3);
+
     fn explain(&mut self, _: &mut Portals<'_>, report: &mut Report) {
         self.explain_windows(report);
     }
@@ -246,26 +251,20 @@ impl Service for Windows {
     fn advance(&mut self, portals: &mut Portals<'_>) {
         while let Ok(Some(event)) = portals.take_event(self.desk.events) {
             if matches!(event.kind, EventKind::Ack | EventKind::Reply) {
-                self.end_errand(portals, &event);
+                self.end_software_rma(portals, &event);
             }
         }
-        let mut mail = std::mem::take(&mut self.mail);
-        if portals.take_mail(&mut mail) {
-            mail.iter().for_each(|(note, data)| _ = self.read_note(portals, note, data));
-            mail.clear();
-        }
-        self.mail = mail;
     }
 
-    fn peer_lost(&mut self, portals: &mut Portals<'_>, _: ProcessId, _: &Error) {
+    fn on_control(&mut self, portals: &mut Portals<'_>, control: &Control, data: &[u8]) {
+        self.read_control(portals, control, data);
+    }
+
+    fn on_peer_failure(&mut self, portals: &mut Portals<'_>, _: Peer, _: &Error) {
         self.desk.losses += 1;
         let leaving = self.states.iter().filter(|(_, state)| state.is_leaving());
         for place in leaving.map(|(place, _)| place).collect::<Vec<_>>() {
             self.go_on_leaving(portals, place);
         }
     }
-}
-
-impl Resident for Windows {
-    const PLACE: usize = 3;
 }

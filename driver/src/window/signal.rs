@@ -1,8 +1,8 @@
 //! Signalling a member through its control memory, and waiting for signals.
 //!
 //! A signal raises no completion, so it wakes nobody. A waiter looks at its memory after naps that
-//! grow. Once they are long it tells the first member that it misses, which then sends a note with
-//! its next signal. The note only makes the wait end sooner: the naps alone make it end.
+//! grow. Once they are long it tells the first member that it misses, which then sends a control message with
+//! its next signal. The control message only makes the wait end sooner: the naps alone make it end.
 //!
 //! ```text
 //! waiter                                  sender
@@ -18,14 +18,14 @@ use std::time::Duration;
 use portcullis_verbs::Operation as Verb;
 
 use super::control::{RankSet, Slot, fence_counter, ranks_in};
-use super::errand::Task;
 use super::members::{Method, Part};
-use super::service::Note;
+use super::service::ControlKind;
+use super::software::Task;
 use super::transfer::{Busy, Place};
 use super::{Context, Window};
-use crate::fabric::{Local, Work};
 use crate::inspect::Topic;
 use crate::portals::{Datatype, Operation};
+use crate::transport::rc::{Local, Work};
 use crate::{Buffer, Error, Rank, Result};
 
 const FIRST_NAP: Duration = Duration::from_micros(2);
@@ -59,11 +59,11 @@ impl Context<'_, '_> {
             }
             Method::Adapter => {
                 let operation = Verb::FetchAdd(window.members.remote(target, Part::Control, offset), addend);
-                self.start_work(target, Work { operation, local: Local::Discarded, fenced: true })?;
+                self.start_work(target, Work { operation, local: Local::Result(None), fenced: true })?;
             }
             Method::Portals => {
                 let task = Task::Atomic(Operation::Sum, Datatype::U64);
-                self.start_errand(place, &Buffer::from_slice(&[addend])?, task)?;
+                self.start_software_rma(place, &Buffer::from_slice(&[addend])?, task)?;
             }
         }
         self.wake_if_asleep(target);
@@ -73,12 +73,12 @@ impl Context<'_, '_> {
     #[inline]
     fn wake_if_asleep(&mut self, member: Rank) {
         if !self.state.sleepers.is_empty() && self.state.sleepers.remove(&member) {
-            self.tell(member, Note::Wake);
+            self.tell(member, ControlKind::Wake);
         }
     }
 
-    pub(super) fn tell(&mut self, member: Rank, note: Note) {
-        self.state.send(self.portals, self.in_job(member), note);
+    pub(super) fn tell(&mut self, member: Rank, kind: ControlKind) {
+        self.state.send(self.portals, self.in_job(member), kind);
     }
 
     /// Flips our slot at a member. We know how it stands, so an addition does it with no carry.
@@ -115,7 +115,7 @@ impl Context<'_, '_> {
     #[inline]
     pub(super) fn ring_doorbells(&mut self) {
         if self.window.is_registered {
-            self.portals.fabric.flush();
+            self.portals.connections().transports.flush();
         }
     }
 
@@ -185,16 +185,16 @@ impl Context<'_, '_> {
         let missing = self.missing(awaited);
         let Some(&member) = missing.first() else { return };
         self.state.waiting = Some((awaited, missing));
-        let note = match awaited {
+        let kind = match awaited {
             Awaited::Leaving => return,
             // It is as many signals into the fence as we are.
-            Awaited::Fence(_) => Note::SleepingInFence(self.state.fence_signals),
+            Awaited::Fence(_) => ControlKind::SleepingInFence(self.state.fence_signals),
             Awaited::Posts | Awaited::Completions => {
                 let slot = self.senders(awaited).0;
-                Note::SleepingOn(slot, self.state.slots[slot as usize].seen.contains(member))
+                ControlKind::SleepingOn(slot, self.state.slots[slot as usize].seen.contains(member))
             }
         };
-        self.tell(member, note);
+        self.tell(member, kind);
     }
 }
 
@@ -202,10 +202,10 @@ impl Window {
     /// Whether a signal to a target could overtake what is in flight to it.
     #[inline]
     pub(super) fn is_unordered(&self, busy: &Busy) -> bool {
-        busy.errands > 0 || busy.failure.is_some() || self.method(Part::Control) != Method::Adapter
+        busy.software_rmas > 0 || busy.failure.is_some() || self.method(Part::Control) != Method::Adapter
     }
 
-    /// Waits for signals, and then lets `then` go on with the engine still in hand.
+    /// Waits for signals, and then lets `then` go on with the worker still in hand.
     #[inline(always)]
     pub(super) fn await_signals<T>(
         &self,
@@ -213,7 +213,7 @@ impl Window {
         then: impl Fn(&mut Context<'_, '_>) -> T,
     ) -> Result<T> {
         let ready = |context: &mut Context<'_, '_>| context.has_come(awaited).then(|| then(context));
-        match self.group.node().runner().wait(Some(FIRST_NAP), |engine| self.within(engine, ready))? {
+        match self.group.node().runner().wait(Some(FIRST_NAP), |worker| self.within(worker, ready))? {
             Some(value) => Ok(value),
             None => {
                 let outcome = self.await_slowly(awaited);
@@ -250,15 +250,15 @@ impl Window {
                 return self.with(|context| context.lateness(awaited));
             };
             let topic = || Topic::Window(self.place);
-            let has_come = runner.wait_on(topic, Some(length), |engine| {
-                self.within(engine, |context| {
+            let has_come = runner.wait_on(topic, Some(length), |worker| {
+                self.within(worker, |context| {
                     let has_come = context.has_come(awaited);
                     (has_come || before.is_some_and(|before| before != omens(context))).then_some(has_come)
                 })
             })?;
             match has_come {
                 Some(true) => return Ok(()),
-                // The note may have overtaken its signal.
+                // The control message may have overtaken its signal.
                 Some(false) => nap = FIRST_NAP,
                 None => {}
             }

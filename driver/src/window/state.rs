@@ -13,7 +13,7 @@ use super::rounds::Rounds;
 use super::signal::Awaited;
 use super::transfer::Busy;
 use crate::error::error;
-use crate::fabric::Registered;
+use crate::memory::Registered;
 use crate::portals::EntryHandle;
 use crate::{Buffer, Error, Rank, Result};
 
@@ -73,9 +73,9 @@ pub(super) struct State {
     /// Targets with operations in flight.
     pub busy: FxHashMap<Rank, Busy>,
 
-    /// Members that want a note with our next signal.
+    /// Members that want a control message with our next signal.
     pub sleepers: BTreeSet<Rank>,
-    /// How many notes have told us to look again.
+    /// How many control messages have told us to look again.
     pub wakes: u64,
     /// What a thread has long been waiting for, and the members that held it up then.
     pub waiting: Option<(Awaited, Vec<Rank>)>,

@@ -4,8 +4,8 @@ use portcullis_verbs::{Operation, RemoteAddress};
 
 use super::Window;
 use super::members::Part;
-use crate::fabric::{Local, Work};
 use crate::sim::World;
+use crate::transport::rc::{Local, Work};
 use crate::{Buffer, Job, Rank, Settings};
 
 #[test]

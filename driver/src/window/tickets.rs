@@ -25,7 +25,7 @@ use std::sync::atomic::{Ordering::SeqCst, fence};
 use std::time::Duration;
 
 use super::control::LOCK;
-use super::service::Note;
+use super::service::ControlKind;
 use super::transfer::Place;
 use super::{LockKind, Window};
 use crate::error::error;
@@ -168,10 +168,10 @@ impl Window {
         if word.has_queue() {
             let mut holder = [0; 2];
             self.read(Place::control(target, self.layout.ticket_holder(word.serving())), &mut holder)?;
-            // It may be stale or half written. A needless note costs its reader one look.
+            // It may be stale or half written. A needless control message costs its reader one look.
             let holder = Rank(u32::from(u16::from_ne_bytes(holder)).wrapping_sub(1));
             if holder.0 < self.members.count() && holder != self.group.rank() {
-                self.with(|context| context.tell(holder, Note::Wake));
+                self.with(|context| context.tell(holder, ControlKind::Wake));
             }
         }
         Ok(())
@@ -206,8 +206,8 @@ impl Window {
                 return Err(self.with(|context| context.give_up("the lock of", Some(target))));
             };
             let (runner, topic) = (self.group.node().runner(), || Topic::Lock(self.place));
-            let woken = runner.wait_on(topic, Some(nap), |engine| {
-                self.within(engine, |context| {
+            let woken = runner.wait_on(topic, Some(nap), |worker| {
+                self.within(worker, |context| {
                     let is_calm = std::mem::replace(&mut losses, context.desk.losses) == losses;
                     (!is_calm || context.state.wakes != wakes).then_some(is_calm)
                 })

@@ -48,7 +48,7 @@ impl Window {
         Ok(())
     }
 
-    /// When a wait that begins now times out, on the fabric's clock.
+    /// When a wait that begins now times out, on the worker's clock.
     pub(super) fn deadline(&self) -> Option<Duration> {
         self.timeout.and_then(|timeout| self.now().checked_add(timeout))
     }
@@ -60,7 +60,7 @@ impl Window {
     }
 
     fn now(&self) -> Duration {
-        self.group.node().runner().lock().fabric.now()
+        self.group.node().runner().lock().core.now()
     }
 
     /// Ends a wait for work in flight.

@@ -1,21 +1,23 @@
 //! Writing and reading a member's memory, and waiting for what is in flight.
 //!
 //! Mapped memory is copied by the CPU. Registered memory is reached through the adapter. Anything
-//! else takes an [errand](super::errand). Callers have checked the bounds.
+//! else takes an [software RMA](super::software). Callers have checked the bounds.
 
 use portcullis_verbs::{Access, Operation};
 
-use super::errand::Task;
 use super::members::Part;
+use super::software::Task;
 use super::{Context, Window};
-use crate::fabric::{Fabric, Local, Peer, Registered, Ticket, Work};
+use crate::connection::{Connections, Peer, Ticket};
+use crate::memory::Registered;
+use crate::transport::rc::{Local, Work};
 use crate::{Buffer, Error, Rank, Result};
 
 /// The size of a bounce buffer, and of the pieces in which bytes are copied for the adapter.
 pub(super) const PIECE: usize = 8 << 10;
 
-/// The size of the pieces in which bytes are copied for an errand.
-const ERRAND_PIECE: usize = 64 << 10;
+/// The size of the pieces in which bytes are copied for a software RMA.
+const SOFTWARE_PIECE: usize = 64 << 10;
 
 /// From this length on, pinning memory for one transfer is cheaper than copying it.
 const PIN_FROM: usize = 64 << 10;
@@ -45,7 +47,7 @@ impl Place {
 pub(super) struct Busy {
     /// The latest work on its queue pair.
     pub ticket: Option<Ticket>,
-    pub errands: u32,
+    pub software_rmas: u32,
     pub failure: Option<Error>,
     /// Whether any of it uses a caller's buffer.
     pub borrows: bool,
@@ -55,14 +57,14 @@ pub(super) struct Busy {
 
 impl Busy {
     #[inline]
-    fn outcome(&self, ticket: Option<Ticket>, fabric: &Fabric) -> Option<Result<()>> {
-        let work = ticket.map_or(Some(Ok(())), |ticket| fabric.outcome(ticket))?;
-        (self.errands == 0).then(|| work.and(self.failure.clone().map_or(Ok(()), Err)))
+    fn outcome(&self, ticket: Option<Ticket>, connections: &Connections) -> Option<Result<()>> {
+        let work = ticket.map_or(Some(Ok(())), |ticket| connections.outcome(ticket))?;
+        (self.software_rmas == 0).then(|| work.and(self.failure.clone().map_or(Ok(()), Err)))
     }
 }
 
-pub(super) fn new_bounce(fabric: &Fabric) -> Result<Registered> {
-    fabric.register(&Buffer::zeroed(PIECE)?, Access::LOCAL_WRITE, None)
+pub(super) fn new_bounce(node: &crate::Node) -> Result<Registered> {
+    node.register(&Buffer::zeroed(PIECE)?, Access::LOCAL_WRITE, None)
 }
 
 impl Context<'_, '_> {
@@ -70,17 +72,17 @@ impl Context<'_, '_> {
     #[inline]
     pub(super) fn queue_pair(&mut self, member: Rank) -> Peer {
         if member == self.state.rank {
-            return self.portals.fabric.loopback();
+            return self.portals.connections().loopback();
         }
         let peer = self.peer(member);
-        self.portals.fabric.lane(peer)
+        self.portals.connections().lane(peer)
     }
 
     #[inline]
     pub(super) fn start_work(&mut self, target: Rank, work: Work<'_>) -> Result<()> {
         self.check_alive(target)?;
         let peer = self.queue_pair(target);
-        let ticket = self.portals.fabric.post(peer, work);
+        let ticket = self.portals.connections().post(peer, work);
         let busy = self.state.busy.entry(target).or_default();
         busy.borrows |= matches!(work.local, Local::Registered(..));
         (busy.ticket, busy.is_reported) = (Some(ticket), false);
@@ -89,8 +91,8 @@ impl Context<'_, '_> {
 
     /// Forgets the targets whose operations have all succeeded.
     pub(super) fn prune(&mut self) {
-        let fabric = &*self.portals.fabric;
-        self.state.busy.retain(|_, busy| !matches!(busy.outcome(busy.ticket, fabric), Some(Ok(()))));
+        let connections = &self.portals.core.active.connections;
+        self.state.busy.retain(|_, busy| !matches!(busy.outcome(busy.ticket, connections), Some(Ok(()))));
         self.state.busy.shrink_to(16);
     }
 }
@@ -101,17 +103,17 @@ impl Window {
     pub(super) fn send_work(&self, target: Rank, work: Work<'_>) -> Result<()> {
         self.until(|context| {
             let peer = context.queue_pair(target);
-            context.portals.fabric.has_room(peer).then(|| context.start_work(target, work))
+            context.portals.connections().has_room(peer).then(|| context.start_work(target, work))
         })
     }
 
     /// Lends `call` registered memory of [`PIECE`] bytes.
     #[inline]
     pub(super) fn with_bounce<T>(&self, call: impl FnOnce(&Registered) -> Result<T>) -> Result<T> {
-        let bounce = self.with(|context| match context.desk.bounces.pop() {
-            Some(bounce) => Ok(bounce),
-            None => new_bounce(context.portals.fabric),
-        })?;
+        let bounce = match self.with(|context| context.desk.bounces.pop()) {
+            Some(bounce) => bounce,
+            None => new_bounce(self.group.node())?,
+        };
         // After a failure it may still be written, so it is not lent again.
         call(&bounce).inspect(|_| self.with(|context| context.desk.bounces.push(bounce)))
     }
@@ -129,14 +131,14 @@ impl Window {
     }
 
     fn write_afar(&self, place: Place, bytes: &[u8]) -> Result<()> {
-        let size = if self.is_registered { PIECE } else { ERRAND_PIECE };
+        let size = if self.is_registered { PIECE } else { SOFTWARE_PIECE };
         for (index, piece) in bytes.chunks(size).enumerate() {
             let place = place.plus(index * size);
             if self.is_registered {
                 let operation = Operation::Write(self.members.remote(place.target, place.part, place.offset));
                 self.send_work(place.target, Work { operation, local: Local::Copied(piece), fenced: false })?;
             } else {
-                self.send_errand(place, &Buffer::from_slice(piece)?, Task::Put)?;
+                self.send_software_rma(place, &Buffer::from_slice(piece)?, Task::Put)?;
             }
         }
         Ok(())
@@ -182,7 +184,7 @@ impl Window {
 
     fn pin(&self, buffer: &Buffer) -> Option<Registered> {
         let is_worth_it = buffer.stays_pinned() || buffer.len() >= PIN_FROM;
-        is_worth_it.then(|| self.with(|context| context.portals.fabric.pin(buffer)))?
+        is_worth_it.then(|| self.group.node().pin(buffer))?
     }
 
     /// Starts writing `source` from where it lies, if it can be pinned.
@@ -192,7 +194,7 @@ impl Window {
             return Ok(());
         }
         if !self.is_registered {
-            return self.send_errand(place, source, Task::Put);
+            return self.send_software_rma(place, source, Task::Put);
         }
         if let Some(pinned) = self.pin(source) {
             let operation = Operation::Write(self.members.remote(place.target, place.part, place.offset));
@@ -214,7 +216,7 @@ impl Window {
             return Ok(());
         }
         if !self.is_registered {
-            return self.send_errand(place, buffer, Task::Get);
+            return self.send_software_rma(place, buffer, Task::Get);
         }
         let Some(pinned) = self.pin(buffer) else {
             return self.read_in_pieces(place, buffer.len(), |offset, bounce, length| {
@@ -241,7 +243,7 @@ impl Window {
                 return Some(context.check_alive(target));
             };
             let ticket = *awaited.get_or_insert(busy.ticket);
-            let outcome = busy.outcome(ticket, context.portals.fabric)?;
+            let outcome = busy.outcome(ticket, context.portals.connections())?;
             busy.is_reported = outcome.is_err();
             if outcome.is_ok() && busy.ticket == ticket {
                 context.state.busy.remove(&target);
@@ -258,12 +260,12 @@ impl Window {
             if context.state.busy.is_empty() {
                 return Some(Ok(()));
             }
-            let (fabric, mut is_over) = (&*context.portals.fabric, true);
+            let (connections, mut is_over) = (&context.portals.core.active.connections, true);
             context.state.busy.retain(|&target, busy| {
                 if busy.is_reported || !matters(target, busy) {
                     return true;
                 }
-                match busy.outcome(busy.ticket, fabric) {
+                match busy.outcome(busy.ticket, connections) {
                     Some(Ok(())) => return false,
                     Some(Err(cause)) => (busy.is_reported, failure) = (true, failure.take().or(Some(cause))),
                     None => is_over = false,

@@ -3,7 +3,7 @@
 use portcullis::portals::*;
 use portcullis::{Buffer, Rank};
 
-use crate::harness::{Bench, PATIENCE};
+use crate::harness::{Bench, TIMEOUT};
 
 on_every_fabric! {
     fn concurrent_fetch_adds_each_see_a_different_value(fabric) {
@@ -15,7 +15,7 @@ on_every_fabric! {
             let add = Transfer::new(bench.bind(&Buffer::from_slice(&[1_u64])?)?, 8, Rank(0), bench.portal);
             job.barrier()?;
             (0..50).try_for_each(|index| bench.interface.fetch(&add, &Fetch::new(Operation::Sum, Datatype::U64, into, index * 8)))?;
-            bench.interface.wait_counter(done, 50, PATIENCE)?;
+            bench.interface.wait_counter(done, 50, TIMEOUT)?;
             job.barrier().map(|()| old.to_vec::<u64>())
         });
         let mut seen = seen.concat();

@@ -5,7 +5,7 @@ use std::time::Duration;
 use portcullis::portals::{Datatype, Operation};
 use portcullis::{Buffer, ErrorKind, Group, Rank, Result};
 
-use crate::harness::PATIENCE;
+use crate::harness::TIMEOUT;
 
 type Call = fn(&Group) -> Result<()>;
 
@@ -99,7 +99,7 @@ on_every_fabric! {
         fabric.run(2, |job| {
             let mut go = job.start_receive_broadcast(0);
             if job.rank() == Rank(1) {
-                return go.wait_timeout(PATIENCE).and_then(|_| job.barrier());
+                return go.wait_timeout(TIMEOUT).and_then(|_| job.barrier());
             }
             let mut barrier = job.world().start_barrier()?;
             assert_eq!(barrier.test()?, None);
@@ -107,7 +107,7 @@ on_every_fabric! {
             assert_eq!(error.kind(), ErrorKind::TimedOut);
             assert_eq!(error.to_string(), "after 1ms, a barrier, collective 0 of the group [0-1], waits for rank 1");
             drop(job.start_tagged_broadcast(0, &[])?);
-            barrier.wait_timeout(PATIENCE)?;
+            barrier.wait_timeout(TIMEOUT)?;
             assert_eq!(barrier.test().unwrap_err().kind(), ErrorKind::StaleHandle);
             Ok(())
         });

@@ -6,7 +6,7 @@ use std::time::Duration;
 use portcullis::portals::{Complex, Datatype, Element, Operation};
 use portcullis::{Buffer, Group, Job, Rank, Result};
 
-use crate::harness::{PATIENCE, block_on, compute, pattern};
+use crate::harness::{TIMEOUT, block_on, compute, pattern};
 
 /// Lengths on both sides of each change of protocol: in the notes, one frame, one segment, several.
 const LENGTHS: [usize; 7] = [0, 8, 2048, 2056, 9000, 65_536, 140_008];
@@ -147,7 +147,7 @@ on_every_fabric! {
             ] {
                 let mut request = job.world().start_allreduce(operation, datatype, Buffer::from_slice(&values)?)?;
                 let padding = if cfg!(target_arch = "x86_64") { 48 } else { 0 };
-                let result = request.wait_timeout(PATIENCE)?.get::<[u128; 2]>(0)?;
+                let result = request.wait_timeout(TIMEOUT)?.get::<[u128; 2]>(0)?;
                 assert_eq!(result.map(|value| value << padding >> padding), expected);
             }
             Ok(())
@@ -182,7 +182,7 @@ on_every_fabric! {
                 Ok((round, sum, world.start_allgather(&[own as u8, round as u8])?))
             };
             for (round, mut sum, gathered) in (0..12).map(start).collect::<Result<Vec<_>>>()?.into_iter().rev() {
-                assert!(sum.wait_timeout(PATIENCE)?.to_vec::<u32>().iter().all(|&sum| sum == 10 + 5 * round));
+                assert!(sum.wait_timeout(TIMEOUT)?.to_vec::<u32>().iter().all(|&sum| sum == 10 + 5 * round));
                 assert!(block_on(gathered)?.into_iter().eq((0..5).map(|rank| [rank, round as u8])));
             }
             Ok(())
@@ -218,7 +218,7 @@ on_every_fabric! {
             while own != 8 && finished.load(SeqCst) == 0 {
                 compute(Duration::from_millis(2));
             }
-            let results = (sum.wait_timeout(PATIENCE), copy.wait_timeout(PATIENCE));
+            let results = (sum.wait_timeout(TIMEOUT), copy.wait_timeout(TIMEOUT));
             finished.store(1, SeqCst);
             assert!(results.0?.to_vec::<u32>() == [36; 20_000] && results.1?.to_vec::<u32>() == [2; 20_000]);
             Ok(())

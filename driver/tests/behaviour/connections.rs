@@ -5,7 +5,7 @@ use std::sync::Barrier;
 use portcullis::portals::*;
 use portcullis::{Buffer, ErrorKind, FabricKind, Node, ProcessId, Settings};
 
-use crate::harness::{Bench, Fabric, PATIENCE, assert_refused};
+use crate::harness::{Bench, Fabric, TIMEOUT, assert_refused};
 
 /// A node with a portal that takes anything.
 pub fn lone_node(settings: &Settings) -> Bench {
@@ -30,7 +30,7 @@ pub fn id(bench: &Bench) -> ProcessId {
 pub fn put(from: &Bench, to: ProcessId, size: usize) -> Option<Failure> {
     let source = from.bind(&Buffer::zeroed(size).unwrap()).unwrap();
     from.interface.put(&Transfer::new(source, size, to, from.portal).ack(Ack::Full)).unwrap();
-    let [send, ack] = [(); 2].map(|()| from.interface.wait_event(from.outgoing, PATIENCE).unwrap());
+    let [send, ack] = [(); 2].map(|()| from.interface.wait_event(from.outgoing, TIMEOUT).unwrap());
     assert_eq!((send.kind, ack.kind), (EventKind::Send, EventKind::Ack));
     ack.failure
 }

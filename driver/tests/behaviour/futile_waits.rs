@@ -6,7 +6,7 @@ use portcullis::message::{ANY_SOURCE, Messenger, Tag};
 use portcullis::portals::{Count, Counter, Interface, MatchEntry, MemoryDescriptor, PortalOptions, Transfer};
 use portcullis::{Buffer, ErrorKind, Job, Rank, Result};
 
-use crate::harness::{Bench, PATIENCE, assert_refused, block_on, compute};
+use crate::harness::{Bench, TIMEOUT, assert_refused, block_on, compute};
 
 /// Longer than a wait lingers before it is looked into twice.
 const LONG: Duration = Duration::from_millis(1600);
@@ -100,7 +100,7 @@ on_every_fabric! {
                 messenger.send::<u8>(&[], last, Tag(0))?;
             } else if job.rank() == last {
                 let before = connections();
-                messenger.receive_timeout::<u8>(&mut [], ANY_SOURCE, Tag(0), PATIENCE)?;
+                messenger.receive_timeout::<u8>(&mut [], ANY_SOURCE, Tag(0), TIMEOUT)?;
                 assert!(connections() <= before + 1, "{before} became {}", connections());
             }
             Ok(())

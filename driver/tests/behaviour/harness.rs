@@ -9,7 +9,7 @@ use portcullis::sim::{Pose, Process, World};
 use portcullis::{Buffer, ErrorKind, FabricKind, Job, Result, Settings};
 
 /// Ends a wait that would otherwise hang the suite. No test that passes comes near it.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Lengths on both sides of each change of protocol: inline, one frame, several, offered.
 pub const SIZES: [usize; 11] = [0, 1, 8, 17, 300, 8192, 8193, 16_385, 32_768, 70_001, 600_000];
@@ -158,7 +158,7 @@ impl Bench {
     /// The next event at the target, which must be of this kind.
     #[track_caller]
     pub fn incoming(&self, kind: EventKind) -> Event {
-        let event = self.interface.wait_event(self.incoming, PATIENCE).unwrap();
+        let event = self.interface.wait_event(self.incoming, TIMEOUT).unwrap();
         assert_eq!(event.kind, kind, "{event:?}");
         event
     }
@@ -167,7 +167,7 @@ impl Bench {
     #[track_caller]
     pub fn outgoing(&self, kind: EventKind) -> Event {
         loop {
-            let event = self.interface.wait_event(self.outgoing, PATIENCE).unwrap();
+            let event = self.interface.wait_event(self.outgoing, TIMEOUT).unwrap();
             if event.kind == kind {
                 return event;
             }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use portcullis::{ErrorKind, Rank, Result};
 
-use crate::harness::{PATIENCE, block_on, pattern};
+use crate::harness::{TIMEOUT, block_on, pattern};
 
 on_every_fabric! {
     fn every_rank_gets_every_broadcast_in_the_same_order(fabric) {
@@ -14,7 +14,7 @@ on_every_fabric! {
                 let sent = (0..3).map(|round| job.start_tagged_broadcast(7, &payload(job.rank(), round))).collect::<Result<Vec<_>>>()?;
                 let mut origins = Vec::new();
                 for _ in 0..3 * size {
-                    let broadcast = job.start_receive_broadcast(7).wait_timeout(PATIENCE)?;
+                    let broadcast = job.start_receive_broadcast(7).wait_timeout(TIMEOUT)?;
                     let round = origins.iter().filter(|&&origin| origin == broadcast.origin).count();
                     assert!(broadcast.payload == payload(broadcast.origin, round));
                     origins.push(broadcast.origin);
@@ -30,7 +30,7 @@ on_every_fabric! {
             let large = vec![5; 1 << 20];
             if job.rank() == Rank(2) {
                 drop(job.start_tagged_broadcast(1, &large)?);
-                job.start_tagged_broadcast(2, b"second")?.wait_timeout(PATIENCE)?;
+                job.start_tagged_broadcast(2, b"second")?.wait_timeout(TIMEOUT)?;
             }
             assert_eq!(block_on(job.start_receive_broadcast(2))?.payload, b"second");
             let error = job.start_receive_broadcast(3).wait_timeout(Duration::ZERO).unwrap_err();
@@ -50,7 +50,7 @@ on_every_fabric! {
                 drop(job.start_tagged_broadcast(0, &[round])?);
             }
             for _ in 0..if [0, 1, 3, 5].contains(&own) { own as u8 } else { 2 * rounds } {
-                let broadcast = job.start_receive_broadcast(0).wait_timeout(PATIENCE)?;
+                let broadcast = job.start_receive_broadcast(0).wait_timeout(TIMEOUT)?;
                 let next = &mut next[usize::from(broadcast.origin.0 == senders[1])];
                 assert_eq!(broadcast.payload, [*next]);
                 *next += 1;

@@ -32,3 +32,4 @@ mod window_abandoned;
 mod window_access;
 mod window_epochs;
 mod window_timeouts;
+mod workers;

@@ -3,7 +3,7 @@
 use portcullis::portals::*;
 use portcullis::{Buffer, ErrorKind, Rank};
 
-use crate::harness::{Bench, PATIENCE, SIZES, pattern};
+use crate::harness::{Bench, SIZES, TIMEOUT, pattern};
 
 /// Puts `bytes` to this rank itself, and waits for the ack.
 pub fn put_here(bench: &Bench, match_bits: u64, offset: usize, bytes: &[u8]) -> Event {
@@ -113,7 +113,7 @@ on_every_fabric! {
                 bench.interface.put(&Transfer::new(source, size, Rank(0), bench.portal).matching(polls))?;
                 (0..polls).for_each(|_| job.node().progress());
                 bench.interface.append(bench.portal, once(&direct).matching(polls, 0).with(EntryOptions::NO_UNLINK_EVENTS))?;
-                let event = bench.interface.wait_event(bench.incoming, PATIENCE)?;
+                let event = bench.interface.wait_event(bench.incoming, TIMEOUT)?;
                 let holder = if event.kind == EventKind::PutOverflow { block } else { direct };
                 assert!(holder.to_vec::<u8>() == pattern(4, size));
             }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use portcullis::portals::*;
 use portcullis::{Buffer, Job, Rank, Result};
 
-use crate::harness::{Bench, PATIENCE, pattern};
+use crate::harness::{Bench, TIMEOUT, pattern};
 use crate::matching::put_here;
 
 /// Floods a portal with flow control that `prepare` has given room for three puts.
@@ -85,7 +85,7 @@ on_every_fabric! {
                 interface.put(&transfer(source).offsets(offset, us * size + offset).ack(Ack::Counting))?;
                 interface.get(&transfer(basket).offsets(peer * size + offset, offset).matching(1))?;
             }
-            assert_eq!(interface.wait_counter(done, 18 * ROUNDS as u64, 3 * PATIENCE)?.failure, 0);
+            assert_eq!(interface.wait_counter(done, 18 * ROUNDS as u64, 3 * TIMEOUT)?.failure, 0);
             job.barrier()?;
             let everyones: Vec<u8> = (0..9).flat_map(|rank| pattern(rank, size)).collect();
             assert!(pushed.to_vec::<u8>() == everyones && pulled.to_vec::<u8>() == everyones);
@@ -106,7 +106,7 @@ on_every_fabric! {
                 put.length = [70_000, 9000, 300].get(number as usize % 500).copied().unwrap_or(8);
                 bench.interface.put(&put.header_data(number))?;
             }
-            bench.interface.wait_counter(arrived, COUNT, PATIENCE)?;
+            bench.interface.wait_counter(arrived, COUNT, TIMEOUT)?;
             bench.interface.append(bench.portal, MatchEntry::new(&Buffer::empty()))?;
             (0..COUNT).for_each(|number| assert_eq!(bench.incoming(EventKind::PutOverflow).header_data, number));
             Ok(())
@@ -143,7 +143,7 @@ on_every_fabric! {
                 bench.interface.put(&Transfer::new(source, 8, Rank(0), bench.portal))?;
             }
             drop(bundle);
-            bench.interface.wait_counter(arrived, 3000, PATIENCE)?;
+            bench.interface.wait_counter(arrived, 3000, TIMEOUT)?;
             assert!(inbox.to_vec::<u64>().into_iter().eq(0..3000));
             Ok(())
         });
@@ -163,7 +163,7 @@ on_every_fabric! {
                 bench.interface.get(&transfer(Buffer::zeroed(SIZE)?).matching(1))?;
                 return bench.interface.put(&transfer(Buffer::from_slice(&pattern(8, SIZE))?));
             }
-            let next = || bench.interface.wait_event(bench.incoming, PATIENCE).unwrap();
+            let next = || bench.interface.wait_event(bench.incoming, TIMEOUT).unwrap();
             let put = std::iter::repeat_with(next).find(|event| event.kind == EventKind::Put).unwrap();
             assert!(put.failure.is_none() && inbox.to_vec::<u8>() == pattern(8, SIZE));
             Ok(())

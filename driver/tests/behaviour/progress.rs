@@ -11,7 +11,7 @@ use portcullis::portals::*;
 use portcullis::{Buffer, ErrorKind, ProgressMode, Rank};
 
 use crate::connections::{id, lone_node, put, with_secret};
-use crate::harness::{Bench, PATIENCE, SIZES, compute, pattern};
+use crate::harness::{Bench, SIZES, TIMEOUT, compute, pattern};
 
 struct Unpark(Thread, AtomicBool);
 
@@ -33,7 +33,7 @@ pub fn block_on<T>(future: impl Future<Output = T>, on_pending: impl FnOnce()) -
         }
         on_pending.take().into_iter().for_each(|call| call());
         while !unpark.1.swap(false, SeqCst) {
-            thread::park_timeout(PATIENCE.checked_sub(start.elapsed()).expect("the future was never woken"));
+            thread::park_timeout(TIMEOUT.checked_sub(start.elapsed()).expect("the future was never woken"));
         }
     }
 }
@@ -92,13 +92,13 @@ on_every_fabric! {
         bench.interface.append(portal, MatchEntry::new(&word)).unwrap();
         let put = Transfer::new(bench.bind(&source).unwrap(), 8, id(&bench), portal);
         // Long enough for the helper to have gone to sleep, though it need not have.
-        compute(PATIENCE / 2000);
+        compute(TIMEOUT / 2000);
         for value in 1..=3_u64 {
             source.set(0, value).unwrap();
             bench.interface.put(&put).unwrap();
             let start = Instant::now();
             while word.get::<u64>(0).unwrap() != value {
-                assert!(start.elapsed() < PATIENCE, "put {value} never landed");
+                assert!(start.elapsed() < TIMEOUT, "put {value} never landed");
                 thread::yield_now();
             }
         }
@@ -144,12 +144,12 @@ on_every_fabric! {
         let counter = bench.interface.create_counter().unwrap();
         thread::scope(|scope| {
             let waits = [
-                scope.spawn(|| bench.interface.wait_counter(counter, 1, PATIENCE).map(drop)),
-                scope.spawn(|| bench.interface.wait_event(bench.incoming, PATIENCE).map(drop)),
+                scope.spawn(|| bench.interface.wait_counter(counter, 1, TIMEOUT).map(drop)),
+                scope.spawn(|| bench.interface.wait_event(bench.incoming, TIMEOUT).map(drop)),
                 scope.spawn(|| block_on(bench.interface.wait_event_async(bench.incoming), || ()).map(drop)),
             ];
             // Long enough for them to have gone to sleep, though they need not have.
-            assert_eq!(bench.interface.poll_events(&[bench.outgoing], PATIENCE / 2000).unwrap(), None);
+            assert_eq!(bench.interface.poll_events(&[bench.outgoing], TIMEOUT / 2000).unwrap(), None);
             bench.interface.node().abort();
             waits.into_iter().for_each(|wait| assert_eq!(wait.join().unwrap().unwrap_err().kind(), ErrorKind::Aborted));
         });

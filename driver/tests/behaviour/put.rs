@@ -3,7 +3,7 @@
 use portcullis::portals::*;
 use portcullis::{Buffer, Rank};
 
-use crate::harness::{Bench, PATIENCE, SIZES, pattern};
+use crate::harness::{Bench, SIZES, TIMEOUT, pattern};
 
 on_every_fabric! {
     fn a_put_of_any_size_lands_and_is_reported_at_both_ends(fabric) {
@@ -65,10 +65,10 @@ on_every_fabric! {
                 bench.interface.append(bench.portal, entry)?;
                 let source = bench.bind(&Buffer::from_slice(&pattern(2, size))?)?;
                 bench.interface.put(&Transfer::new(source, size, Rank(0), bench.portal))?;
-                assert_eq!(bench.interface.wait_counter(arrived, 1, PATIENCE)?, Count::successes(1));
+                assert_eq!(bench.interface.wait_counter(arrived, 1, TIMEOUT)?, Count::successes(1));
                 assert!(inbox.to_vec::<u8>() == pattern(2, size), "{size} bytes");
             }
-            bench.interface.poll_events(&[bench.incoming], PATIENCE)?.expect("the puts were reported");
+            bench.interface.poll_events(&[bench.incoming], TIMEOUT)?.expect("the puts were reported");
             Ok(())
         });
     }

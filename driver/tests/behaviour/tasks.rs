@@ -8,7 +8,7 @@ use portcullis::message::{Messenger, Tag};
 use portcullis::portals::Count;
 use portcullis::{ErrorKind, Rank, Result};
 
-use crate::harness::{Fabric, PATIENCE};
+use crate::harness::{Fabric, TIMEOUT};
 
 type Task<'a> = Pin<Box<dyn Future<Output = Result<()>> + 'a>>;
 
@@ -44,7 +44,7 @@ fn assert_few_polls<'a>(
     assert!(!(0..count).any(&mut has_ended));
     for ended in 0..count {
         complete(ended)?;
-        while !has_ended(woken.recv_timeout(PATIENCE).unwrap()) {}
+        while !has_ended(woken.recv_timeout(TIMEOUT).unwrap()) {}
     }
     Ok(())
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use portcullis::portals::*;
 use portcullis::{Buffer, ErrorKind, Rank};
 
-use crate::harness::{Bench, PATIENCE};
+use crate::harness::{Bench, TIMEOUT};
 
 const ONE: Count = Count::successes(1);
 
@@ -44,7 +44,7 @@ on_every_fabric! {
             bench.interface.trigger(go, 5, Action::Get(transfer))?;
             assert_eq!(bench.interface.release(transfer.descriptor).unwrap_err().kind(), ErrorKind::InUse);
             bench.interface.set_count(go, Count::successes(5))?;
-            bench.interface.wait_counter(fetched, 2, PATIENCE)?;
+            bench.interface.wait_counter(fetched, 2, TIMEOUT)?;
             bench.interface.release(transfer.descriptor)
         });
     }
@@ -109,7 +109,7 @@ on_every_fabric! {
                 let options = DescriptorOptions::COUNT_BYTES | DescriptorOptions::NO_SEND_EVENTS;
                 let source = bench.interface.bind(MemoryDescriptor::new(&buffer).reporting_to(bench.outgoing).counting(counter).with(options))?;
                 bench.interface.put(&Transfer::new(source, 8, Rank(0), bench.portal).matching(bits).ack(ack))?;
-                assert_eq!(bench.interface.poll_counters(&[(counter, 1)], PATIENCE)?, Some((0, expected)), "{ack:?}");
+                assert_eq!(bench.interface.poll_counters(&[(counter, 1)], TIMEOUT)?, Some((0, expected)), "{ack:?}");
             }
             assert_eq!(bench.interface.poll_events(&[bench.outgoing], Duration::ZERO)?, None);
             Ok(())
@@ -125,7 +125,7 @@ on_every_fabric! {
             bench.interface.increment(counters[1].0, ONE)?;
             assert_eq!(bench.interface.poll_counters(&counters, None)?, Some((1, ONE)));
             bench.interface.put(&Transfer::new(bench.bind(&Buffer::empty())?, 0, Rank(0), bench.portal))?;
-            assert_eq!(bench.interface.poll_events(&[bench.incoming, bench.outgoing], PATIENCE)?.unwrap().0, 1);
+            assert_eq!(bench.interface.poll_events(&[bench.incoming, bench.outgoing], TIMEOUT)?.unwrap().0, 1);
             Ok(())
         });
     }
@@ -146,7 +146,7 @@ fn a_million_entries_and_a_million_triggers_fit_the_default_limits() {
             interface.trigger(go, number, Action::Put(put.matching(MILLION + 1 - number)))?;
         }
         interface.set_count(go, Count::successes(MILLION))?;
-        assert_eq!(interface.wait_counter(arrived, MILLION, PATIENCE)?, Count::successes(MILLION));
+        assert_eq!(interface.wait_counter(arrived, MILLION, TIMEOUT)?, Count::successes(MILLION));
         interface.close_portal(portal)
     });
 }

@@ -38,7 +38,7 @@ on_real_fabrics! {
             // An odd factor visits each set once, and mixes the ranks from the start.
             let run = |turns: std::ops::Range<u32>| {
                 for turn in turns {
-                    nix::unistd::alarm::set(crate::crew::PATIENCE.as_secs() as u32);
+                    nix::unistd::alarm::set(crate::crew::TIMEOUT.as_secs() as u32);
                     visit(&job, turn.wrapping_mul(0x9e37_79b1) % groups)?;
                 }
                 // It connects every pair, and its notes follow those of the windows that were only dropped.

@@ -9,7 +9,7 @@ use portcullis::message::{Messenger, Tag};
 use portcullis::portals::{MemoryDescriptor, Transfer};
 use portcullis::{Buffer, FabricKind, Rank};
 
-use crate::crew::{PATIENCE, in_processes, settings, until};
+use crate::crew::{TIMEOUT, in_processes, settings, until};
 use crate::deaths::pinned_by_kernel;
 use crate::station::Station;
 
@@ -86,8 +86,8 @@ on_real_fabrics! {
         }
         drop(interface);
         waker.start(id, &waker.memory, true).unwrap();
-        assert_eq!(thread.recv_timeout(PATIENCE / 4).unwrap(), "portcullis");
-        receiver.interface.wait_counter(receiver.arrived, 1, PATIENCE).unwrap();
+        assert_eq!(thread.recv_timeout(TIMEOUT / 4).unwrap(), "portcullis");
+        receiver.interface.wait_counter(receiver.arrived, 1, TIMEOUT).unwrap();
     }
 }
 

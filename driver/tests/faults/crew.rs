@@ -16,7 +16,7 @@ use nix::unistd::{ForkResult, Pid, fork};
 use portcullis::{Error, ErrorKind, FabricKind, Job, Rank, Result, Settings};
 
 /// After this long a rank counts as hung.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const TIMEOUT: Duration = Duration::from_secs(60);
 
 pub const SECRET: &str = "the fault tests' own secret";
 
@@ -45,7 +45,7 @@ macro_rules! on_real_fabrics {
 /// `None` leaves a node both fabrics. The time-out is so long that it explains no error.
 pub fn settings(fabric: impl Into<Option<FabricKind>>) -> Settings {
     let mut settings = Settings::from_env().unwrap();
-    (settings.fabric, settings.timeout) = (fabric.into(), 2 * PATIENCE);
+    (settings.fabric, settings.timeout) = (fabric.into(), 2 * TIMEOUT);
     settings.set_secret(SECRET);
     settings
 }
@@ -68,7 +68,7 @@ pub fn signal_at(signal: Signal, times: Expiration) {
 pub fn until(mut is_so: impl FnMut() -> bool) {
     let start = now();
     while !is_so() {
-        assert!(now() - start < PATIENCE / 2, "it never came about");
+        assert!(now() - start < TIMEOUT / 2, "it never came about");
         std::thread::sleep(Duration::from_millis(1));
     }
 }
@@ -192,7 +192,7 @@ pub fn conduct(
 fn play(rank: u32, size: u32, lines: Lines, body: impl Fn(&Crew) -> Result<()>) -> ! {
     let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
         nix::sys::prctl::set_pdeathsig(Signal::SIGKILL).unwrap();
-        nix::unistd::alarm::set(PATIENCE.as_secs() as u32);
+        nix::unistd::alarm::set(TIMEOUT.as_secs() as u32);
         let ours = lines.into_iter().filter(|&((holder, _), _)| holder == rank);
         let lines = Arc::new(ours.map(|((_, other), line)| (other, line.into())).collect());
         let mut crew = Crew { rank, size, pids: Vec::new(), lines };

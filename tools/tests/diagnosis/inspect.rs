@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use crate::parts::READY;
 use crate::portcullis;
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A job whose ranks have all said that they are about to hang. Dropping it kills them.
 struct Hung {
@@ -55,7 +55,7 @@ impl Hung {
             if wanted(&answer) {
                 return answer;
             }
-            assert!(start.elapsed() < PATIENCE, "{answer:#}");
+            assert!(start.elapsed() < TIMEOUT, "{answer:#}");
         }
     }
 
@@ -144,7 +144,7 @@ fn a_mistyped_tag_is_plain(fabric: &str, progress: &str) {
     assert!(log.contains(NOTICE) && log.contains("posted receives"), "{log}");
     let killed = Instant::now();
     while !sockets(|name| rank["pid"] == name.process).is_empty() {
-        assert!(killed.elapsed() < PATIENCE, "the socket has outlived its process");
+        assert!(killed.elapsed() < TIMEOUT, "the socket has outlived its process");
     }
 }
 

@@ -2,7 +2,6 @@
 
 use std::ffi::{CStr, c_char};
 use std::os::fd::RawFd;
-use std::time::Duration;
 use std::{io, ptr};
 
 use ibverbs_sys as sys;
@@ -15,13 +14,6 @@ pub(super) fn never_block(descriptor: RawFd) {
     unsafe {
         libc::fcntl(descriptor, libc::F_SETFL, libc::fcntl(descriptor, libc::F_GETFL) | libc::O_NONBLOCK)
     };
-}
-
-/// `false` means that the time is up. A signal ends the sleep as an event does.
-pub(super) fn await_readable(descriptor: RawFd, patience: Duration) -> bool {
-    let mut watched = libc::pollfd { fd: descriptor, events: libc::POLLIN, revents: 0 };
-    // SAFETY: the one entry outlives the call.
-    unsafe { libc::poll(&mut watched, 1, patience.as_millis().try_into().unwrap_or(i32::MAX)) != 0 }
 }
 
 /// # Safety

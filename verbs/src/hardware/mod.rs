@@ -11,14 +11,13 @@ mod survey;
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 use std::ptr::{self, NonNull};
-use std::time::Duration;
 
 use ibverbs_sys as sys;
 
 pub(crate) use events::status_text;
 
 use crate::{
-    Adapter, AsyncEvent, Completion, Description, Handle, Keys, Object, Owner, Path, PostError,
+    Adapter, AsyncEvent, Completion, Description, Handle, InlineSend, Keys, Object, Owner, Path, PostError,
     QueuePairShape, ReceiveQueue, ReceiveRequest, Registration, SendRequest,
 };
 
@@ -172,6 +171,19 @@ impl Adapter for Hardware {
         unsafe { post::sends(self.provider(), pointer(queue_pair), chain) }
     }
 
+    #[inline(always)]
+    unsafe fn post_inline(&self, queue_pair: Handle, send: &InlineSend) -> io::Result<()> {
+        let mut refused = std::mem::MaybeUninit::uninit();
+        // SAFETY: the trait's contract, and the request lives until the call returns.
+        let post = |post: unsafe extern "C" fn(_, _, _) -> i32| unsafe {
+            post(pointer(queue_pair), send.work(), refused.as_mut_ptr())
+        };
+        match self.provider().post_send.map(post) {
+            Some(0) => Ok(()),
+            code => Err(post::refusal(code)),
+        }
+    }
+
     #[inline]
     unsafe fn post_receive(&self, queue: ReceiveQueue, chain: &[ReceiveRequest]) -> Result<(), PostError> {
         // SAFETY: the trait's contract.
@@ -204,9 +216,5 @@ impl Adapter for Hardware {
 
     fn next_event(&self) -> Option<AsyncEvent> {
         events::next(&self.context)
-    }
-
-    fn await_event(&self, patience: Duration) -> bool {
-        self.event_descriptor().is_some_and(|descriptor| events::await_readable(descriptor, patience))
     }
 }

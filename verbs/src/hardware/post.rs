@@ -63,7 +63,7 @@ fn post_chain<R, W: Default>(
 }
 
 #[cold]
-fn refusal(code: Option<i32>) -> io::Error {
+pub(super) fn refusal(code: Option<i32>) -> io::Error {
     code.and_then(|code| checked(code).err()).unwrap_or_else(unsupported)
 }
 

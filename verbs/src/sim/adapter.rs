@@ -2,7 +2,6 @@
 
 use std::io;
 use std::os::fd::RawFd;
-use std::time::Duration;
 
 use super::state::{Id, State, refusal};
 use super::{Node, Unmetered};
@@ -131,11 +130,7 @@ impl Adapter for Simulated {
     }
 
     fn next_event(&self) -> Option<AsyncEvent> {
-        self.node.with(|device| device.events.pop_front())
-    }
-
-    fn await_event(&self, _: Duration) -> bool {
         self.state().drain(self.node.index);
-        self.node.with(|device| !device.events.is_empty())
+        self.node.with(|device| device.events.pop_front())
     }
 }

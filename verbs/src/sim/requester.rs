@@ -366,7 +366,7 @@ impl State {
     }
 
     /// Gives back the shared receives that failed queue pairs hold. It is left until the device's
-    /// user waits for it, which is as late as it can be.
+    /// user asks for events, which is as late as it can be.
     pub fn drain(&mut self, device: usize) {
         for id in std::mem::take(&mut self.devices[device].draining) {
             self.end_receive(id, Status::FLUSHED, 0, None);

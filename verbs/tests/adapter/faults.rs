@@ -5,7 +5,7 @@ use std::time::Duration;
 use portcullis_verbs::Operation::*;
 use portcullis_verbs::*;
 
-use crate::rig::{PATIENCE, Rig};
+use crate::rig::{Rig, TIMEOUT};
 
 #[test]
 fn a_dead_peer_goes_unnoticed_until_a_request_times_out() {
@@ -16,7 +16,7 @@ fn a_dead_peer_goes_unnoticed_until_a_request_times_out() {
     assert!(a.host.poll().is_none() && a.domain.device().next_event().is_none());
     let start = rig.network().now();
     assert_eq!(a.run(Write(b.remote(0)), a.fill(0, &[1])), Status::RETRIES_EXCEEDED);
-    assert!((PATIENCE / 2..=PATIENCE).contains(&(rig.network().now() - start)));
+    assert!((TIMEOUT / 2..=TIMEOUT).contains(&(rig.network().now() - start)));
     assert_eq!(b.bytes(0, 1), [0]);
 }
 
@@ -26,7 +26,7 @@ fn a_request_outlasts_a_short_silence() {
     let (mut a, b) = rig.pair();
     b.node().set_silent(true);
     a.post(&[SendRequest::new(Write(b.remote(0)), a.fill(0, &[1])).signalled()]).unwrap();
-    rig.network().run_until(PATIENCE / 4);
+    rig.network().run_until(TIMEOUT / 4);
     assert_eq!(b.bytes(0, 1), [0]);
     b.node().set_silent(false);
     assert_eq!((a.next().status(), b.bytes(0, 1)), (Status::SUCCESS, vec![1]));

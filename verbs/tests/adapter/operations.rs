@@ -4,7 +4,7 @@ use portcullis_verbs::Operation::*;
 use portcullis_verbs::sim::Pose;
 use portcullis_verbs::*;
 
-use crate::rig::{DEPTH, MEMORY, PATIENCE, Rig, join, pattern, post};
+use crate::rig::{DEPTH, MEMORY, Rig, TIMEOUT, join, pattern, post};
 
 on_every_adapter!(
     a_send_lands_in_the_next_receive,
@@ -169,7 +169,7 @@ fn queue_pairs_draw_from_one_shared_receive_queue(rig: &Rig) {
 fn a_queue_pair_can_be_its_own_peer(rig: &Rig) {
     let mut a = rig.host(1, Pose::default()).end();
     let itself = *a.queue_pair.endpoint();
-    a.queue_pair.connect(&itself, PATIENCE).unwrap();
+    a.queue_pair.connect(&itself, TIMEOUT).unwrap();
     assert_eq!(a.run(FetchAdd(a.remote(8), 3), a.local(0, 8)), Status::SUCCESS);
     assert_eq!(a.run(Read(a.remote(8)), a.local(16, 8)), Status::SUCCESS);
     assert_eq!(a.word(16), 3);
@@ -233,8 +233,10 @@ fn disconnecting_from_a_shared_receive_queue_is_announced(rig: &Rig) {
     let mut queue_pair = host.queue_pair(shared.as_ref());
     queue_pair.disconnect().unwrap();
     let (device, number) = (host.domain.device(), queue_pair.endpoint().number);
-    assert!(device.await_event(10 * PATIENCE));
-    assert_eq!(device.next_event(), Some(AsyncEvent::LastReceiveReached(number)));
+    let start = std::time::Instant::now();
+    let tries = std::iter::repeat_with(|| device.next_event());
+    let event = tries.take_while(|_| start.elapsed() < 10 * TIMEOUT).flatten().next();
+    assert_eq!(event, Some(AsyncEvent::LastReceiveReached(number)));
 }
 
 #[test]

@@ -9,7 +9,7 @@ use portcullis_verbs::*;
 
 pub const MEMORY: usize = 256 << 10;
 pub const DEPTH: u32 = 16;
-pub const PATIENCE: Duration = Duration::from_millis(500);
+pub const TIMEOUT: Duration = Duration::from_millis(500);
 
 pub struct Rig {
     network: Option<Network>,
@@ -92,8 +92,8 @@ impl Rig {
 }
 
 pub fn join(a: &mut QueuePair<AnyAdapter>, b: &mut QueuePair<AnyAdapter>) {
-    a.connect(b.endpoint(), PATIENCE).unwrap();
-    b.connect(a.endpoint(), PATIENCE).unwrap();
+    a.connect(b.endpoint(), TIMEOUT).unwrap();
+    b.connect(a.endpoint(), TIMEOUT).unwrap();
 }
 
 pub fn pattern(length: usize) -> Vec<u8> {

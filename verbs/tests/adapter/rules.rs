@@ -7,7 +7,7 @@ use portcullis_verbs::Operation::*;
 use portcullis_verbs::sim::{Pose, Rule, Simulated};
 use portcullis_verbs::*;
 
-use crate::rig::{DEPTH, PATIENCE, Rig};
+use crate::rig::{DEPTH, Rig, TIMEOUT};
 
 /// A queue pair without the owned types, which would not let most rules be broken.
 struct Bare {
@@ -158,7 +158,7 @@ fn both_ends_must_be_connected_before_a_request() {
     let write = SendRequest::new(Write(b.remote(0)), a.local(0, 8));
     assert!(a.post(&[write]).is_err());
     rig.expect_broken(Rule::NotConnected);
-    a.queue_pair.connect(b.queue_pair.endpoint(), PATIENCE).unwrap();
+    a.queue_pair.connect(b.queue_pair.endpoint(), TIMEOUT).unwrap();
     a.post(&[write]).unwrap();
     rig.settle();
     rig.expect_broken(Rule::NotConnected);

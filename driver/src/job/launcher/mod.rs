@@ -13,7 +13,7 @@ mod claim;
 mod error;
 mod exchange;
 #[cfg(feature = "sim")]
-pub(crate) mod forgery;
+pub(crate) mod fuzz;
 #[allow(unsafe_code, reason = "it takes over a descriptor by its number")]
 mod pmi;
 #[allow(unsafe_code, reason = "it calls a C library")]

@@ -17,7 +17,7 @@ use super::{Environment, Launcher, LauncherError, Result, announce_abort, check_
 
 /// How long an aborting rank gives the launcher to kill it. Were it to exit first, the launcher might
 /// report that exit, and not the abort.
-const ABORT_PATIENCE: Duration = Duration::from_secs(1);
+const ABORT_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(super) struct Pmi {
     socket: UnixStream,
@@ -244,7 +244,7 @@ impl Launcher for Pmi {
             }
         };
         let start = Instant::now();
-        let left = || ABORT_PATIENCE.saturating_sub(start.elapsed());
+        let left = || ABORT_TIMEOUT.saturating_sub(start.elapsed());
         // With the launcher gone, the caller's exit is all that is left to do.
         let _ = self.send(&request, &left).and_then(|()| self.wait(PollFlags::POLLIN, &left));
     }

@@ -8,7 +8,7 @@ use std::{env, thread};
 
 use super::*;
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 const HYDRA: &str = "mpiexec.hydra -iface lo -hosts 127.0.0.1 -n 3";
 const OPEN_MPI: &str = "mpirun.openmpi --allow-run-as-root --oversubscribe --mca oob_tcp_if_include lo \
                         --mca odls_base_sigkill_timeout 0 -n 3";
@@ -21,7 +21,7 @@ fn entry(rank: u32, round: u32) -> Vec<u8> {
 /// Alone, this is a job of one. The tests below start it as the ranks of larger jobs.
 #[test]
 fn every_rank_gets_what_every_rank_put() {
-    let mut launcher = detect().unwrap().connect(PATIENCE).unwrap();
+    let mut launcher = detect().unwrap().connect(TIMEOUT).unwrap();
     let (rank, size) = (launcher.rank(), launcher.size());
     for round in 0..2 {
         let key = format!("{round:0LONGEST_KEY$}");
@@ -39,7 +39,7 @@ fn every_rank_gets_what_every_rank_put() {
             launcher.abort(9, "as; told=\n");
             std::process::exit(9);
         }
-        thread::sleep(PATIENCE);
+        thread::sleep(TIMEOUT);
         panic!("rank {rank} outlived the abort");
     }
     launcher.finalize().unwrap();
@@ -113,7 +113,7 @@ fn a_broken_environment_is_an_error_and_not_a_job_of_one() {
         (&[("PMI_FD", &*socket), ("PMI_RANK", "2"), ("PMI_SIZE", "2")], "PMI_SIZE is 2"),
         (&[("SLURM_STEP_NUM_TASKS", "4")], "--mpi=pmix"),
     ] {
-        let error = detect_with(variables, PATIENCE).err().unwrap().to_string();
+        let error = detect_with(variables, TIMEOUT).err().unwrap().to_string();
         assert!(error.contains(cause), "{error}");
     }
 }
@@ -147,7 +147,7 @@ fn a_launcher_that_dies_refuses_or_babbles_is_an_error_that_says_so() {
         (&[GREETING, NAME, "cmd=barrier_out\n", "cmd=get_result rc=0 value=x1\n"], "value=x1"),
     ] {
         let talk = |mut launcher: Box<dyn Launcher>| launcher.fence().and_then(|()| launcher.get(1, "key"));
-        let error = scripted(answers, PATIENCE).and_then(talk).unwrap_err().to_string();
+        let error = scripted(answers, TIMEOUT).and_then(talk).unwrap_err().to_string();
         assert!(error.contains(cause), "{error}");
     }
 }
@@ -162,7 +162,7 @@ fn a_launcher_that_falls_silent_times_out() {
 
 #[test]
 fn a_late_reply_is_never_taken_for_the_next_requests() {
-    let mut launcher = scripted(&[GREETING, NAME, "noise\n", "cmd=barrier_out\n"], PATIENCE).unwrap();
+    let mut launcher = scripted(&[GREETING, NAME, "noise\n", "cmd=barrier_out\n"], TIMEOUT).unwrap();
     launcher.fence().unwrap_err();
     assert!(launcher.fence().unwrap_err().to_string().contains("an earlier request failed"));
 }

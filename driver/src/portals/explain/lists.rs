@@ -2,9 +2,9 @@
 
 use crate::inspect::{Item, Report, Section};
 use crate::portals::entry::{Listed, Stage};
-use crate::portals::matching::{Key, Pattern, Unexpected};
+use crate::portals::matching::{Key, Pattern};
 use crate::portals::state::{Portals, State};
-use crate::portals::{Address, EntryOptions, Event, Failure, List, Portal, Source};
+use crate::portals::{Address, EntryOptions, Failure, List, Portal, Source};
 use crate::{ProcessId, Rank};
 
 /// How many of the oldest receives are held against how many of the oldest messages.
@@ -22,8 +22,6 @@ pub(crate) struct Dialect {
     pub source: u64,
     /// The low bits, which are signed.
     pub tag: u64,
-    /// A message's length, if its header tells.
-    pub length: fn(&Event) -> u64,
 }
 
 /// Open MPI's `mtl`. Its source is a rank in the communicator, and its collectives have negative tags.
@@ -31,9 +29,8 @@ const OPEN_MPI: Dialect = Dialect {
     layer: "mpi",
     receive: "an MPI receive",
     context: 0xfff << 48,
-    source: 0xff_ffff << 24,
+    source: 0xfff << 24,
     tag: 0xff_ffff,
-    length: |event| event.requested as u64,
 };
 
 /// It is known by its portal, and by the overflow entry there that takes the headers of long messages.
@@ -138,10 +135,8 @@ impl Reading<'_> {
         self.item(format!("{name} of {bytes} bytes {verb} {}", self.words(pattern)), pattern, bytes as u64)
     }
 
-    fn message(self, header: &Unexpected) -> Item {
-        let bytes =
-            self.dialect.map_or(header.event.requested as u64, |dialect| (dialect.length)(&header.event));
-        let pattern = exactly(header.key);
+    fn message(self, key: Key, bytes: u64) -> Item {
+        let pattern = exactly(key);
         self.item(format!("{bytes} bytes {} are unreceived", self.words(pattern)), pattern, bytes)
     }
 
@@ -182,19 +177,17 @@ impl Reading<'_> {
         })
     }
 
-    fn explain(self, entries: &[&Listed], report: &mut Report) {
-        let Some(Some(portal)) = self.state.portals.get(usize::from(self.portal.0)) else { return };
-        let headers = || portal.unexpected.iter(&self.state.unexpected).map(|(_, header)| header);
+    fn explain(self, entries: &[&Listed], headers: &[(Key, u64)], report: &mut Report) {
         let refused = self.state.last_refused.filter(|event| event.portal == self.portal);
         let refused = refused.filter(|event| event.failure == Some(Failure::Dropped));
         let dropped = refused.map(|event| Key { bits: event.match_bits, source: event.peer.to_bits() });
         for entry in entries.iter().take(COMPARED_RECEIVES) {
-            let keys = headers().take(COMPARED_MESSAGES).map(|header| header.key);
+            let keys = headers.iter().take(COMPARED_MESSAGES).map(|&(key, _)| key);
             let keys = keys.chain(dropped.filter(|&key| !entry.place.pattern.matches(key)));
             self.near_miss(entry, keys).into_iter().for_each(|hint| report.add(Section::Hints, hint));
         }
         entries.iter().for_each(|entry| report.add(Section::Receives, || self.receive(entry)));
-        headers().for_each(|header| report.add(Section::Unexpected, || self.message(header)));
+        headers.iter().for_each(|&(key, bytes)| report.add(Section::Unexpected, || self.message(key, bytes)));
     }
 }
 
@@ -216,7 +209,10 @@ impl State {
         let entries = self.receives();
         for portal in mpi.into_iter().chain(others) {
             let dialect = (Some(portal) == mpi).then_some(&OPEN_MPI);
-            Reading { state: self, portal, dialect }.explain(on_portal(&entries, portal), report);
+            let lists = self.portals[usize::from(portal.0)].iter().map(|open| &open.unexpected);
+            let headers = lists.flat_map(|list| list.iter(&self.unexpected));
+            let headers = Vec::from_iter(headers.map(|(_, it)| (it.key, it.value.event.requested as u64)));
+            Reading { state: self, portal, dialect }.explain(on_portal(&entries, portal), &headers, report);
         }
     }
 }
@@ -228,8 +224,14 @@ fn on_portal<'a, 'b>(entries: &'a [&'b Listed], portal: Portal) -> &'a [&'b List
 
 impl Portals<'_> {
     /// Explains the lists of one portal of a service.
-    pub(crate) fn explain_lists(&self, portal: Portal, dialect: &Dialect, report: &mut Report) {
+    pub(crate) fn explain_lists(
+        &self,
+        portal: Portal,
+        dialect: &Dialect,
+        headers: &[(Key, u64)],
+        report: &mut Report,
+    ) {
         let reading = Reading { state: self.state, portal, dialect: Some(dialect) };
-        reading.explain(on_portal(&self.state.receives(), portal), report);
+        reading.explain(on_portal(&self.state.receives(), portal), headers, report);
     }
 }

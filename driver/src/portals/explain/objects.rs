@@ -1,8 +1,9 @@
 //! A public interface's counters and their triggers, its queues, portals and unanswered operations.
 //! Objects go by the handles that C programs hold.
 
-use crate::fabric::Fabric;
+use crate::connection::Connections;
 use crate::inspect::{Item, List, Report, Section, Topic};
+use crate::portals::address::NO_RANK;
 use crate::portals::counter::CounterState;
 use crate::portals::initiator::Wanted;
 use crate::portals::state::State;
@@ -14,14 +15,15 @@ use crate::portals::{Action, Count, Event, Refusals, Transfer};
 const LISTED_TRIGGERS: usize = 3;
 
 impl State {
-    pub(super) fn explain(&self, fabric: &Fabric, report: &mut Report) {
-        report.place = report.place.or(self.map.own.map(|rank| (rank.0, self.map.ids.len() as u32)));
+    pub(in crate::portals) fn explain(&self, connections: &Connections, report: &mut Report) {
+        report.place =
+            report.place.or((self.map.own != NO_RANK).then_some((self.map.own.0, self.map.ids.len() as u32)));
         self.explain_lists(report);
         self.explain_refusals(report);
         for (_, awaited) in self.awaited.iter() {
             report.add(Section::Transfers, || {
                 let (bytes, target, portal) =
-                    (awaited.requested, fabric.name_of(awaited.peer), awaited.portal);
+                    (awaited.requested, connections.name_of(awaited.peer), awaited.portal);
                 let wanted = if let Wanted::Ack(..) = awaited.wanted { "ack" } else { "reply" };
                 let text = format!(
                     "an operation of {bytes} bytes on portal {portal} of {target} waits for its {wanted}"
@@ -30,7 +32,7 @@ impl State {
             });
         }
         for (_, transit) in self.transits.iter() {
-            let peer = fabric.name_of(transit.peer());
+            let peer = connections.name_of(transit.peer());
             report
                 .add(Section::Transfers, || Item::new(format_args!("data is on its way to or from {peer}")));
         }
@@ -115,12 +117,13 @@ impl State {
                 format!("counter {:#x} is set to {}", counter.0, count.success)
             }
             Deferred::Action(Action::Unlink(entry)) => format!("entry {:#x} is unlinked", entry.0),
+            Deferred::Control(.., data) => format!("a control message of {} bytes", data.len()),
             Deferred::Append(entry) => format!("entry {entry:#x} is appended"),
         }
     }
 
     /// What a wait is for, if that is an object of this interface.
-    pub(super) fn describe(&self, topic: Topic) -> Option<String> {
+    pub(in crate::portals) fn describe(&self, topic: Topic) -> Option<String> {
         let (words, others) = match topic {
             Topic::Event { queue, others } => {
                 self.event_queues.get(Id::new(queue)?)?;

@@ -62,19 +62,12 @@ impl MatchList {
         &mut self,
         entries: &mut Table<Listed>,
         key: Key,
-        accept: impl Fn(&Listed) -> bool,
+        accept: impl Fn(&Listed) -> bool + Copy,
     ) -> Option<Id> {
-        let mut oldest: Option<(u64, Id)> = None;
-        for buckets in &self.indexed {
-            let mut bucket = std::iter::successors(buckets.first(key), |&id| entries[id].place.link.next);
-            if let Some(found) =
-                bucket.find(|&id| accept(&entries[id])).map(|id| (entries[id].place.order, id))
-            {
-                oldest = Some(oldest.map_or(found, |other| other.min(found)));
-            }
-        }
-        if let Some((_, id)) = oldest {
-            return Some(id);
+        if !self.indexed.is_empty()
+            && let found @ Some(_) = self.find_indexed(entries, key, accept)
+        {
+            return found;
         }
         let (mut candidate, mut passed) = (self.recent.first, 0);
         while let Some(entry) =
@@ -86,6 +79,31 @@ impl MatchList {
             self.index(entries, passed);
         }
         candidate
+    }
+
+    /// [`Self::find`], for a list that most operations never reach.
+    #[inline(never)]
+    pub fn find_out_of_line(
+        &mut self,
+        entries: &mut Table<Listed>,
+        key: Key,
+        accept: impl Fn(&Listed) -> bool + Copy,
+    ) -> Option<Id> {
+        self.find(entries, key, accept)
+    }
+
+    #[inline(never)]
+    fn find_indexed(
+        &self,
+        entries: &Table<Listed>,
+        key: Key,
+        accept: impl Fn(&Listed) -> bool,
+    ) -> Option<Id> {
+        let oldest_in = |buckets: &Buckets| {
+            std::iter::successors(buckets.first(key), |&id| entries[id].place.link.next)
+                .find(|&id| accept(&entries[id]))
+        };
+        self.indexed.iter().filter_map(oldest_in).min_by_key(|&id| entries[id].place.order)
     }
 
     /// Indexes the oldest `count` of the recent entries.

@@ -2,41 +2,26 @@
 
 use super::chain::{Buckets, Chain, Link};
 use super::{Key, LONGEST_SCAN, Pattern};
-use crate::portals::Event;
 use crate::portals::table::{Id, Table};
 
 /// How many masks can have an index at once. MPI has four: source or tag, each given or not.
 const INDEXES: usize = 4;
 
-/// An operation that an overflow entry took.
-pub(in crate::portals) struct Unexpected {
+/// An operation that no entry had asked for, and what its list's owner keeps of it.
+pub(crate) struct Unexpected<T> {
     pub key: Key,
-    pub event: Event,
-    /// The overflow entry that has its data.
-    pub holder: Id,
-    pub has_landed: bool,
-    /// The entry that matched it before its data had landed.
-    pub claimant: Option<Id>,
+    pub value: T,
     link: Link,
     /// Its link in each index that has got as far as it.
     index_links: [Link; INDEXES],
     is_indexed: [bool; INDEXES],
 }
 
-impl Unexpected {
+impl<T> Unexpected<T> {
     #[inline]
-    pub fn new(key: Key, event: Event, holder: Id) -> Self {
+    pub fn new(key: Key, value: T) -> Self {
         let (link, index_links) = Default::default();
-        Self {
-            key,
-            event,
-            holder,
-            has_landed: false,
-            claimant: None,
-            link,
-            index_links,
-            is_indexed: [false; _],
-        }
+        Self { key, value, link, index_links, is_indexed: [false; _] }
     }
 }
 
@@ -47,7 +32,7 @@ struct Index {
 }
 
 #[derive(Default)]
-pub(in crate::portals) struct UnexpectedList {
+pub(crate) struct UnexpectedList {
     all: Chain,
     indexes: Vec<Index>,
     /// The index that a fifth mask replaces.
@@ -61,21 +46,21 @@ impl UnexpectedList {
     }
 
     /// The headers, oldest first.
-    pub fn iter<'a>(
+    pub fn iter<'a, T>(
         &self,
-        headers: &'a Table<Unexpected>,
-    ) -> impl Iterator<Item = (Id, &'a Unexpected)> + use<'a> {
+        headers: &'a Table<Unexpected<T>>,
+    ) -> impl Iterator<Item = (Id, &'a Unexpected<T>)> + use<'a, T> {
         std::iter::successors(self.all.first, |&id| headers[id].link.next).map(|id| (id, &headers[id]))
     }
 
     #[inline]
-    pub fn push(&mut self, headers: &mut Table<Unexpected>, id: Id) {
+    pub fn push<T>(&mut self, headers: &mut Table<Unexpected<T>>, id: Id) {
         self.all.push(headers, id, |header| &mut header.link);
         self.indexes.iter_mut().for_each(|index| index.frontier = index.frontier.or(Some(id)));
     }
 
     #[inline]
-    pub fn remove(&mut self, headers: &mut Table<Unexpected>, id: Id) {
+    pub fn remove<T>(&mut self, headers: &mut Table<Unexpected<T>>, id: Id) {
         let Unexpected { key, link, is_indexed, .. } = headers[id];
         for (number, index) in self.indexes.iter_mut().enumerate() {
             if is_indexed[number] {
@@ -92,17 +77,17 @@ impl UnexpectedList {
 
     /// The oldest header that `pattern` matches, and that is `accept`ed.
     #[inline]
-    pub fn find(
+    pub fn find<T>(
         &mut self,
-        headers: &mut Table<Unexpected>,
+        headers: &mut Table<Unexpected<T>>,
         pattern: Pattern,
-        accept: impl Fn(&Unexpected) -> bool,
+        accept: impl Fn(&Unexpected<T>) -> bool,
     ) -> Option<Id> {
-        let wanted = |header: &Unexpected| pattern.matches(header.key) && accept(header);
+        let wanted = |header: &Unexpected<T>| pattern.matches(header.key) && accept(header);
         let number = match self.indexes.iter().position(|index| index.buckets.mask == pattern.mask) {
             Some(number) => number,
             None => {
-                let ends_scan = |(passed, (_, header)): &(usize, (Id, &Unexpected))| {
+                let ends_scan = |(passed, (_, header)): &(usize, (Id, &Unexpected<T>))| {
                     *passed > LONGEST_SCAN || wanted(header)
                 };
                 let (passed, (id, _)) = self.iter(headers).enumerate().find(ends_scan)?;
@@ -129,7 +114,7 @@ impl UnexpectedList {
     }
 
     #[cold]
-    fn start_index(&mut self, headers: &mut Table<Unexpected>, mask: Key) -> usize {
+    fn start_index<T>(&mut self, headers: &mut Table<Unexpected<T>>, mask: Key) -> usize {
         let index = Index { buckets: Buckets::new(mask), frontier: self.all.first };
         if self.indexes.len() < INDEXES {
             self.indexes.push(index);

@@ -11,14 +11,14 @@ mod headers;
 mod tests;
 
 pub(super) use self::entries::{MatchList, Place};
-pub(super) use self::headers::{Unexpected, UnexpectedList};
+pub(crate) use self::headers::{Unexpected, UnexpectedList};
 
 /// A scan that passes over more than this many indexes them.
 const LONGEST_SCAN: usize = 8;
 
 /// What an operation is matched by.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub(super) struct Key {
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Key {
     pub bits: u64,
     pub source: u64,
 }
@@ -31,8 +31,8 @@ impl Key {
 }
 
 /// The keys that an entry matches.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Pattern {
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Pattern {
     pub value: Key,
     /// The bits that are compared.
     pub mask: Key,

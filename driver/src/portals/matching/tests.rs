@@ -7,7 +7,7 @@ use super::*;
 use crate::portals::entry::Stage;
 use crate::portals::state::State;
 use crate::portals::table::{Id, Table, Tag};
-use crate::portals::{Event, EventKind, InterfaceKind, Limits, MatchEntry, Portal, PortalOptions};
+use crate::portals::{InterfaceKind, Limits, MatchEntry, PortalOptions};
 
 #[derive(Clone, Debug)]
 enum Step {
@@ -37,7 +37,7 @@ proptest! {
 
     #[test]
     fn an_operation_matches_the_oldest_entry(steps in steps()) {
-        let mut state = State::new(0, InterfaceKind::MatchingLogical, Limits::default());
+        let mut state = State::new(crate::active::HandlerId(0), InterfaceKind::MatchingLogical, Limits::default());
         let portal = state.open_portal(None, None, PortalOptions::empty()).unwrap();
         let (mut list, mut model) = (MatchList::default(), Vec::<(Id, Pattern, u64)>::new());
         for (context, step) in (0..).zip(steps) {
@@ -70,7 +70,7 @@ proptest! {
         for (context, step) in (0..).zip(steps) {
             let doomed = match step {
                 Step::Add(Pattern { value: key, .. }) => {
-                    let id = headers.insert(Unexpected::new(key, Event::new(EventKind::Put, Portal(0), context), Id::MAX));
+                    let id = headers.insert(Unexpected::new(key, context));
                     list.push(&mut headers, id);
                     model.push((id, key, context));
                     None
@@ -78,7 +78,7 @@ proptest! {
                 Step::Find(pattern, refused, remove) => {
                     let accept = |context: u64| !context.is_multiple_of(refused.into());
                     let expected = model.iter().position(|&(_, key, context)| pattern.matches(key) && accept(context));
-                    let found = list.find(&mut headers, pattern, |header| accept(header.event.context));
+                    let found = list.find(&mut headers, pattern, |header| accept(header.value));
                     prop_assert_eq!(found, expected.map(|position| model[position].0));
                     expected.filter(|_| remove)
                 }

@@ -6,7 +6,7 @@ use portcullis::message::{ANY_SOURCE, ANY_TAG, Messenger, Tag, wait_all};
 use portcullis::{ErrorKind, Rank};
 
 use super::{FIRST, SECOND, messenger_with, run, tiny};
-use crate::harness::{PATIENCE, SIZES, pattern};
+use crate::harness::{SIZES, TIMEOUT, pattern};
 
 on_every_fabric! {
     fn typed_values_go_round_a_ring_and_to_oneself(fabric) {
@@ -43,7 +43,7 @@ on_every_fabric! {
                     let early = is_early.then(start).transpose()?;
                     messenger.send::<u8>(&[], FIRST, Tag(0))?;
                     if !is_early {
-                        assert_eq!(messenger.probe(FIRST, Tag(1), PATIENCE)?.length, length);
+                        assert_eq!(messenger.probe(FIRST, Tag(1), TIMEOUT)?.length, length);
                     }
                     let (status, bytes) = early.map_or_else(start, Ok)?.wait()?;
                     assert_eq!(status.length, length);
@@ -87,7 +87,7 @@ on_every_fabric! {
             if messenger.rank() == FIRST {
                 let messages = [(1, 50_000), (2, 8), (1, 9), (3, 10)];
                 let start = |(tag, length)| messenger.start_send(vec![0_u8; length], SECOND, Tag(tag));
-                return wait_all(&mut messages.map(|message| start(message).unwrap()), PATIENCE);
+                return wait_all(&mut messages.map(|message| start(message).unwrap()), TIMEOUT);
             }
             for (tag, length) in [(Some(Tag(3)), 10), (Some(Tag(1)), 50_000), (ANY_TAG, 8), (ANY_TAG, 9)] {
                 assert_eq!(messenger.receive(&mut [0_u8; 50_000], FIRST, tag)?.length, length);
@@ -109,10 +109,10 @@ on_every_fabric! {
                 let early = is_early.then(start).transpose()?;
                 messenger.send::<u8>(&[], FIRST, Tag(0))?;
                 if !is_early {
-                    messenger.probe(FIRST, Tag(1), PATIENCE)?;
+                    messenger.probe(FIRST, Tag(1), TIMEOUT)?;
                 }
                 let mut request = early.map_or_else(start, Ok)?;
-                let error = request.wait_timeout(PATIENCE).unwrap_err();
+                let error = request.wait_timeout(TIMEOUT).unwrap_err();
                 assert_eq!((error.kind(), error.status().map(|it| it.length)), (ErrorKind::Truncated, Some(length)));
                 assert_eq!(request.into_memory().unwrap(), pattern(3, room));
             }
@@ -144,12 +144,12 @@ on_every_fabric! {
             let lengths = [10, 40_000, 30_000, 11];
             if messenger.rank() == FIRST {
                 let start = |length| messenger.start_send(pattern(length, length), SECOND, Tag(4)).unwrap();
-                return wait_all(&mut lengths.map(start), PATIENCE);
+                return wait_all(&mut lengths.map(start), TIMEOUT);
             }
-            assert_eq!(messenger.probe(ANY_SOURCE, ANY_TAG, PATIENCE)?.length, 10);
+            assert_eq!(messenger.probe(ANY_SOURCE, ANY_TAG, TIMEOUT)?.length, 10);
             assert_eq!(messenger.try_probe(FIRST, Tag(4))?.map(|status| status.length), Some(10));
             assert!(messenger.try_claim(FIRST, Tag(5))?.is_none());
-            let [short, long, unwanted] = [(); 3].map(|()| messenger.claim(FIRST, Tag(4), PATIENCE).unwrap());
+            let [short, long, unwanted] = [(); 3].map(|()| messenger.claim(FIRST, Tag(4), TIMEOUT).unwrap());
             assert_eq!(messenger.receive_vec::<u8>(FIRST, Tag(4))?.1, pattern(11, 11));
             assert_eq!(unwanted.status().length, 30_000);
             drop(unwanted);
@@ -212,7 +212,7 @@ on_every_fabric! {
             if messenger.rank() == FIRST {
                 return messenger.send(&[5_u16], SECOND, Tag(17));
             }
-            messenger.probe(FIRST, ANY_TAG, PATIENCE)?;
+            messenger.probe(FIRST, ANY_TAG, TIMEOUT)?;
             let error = messenger.receive_timeout(&mut [0_u16], FIRST, Tag(71), Duration::from_millis(1)).unwrap_err();
             assert_eq!(error.kind(), ErrorKind::TimedOut);
             let text = error.to_string();

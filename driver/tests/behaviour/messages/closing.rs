@@ -7,13 +7,13 @@ use portcullis::portals::{MemoryDescriptor, Portal, Transfer};
 use portcullis::{Buffer, ErrorKind, Job, Rank, Result};
 
 use super::{FIRST, SECOND};
-use crate::harness::{Fabric, PATIENCE, assert_refused, compute, pattern};
+use crate::harness::{Fabric, TIMEOUT, assert_refused, compute, pattern};
 
-const TIMEOUT: Duration = Duration::from_secs(1);
+const SHORT_TIMEOUT: Duration = Duration::from_secs(1);
 
 fn run_impatiently(fabric: Fabric, ranks: u32, body: impl Fn(&Job, &Messenger) -> Result<()> + Sync) {
     let mut settings = fabric.settings();
-    settings.timeout = TIMEOUT;
+    settings.timeout = SHORT_TIMEOUT;
     fabric.run_with(ranks, &settings, |job| body(job, &Messenger::new(job)?));
 }
 
@@ -28,7 +28,7 @@ on_every_fabric! {
                 if job.rank() == FIRST {
                     drop_a_long_send(messenger, SECOND)?;
                 } else {
-                    compute(TIMEOUT * 3 / 4);
+                    compute(SHORT_TIMEOUT * 3 / 4);
                     assert!(messenger.receive_vec::<u8>(FIRST, Tag(7))?.1 == pattern(1, 100_000));
                 }
             }
@@ -40,7 +40,7 @@ on_every_fabric! {
         run_impatiently(fabric, 2, |job, messenger| {
             let other = Rank(1 - job.rank().0);
             drop_a_long_send(messenger, other)?;
-            messenger.probe(other, Tag(7), PATIENCE)?;
+            messenger.probe(other, Tag(7), TIMEOUT)?;
             job.barrier()?;
             let error = job.close().unwrap_err().to_string();
             assert!(error.contains("2 messages were not delivered") && error.contains("closed without receiving"), "{error}");
@@ -52,7 +52,7 @@ on_every_fabric! {
         fabric.run_with(2, &fabric.settings(), |job| {
             let messenger = Messenger::new(job)?;
             if job.rank() == SECOND {
-                messenger.probe(FIRST, Tag(0), PATIENCE)?;
+                messenger.probe(FIRST, Tag(0), TIMEOUT)?;
                 drop(messenger);
                 job.barrier()?;
                 assert_refused(job.close(), ErrorKind::Closed, "3 messages were not delivered");

@@ -6,11 +6,11 @@ use portcullis::message::{ANY_SOURCE, ANY_TAG, Memory, Messenger, Tag};
 use portcullis::{Buffer, ErrorKind, Result};
 
 use super::{FIRST, SECOND, compute_until, messenger_with, run, tiny};
-use crate::harness::{PATIENCE, SIZES, assert_refused, pattern};
+use crate::harness::{SIZES, TIMEOUT, assert_refused, pattern};
 
 /// Drops a receive once it has matched, and with `has_ended` once all its data has come.
 fn match_and_drop(messenger: &Messenger, memory: impl Memory, tag: Tag, has_ended: bool) -> Result<()> {
-    messenger.probe(FIRST, tag, PATIENCE)?;
+    messenger.probe(FIRST, tag, TIMEOUT)?;
     let mut request = messenger.start_receive(memory, FIRST, tag)?;
     assert!(!has_ended || !request.cancel()?);
     Ok(())
@@ -64,9 +64,9 @@ on_every_fabric! {
                 (0..6_u32).try_for_each(|tag| messenger.send(&[tag], SECOND, Tag(tag)))?;
                 return job.barrier();
             }
-            messenger.probe(FIRST, Tag(5), PATIENCE)?;
+            messenger.probe(FIRST, Tag(5), TIMEOUT)?;
             drop([4, 1, 3].map(|tag| messenger.start_receive(vec![0_u32], FIRST, Tag(tag))));
-            assert_eq!(messenger.probe(ANY_SOURCE, Tag(3), PATIENCE)?.length, 4);
+            assert_eq!(messenger.probe(ANY_SOURCE, Tag(3), TIMEOUT)?.length, 4);
             for tag in 0..6 {
                 assert_eq!(messenger.receive_vec::<u32>(ANY_SOURCE, ANY_TAG)?.1, [tag]);
             }
@@ -82,7 +82,7 @@ on_every_fabric! {
                     messenger.send(&pattern(1, length), SECOND, Tag(0))?;
                     continue;
                 }
-                messenger.probe(FIRST, Tag(0), PATIENCE)?;
+                messenger.probe(FIRST, Tag(0), TIMEOUT)?;
                 let [loser, oldest, mut newest] = [(); 3].map(|()| messenger.start_receive(vec![0_u8; 300_000], FIRST, Tag(0)).unwrap());
                 drop(loser);
                 let (status, bytes) = oldest.wait()?;
@@ -123,9 +123,9 @@ on_every_fabric! {
             }
             let says_so = |line: &String| line.contains("sends whose requests were dropped");
             compute_until(|| sender.get().is_some_and(|node| node.waits().iter().any(says_so)));
-            messenger.probe(FIRST, Tag(8), PATIENCE)?;
+            messenger.probe(FIRST, Tag(8), TIMEOUT)?;
             assert_eq!(messenger.try_probe(FIRST, Tag(9))?, None);
-            (0..12).try_for_each(|tag| messenger.claim(FIRST, Tag(tag), PATIENCE).map(drop))
+            (0..12).try_for_each(|tag| messenger.claim(FIRST, Tag(tag), TIMEOUT).map(drop))
         });
     }
 
@@ -141,7 +141,7 @@ on_every_fabric! {
             if is_refused {
                 assert_refused(sent, ErrorKind::LimitReached, "sends whose requests were dropped");
             }
-            (0..9).try_for_each(|_| messenger.claim(other, Tag(0), PATIENCE).map(drop))?;
+            (0..9).try_for_each(|_| messenger.claim(other, Tag(0), TIMEOUT).map(drop))?;
             job.barrier()?;
             drop(messenger.try_claim(other, Tag(0))?);
             Ok(is_refused)

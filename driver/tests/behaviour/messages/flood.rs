@@ -6,7 +6,7 @@ use portcullis::message::{ANY_SOURCE, ANY_TAG, Messenger, Request, Tag, wait_all
 use portcullis::{Rank, Result};
 
 use super::{FIRST, SECOND, compute_until, messenger_with, run, tiny};
-use crate::harness::{PATIENCE, compute, pattern};
+use crate::harness::{TIMEOUT, compute, pattern};
 
 /// Starts `count` numbered messages to the first rank.
 fn start_flood(messenger: &Messenger, count: u32) -> Result<Vec<Request<'_, Vec<u32>>>> {
@@ -35,7 +35,7 @@ on_every_fabric! {
                 compute_until(|| messenger.statistics().recoveries >= 2);
                 absorb_flood(messenger, 60)?;
             } else {
-                wait_all(&mut start_flood(messenger, 60)?, PATIENCE)?;
+                wait_all(&mut start_flood(messenger, 60)?, TIMEOUT)?;
             }
             // No alarm is raised after the first round, and none is under way after one that agrees.
             loop {
@@ -65,7 +65,7 @@ on_every_fabric! {
                 }
                 assert_eq!(flood.last_mut().unwrap().test()?, None);
                 job.barrier()?;
-                wait_all(&mut flood, PATIENCE)?;
+                wait_all(&mut flood, TIMEOUT)?;
             }
             assert_eq!((messenger.statistics().recoveries, messenger.statistics().refused_sends), (0, 0));
             Ok(())
@@ -84,7 +84,7 @@ on_every_fabric! {
                     assert_eq!(messenger.receive::<u8>(&mut [], Rank(source), ANY_TAG)?.tag, Tag(tag));
                 }
             }
-            wait_all(&mut sends, PATIENCE)
+            wait_all(&mut sends, TIMEOUT)
         });
     }
 
@@ -97,7 +97,7 @@ on_every_fabric! {
                     messenger.send(&pattern(round, 8000), SECOND, Tag(2))?;
                     messenger.receive::<u8>(&mut [], SECOND, Tag(3))?;
                 } else {
-                    messenger.probe(FIRST, Tag(2), PATIENCE)?;
+                    messenger.probe(FIRST, Tag(2), TIMEOUT)?;
                     assert_eq!(messenger.receive_vec::<u8>(FIRST, Tag(2))?.1, pattern(round, 8000));
                     messenger.send::<u8>(&[], FIRST, Tag(3))?;
                 }
@@ -114,7 +114,7 @@ on_every_fabric! {
         run(fabric, 2, tiny(false), |_, messenger| {
             if messenger.rank() == SECOND {
                 let long = messenger.start_send(pattern(1, 50_000), FIRST, Tag(1))?;
-                wait_all(&mut start_flood(messenger, 100)?, PATIENCE)?;
+                wait_all(&mut start_flood(messenger, 100)?, TIMEOUT)?;
                 return long.wait().map(drop);
             }
             compute_until(|| messenger.statistics().recoveries > 0);
@@ -130,7 +130,7 @@ on_every_fabric! {
                 job.barrier()?;
                 let mut sends = start_flood(messenger, 17)?;
                 sends.push(messenger.start_send(vec![0], FIRST, Tag(1))?);
-                return wait_all(&mut sends, PATIENCE);
+                return wait_all(&mut sends, TIMEOUT);
             }
             let mut last = messenger.start_receive(vec![0_u32], SECOND, Tag(1))?;
             job.barrier()?;
@@ -156,7 +156,7 @@ on_every_fabric! {
             for _ in (0..40).filter(|_| messenger.rank() == FIRST) {
                 messenger.receive(&mut [0_u32; 9], SECOND, Tag(0))?;
             }
-            wait_all(&mut flood, PATIENCE)
+            wait_all(&mut flood, TIMEOUT)
         });
     }
 
@@ -172,13 +172,13 @@ on_every_fabric! {
             let mut flood = start_flood(messenger, 17)?;
             compute_until(|| messenger.statistics().back_off >= Duration::from_millis(1));
             job.barrier()?;
-            wait_all(&mut flood, PATIENCE)?;
+            wait_all(&mut flood, TIMEOUT)?;
             job.barrier()?;
             compute_until(|| messenger.explain().is_empty());
             compute(Duration::from_millis(100));
 
             // Cancelling the one send too many lets a single recovery happen.
-            wait_all(&mut start_flood(messenger, 16)?, PATIENCE)?;
+            wait_all(&mut start_flood(messenger, 16)?, TIMEOUT)?;
             let mut excess = messenger.start_send(vec![16_u32; 8], FIRST, Tag(0))?;
             assert!(excess.cancel()?);
             assert_eq!(messenger.statistics().back_off, Duration::ZERO);
@@ -199,7 +199,7 @@ on_every_fabric! {
                 messenger.receive(&mut numbers, Rank(3), Tag(0))?;
                 assert_eq!(numbers[0], number);
             }
-            wait_all(&mut flood, PATIENCE)
+            wait_all(&mut flood, TIMEOUT)
         });
     }
 

@@ -51,7 +51,7 @@ fn run<T: Send>(
 #[track_caller]
 fn compute_until(mut is_so: impl FnMut() -> bool) {
     let step = Duration::from_micros(200);
-    let is_reached = (0..crate::harness::PATIENCE.as_micros() / step.as_micros()).any(|_| {
+    let is_reached = (0..crate::harness::TIMEOUT.as_micros() / step.as_micros()).any(|_| {
         compute(step);
         is_so()
     });

@@ -8,7 +8,7 @@ use portcullis::message::{ANY_SOURCE, ANY_TAG, Messenger, Status, Tag, wait_all,
 use portcullis::{Rank, Result};
 
 use super::{run, tiny};
-use crate::harness::{PATIENCE, compute, pattern};
+use crate::harness::{TIMEOUT, compute, pattern};
 
 const RANKS: u32 = 4;
 const MESSAGES: usize = 60;
@@ -69,7 +69,7 @@ fn receive_some(messenger: &Messenger, model: &mut Model, random: &mut Rng) -> R
     let start =
         |&(source, tag): &(Option<Rank>, Option<Tag>)| messenger.start_receive(vec![0; LONGEST], source, tag);
     let mut receives = wishes.iter().map(start).collect::<Result<Vec<_>>>()?;
-    wait_any(&mut receives, PATIENCE)?;
+    wait_any(&mut receives, TIMEOUT)?;
     for (mut receive, wish) in receives.into_iter().zip(wishes) {
         if !receive.cancel()? {
             let (status, bytes) = receive.wait()?;
@@ -104,7 +104,7 @@ fn take_part(seed: u64, messenger: &Messenger) -> Result<u64> {
             _ => receive_some(messenger, &mut model, &mut random)?,
         }
     }
-    wait_all(&mut sends, PATIENCE).map(|()| messenger.statistics().refused_sends)
+    wait_all(&mut sends, TIMEOUT).map(|()| messenger.statistics().refused_sends)
 }
 
 on_every_fabric! {

@@ -8,7 +8,7 @@ use portcullis::message::{ANY_TAG, Messenger, Tag, wait_all, wait_any};
 use portcullis::{Buffer, ErrorKind};
 
 use super::{FIRST, SECOND, run, tiny};
-use crate::harness::{PATIENCE, block_on, compute, pattern};
+use crate::harness::{TIMEOUT, block_on, compute, pattern};
 
 on_every_fabric! {
     fn requests_are_awaited_and_give_the_same_memory_back(fabric) {
@@ -86,8 +86,8 @@ on_every_fabric! {
                 requests.push(messenger.start_receive(vec![0_u8; length], other, Tag(tag))?);
                 requests.push(messenger.start_send(vec![7_u8; length], other, Tag(tag))?);
             }
-            requests[4].wait_timeout(PATIENCE)?;
-            let mut reported = (0..5).map(|_| wait_any(&mut requests, PATIENCE)).collect::<Result<Vec<_>, _>>()?;
+            requests[4].wait_timeout(TIMEOUT)?;
+            let mut reported = (0..5).map(|_| wait_any(&mut requests, TIMEOUT)).collect::<Result<Vec<_>, _>>()?;
             reported.sort_unstable();
             assert_eq!(reported, [0, 1, 2, 3, 5]);
             assert_eq!(wait_any(&mut requests, None).unwrap_err().kind(), ErrorKind::InvalidArgument);
@@ -135,7 +135,7 @@ on_every_fabric! {
                 }
                 job.barrier()?;
                 messenger.send(&count, SECOND, Tag(1))?;
-                assert_eq!(wait_all(&mut sends, PATIENCE).unwrap_err().kind(), ErrorKind::Cancelled);
+                assert_eq!(wait_all(&mut sends, TIMEOUT).unwrap_err().kind(), ErrorKind::Cancelled);
                 assert!(sends.iter_mut().step_by(2).all(|send| send.wait_timeout(None).is_ok()));
                 Ok(())
             });
@@ -156,7 +156,7 @@ on_every_fabric! {
                 assert!(messenger.receive_vec::<u8>(FIRST, Tag(0))?.1 == pattern(seed, 200_000));
             }
             // Its receiver closes while it is being pulled.
-            messenger.probe(FIRST, Tag(0), PATIENCE)?;
+            messenger.probe(FIRST, Tag(0), TIMEOUT)?;
             drop(messenger.start_receive(vec![0_u8; 200_000], FIRST, Tag(0))?);
             assert_eq!(job.close().unwrap_err().kind(), ErrorKind::Closed);
             Ok(())
@@ -203,9 +203,9 @@ on_every_fabric! {
         fabric.run_with(2, &fabric.settings(), |job| {
             let messenger = Messenger::new(job)?;
             if messenger.rank() == SECOND {
-                messenger.probe(FIRST, Tag(0), PATIENCE)?;
+                messenger.probe(FIRST, Tag(0), TIMEOUT)?;
                 messenger.send::<u8>(&[], FIRST, Tag(1))?;
-                assert_eq!(messenger.probe(FIRST, Tag(2), PATIENCE).unwrap_err().kind(), ErrorKind::PeerFailed);
+                assert_eq!(messenger.probe(FIRST, Tag(2), TIMEOUT).unwrap_err().kind(), ErrorKind::PeerFailed);
                 assert_eq!(messenger.receive_vec::<u8>(FIRST, Tag(0)).unwrap_err().kind(), ErrorKind::PeerFailed);
                 return Ok(());
             }

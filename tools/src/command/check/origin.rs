@@ -13,7 +13,7 @@ pub struct Clock {
     /// How long the whole check may take.
     pub limit: Duration,
     /// How long one operation may. The library gets to give a peer up first, for it can say why.
-    pub patience: Duration,
+    pub timeout: Duration,
     /// How long one figure is measured for.
     pub measurement: Duration,
     elapsed: Box<dyn Fn() -> Duration>,
@@ -21,8 +21,8 @@ pub struct Clock {
 
 impl Clock {
     pub fn new(job: &Job, limit: Duration, elapsed: Box<dyn Fn() -> Duration>) -> Self {
-        let patience = (job.node().settings().timeout * 6 / 5).min(limit / 4);
-        Self { limit, patience, measurement: Duration::from_millis(150).min(limit / 200), elapsed }
+        let timeout = (job.node().settings().timeout * 6 / 5).min(limit / 4);
+        Self { limit, timeout, measurement: Duration::from_millis(150).min(limit / 200), elapsed }
     }
 
     /// The time since the check began.
@@ -79,10 +79,10 @@ impl<'a> Origin<'a> {
 
     /// Waits for the next answer.
     pub fn finish(&self) -> anyhow::Result<()> {
-        let (target, patience) = (self.target, self.clock.patience);
-        let answer = self.interface.poll_events(&[self.events], patience)?;
+        let (target, timeout) = (self.target, self.clock.timeout);
+        let answer = self.interface.poll_events(&[self.events], timeout)?;
         let (_, event) =
-            answer.with_context(|| format!("rank {target} did not answer within {patience:.1?}"))?;
+            answer.with_context(|| format!("rank {target} did not answer within {timeout:.1?}"))?;
         match (event.failure, self.interface.peer_failure(target)) {
             (None, _) => Ok(()),
             (Some(_), Some(cause)) => Err(cause.into()),
@@ -98,7 +98,7 @@ impl<'a> Origin<'a> {
         loop {
             self.interface.put(&knock)?;
             match self.finish() {
-                Err(cause) if cause.is::<Failure>() && self.clock.now() - start < self.clock.patience => {
+                Err(cause) if cause.is::<Failure>() && self.clock.now() - start < self.clock.timeout => {
                     self.interface.poll_events(&[self.events], Duration::from_millis(1))?;
                 }
                 outcome => return outcome,

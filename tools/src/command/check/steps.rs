@@ -66,7 +66,7 @@ pub fn run(&Examiner { job, interface, plan, clock, tell }: &Examiner<'_>) -> Ou
 
 impl Rig<'_> {
     fn barrier(&self) -> Outcome {
-        Ok(self.job.world().start_barrier()?.wait_timeout(self.clock.patience)?)
+        Ok(self.job.world().start_barrier()?.wait_timeout(self.clock.timeout)?)
     }
 
     fn own(&self, length: usize) -> Vec<u8> {
@@ -157,7 +157,7 @@ fn trigger(rig: &Rig<'_>) -> Outcome {
 
 /// Each length goes once to a receive that is posted, and once ahead of its receive.
 fn message(rig: &Rig<'_>) -> Outcome {
-    let (messenger, patience) = (Messenger::new(rig.job)?, rig.clock.patience);
+    let (messenger, timeout) = (Messenger::new(rig.job)?, rig.clock.timeout);
     let (Neighbours { previous, next }, [awaited, unexpected]) = (rig.ring, [Tag(1), Tag(2)]);
     for length in LENGTHS {
         let posted = messenger.start_receive(vec![0_u8; length], previous, awaited)?;
@@ -165,13 +165,13 @@ fn message(rig: &Rig<'_>) -> Outcome {
             messenger.start_send_synchronous(rig.own(length), next, awaited)?,
             messenger.start_send(rig.own(length), next, unexpected)?,
         ];
-        let probed = messenger.probe(previous, unexpected, patience)?;
+        let probed = messenger.probe(previous, unexpected, timeout)?;
         expect("a probed message's length", probed.length as u64, length as u64)?;
         for mut receive in [posted, messenger.start_receive(vec![0_u8; length], previous, unexpected)?] {
-            receive.wait_timeout(patience)?;
+            receive.wait_timeout(timeout)?;
             rig.verify_incoming("a message", &receive.wait()?.1)?;
         }
-        portcullis::message::wait_all(&mut sends, patience)?;
+        portcullis::message::wait_all(&mut sends, timeout)?;
     }
     Ok(())
 }
@@ -180,7 +180,7 @@ fn broadcast(rig: &Rig<'_>) -> Outcome {
     let root = Rank(rig.job.size() - 1);
     for length in [LENGTHS[0], LONGEST] {
         let buffer = Buffer::from_slice(&rig.own(length))?;
-        let copy = rig.job.world().start_broadcast(root, buffer)?.wait_timeout(rig.clock.patience)?;
+        let copy = rig.job.world().start_broadcast(root, buffer)?.wait_timeout(rig.clock.timeout)?;
         verify("a broadcast", &copy.to_vec(), root)?;
     }
     Ok(())
@@ -194,7 +194,7 @@ fn allreduce(rig: &Rig<'_>) -> Outcome {
             .job
             .world()
             .start_allreduce(Operation::Sum, Datatype::U64, terms)?
-            .wait_timeout(rig.clock.patience)?;
+            .wait_timeout(rig.clock.timeout)?;
         for (index, sum) in (0..).zip(sums.to_vec()) {
             expect("a sum", sum, size * (size - 1) / 2 + size * index)?;
         }
@@ -203,7 +203,7 @@ fn allreduce(rig: &Rig<'_>) -> Outcome {
 }
 
 fn allgather(rig: &Rig<'_>) -> Outcome {
-    let all = rig.job.world().start_allgather(&rig.own(8))?.wait_timeout(rig.clock.patience)?;
+    let all = rig.job.world().start_allgather(&rig.own(8))?.wait_timeout(rig.clock.timeout)?;
     ensure!(
         all.into_iter().eq((0..rig.job.size()).map(|rank| pattern(Rank(rank), 8))),
         "an allgather is wrong"

@@ -16,11 +16,11 @@ use super::finding;
 const AT_ONCE: usize = 512;
 
 /// How long a rank has to answer. One in manual mode that is calling the library needs far less.
-const PATIENCE: Duration = Duration::from_secs(5);
-const PATIENCE_IF_MANUAL: Duration = Duration::from_secs(1);
+const TIMEOUT: Duration = Duration::from_secs(5);
+const TIMEOUT_IF_MANUAL: Duration = Duration::from_secs(1);
 
 /// A tracer may have stopped it for only a moment, or only one of its threads.
-const PATIENCE_IF_STOPPED: Duration = Duration::from_millis(250);
+const TIMEOUT_IF_STOPPED: Duration = Duration::from_millis(250);
 
 /// No report comes near this.
 const LONGEST_ANSWER: u64 = 4 << 20;
@@ -62,15 +62,15 @@ fn is_stopped(process: u32) -> bool {
 }
 
 fn listen(name: SocketName, process: u32, stream: UnixStream, start: Instant) -> Answer {
-    let patience = match (is_stopped(process), name.is_manual) {
-        (true, _) => PATIENCE_IF_STOPPED,
-        (false, true) => PATIENCE_IF_MANUAL,
-        (false, false) => PATIENCE,
+    let timeout = match (is_stopped(process), name.is_manual) {
+        (true, _) => TIMEOUT_IF_STOPPED,
+        (false, true) => TIMEOUT_IF_MANUAL,
+        (false, false) => TIMEOUT,
     };
     let mut bytes = Vec::new();
     let read = stream.set_nonblocking(false).and_then(|()| {
         stream
-            .set_read_timeout(Some(patience.saturating_sub(start.elapsed()).max(Duration::from_millis(1))))?;
+            .set_read_timeout(Some(timeout.saturating_sub(start.elapsed()).max(Duration::from_millis(1))))?;
         BufReader::new(stream.take(LONGEST_ANSWER)).read_until(0, &mut bytes)
     });
     let answer = String::from_utf8_lossy(&bytes);

@@ -1,0 +1,191 @@
+//! Receiving: each frame goes to its handler, and payloads land where that says.
+
+use portcullis_verbs::RemoteAddress;
+use zerocopy::FromBytes;
+
+use super::frame::{Answer, ControlHeader, First, HEADER, ReadyToSend, kind, split_kind};
+use super::progress::return_tokens;
+use super::{Active, Dispatch, FRAGMENT, HandlerId, Outcome, ReadKey, Rendezvous, Token};
+use crate::Buffer;
+use crate::connection::Peer;
+use crate::memory::order_stores;
+
+/// The most data in a control message. Its memory is taken only as the pieces arrive.
+const LONGEST_CONTROL: usize = (1 << 30) + (1 << 20);
+
+/// A payload that has not come whole with its header.
+pub(crate) enum Body {
+    /// Its frames follow. Unless the handler [places](Active::place) it before it returns, they are dropped.
+    Stream {
+        peer: Peer,
+        length: usize,
+    },
+    Rendezvous(Rendezvous),
+}
+
+impl Body {
+    pub(crate) fn peer(&self) -> Peer {
+        let (Self::Stream { peer, .. } | Self::Rendezvous(Rendezvous { peer, .. })) = self;
+        *peer
+    }
+
+    pub(crate) fn length(&self) -> usize {
+        let (Self::Stream { length, .. } | Self::Rendezvous(Rendezvous { length, .. })) = self;
+        *length
+    }
+}
+
+/// A payload that arrives in frames.
+pub(super) struct Landing {
+    pub place: Place,
+    /// The offsets of the next byte to come, and of the end.
+    next: usize,
+    end: usize,
+}
+
+pub(super) enum Place {
+    /// What does not fit the buffer is dropped.
+    Buffer(Buffer, Option<Token>),
+    Read(ReadKey),
+}
+
+/// Hands a frame to its handler. This is the path of every short message.
+#[inline(always)]
+pub(super) fn on_frame(dispatch: &mut impl Dispatch, peer: Peer, kind: u8, frame: &[u8]) {
+    if !dispatch.active().ended.is_empty() {
+        return_tokens(dispatch);
+    }
+    let (handler, kind) = split_kind(kind);
+    match frame.split_first_chunk::<HEADER>() {
+        Some((header, payload)) if kind == kind::WHOLE => {
+            dispatch.active().count_received(payload.len());
+            dispatch.on_message(handler, peer, header, payload);
+        }
+        _ => on_other_frame(dispatch, (handler, kind), peer, frame),
+    }
+}
+
+#[inline(never)]
+fn on_other_frame(dispatch: &mut impl Dispatch, (handler, kind): (HandlerId, u8), peer: Peer, frame: &[u8]) {
+    let handled = match kind {
+        kind::CONTROL | kind::CONTROL_PIECE => on_control(dispatch, (handler, kind), peer, frame),
+        _ if dispatch.active().traffic(peer).landing.is_some() != (kind == kind::MORE) => None,
+        kind::FIRST => on_first(dispatch, handler, peer, frame),
+        kind::MORE => dispatch.active().absorb(peer, frame),
+        kind::READY_TO_SEND => on_ready_to_send(dispatch, handler, peer, frame),
+        kind::FINISHED | kind::RESEND => Answer::read_from_bytes(frame)
+            .ok()
+            .and_then(|answer| dispatch.active().end_offer(peer, answer, kind == kind::RESEND)),
+        kind::RESENT => dispatch.active().on_resent(peer, frame),
+        _ => None,
+    };
+    if handled.is_none() {
+        dispatch.active().connections.lose(peer, "it sent a frame that makes no sense");
+    }
+}
+
+#[inline(always)]
+fn on_control(
+    dispatch: &mut impl Dispatch,
+    (handler, kind): (HandlerId, u8),
+    peer: Peer,
+    frame: &[u8],
+) -> Option<()> {
+    let ((header, mut data), active) = (ControlHeader::read_from_prefix(frame).ok()?, dispatch.active());
+    let whole;
+    if kind == kind::CONTROL_PIECE
+        || active.traffic.get(peer.0 as usize).is_some_and(|it| !it.pieces.is_empty())
+    {
+        let pieces = &mut active.traffic(peer).pieces;
+        pieces.extend_from_slice(data);
+        if kind == kind::CONTROL_PIECE {
+            return (pieces.len() <= LONGEST_CONTROL).then_some(());
+        }
+        whole = std::mem::take(pieces);
+        data = &whole;
+    }
+    active.count_received(data.len());
+    dispatch.on_control(handler, peer, header, data);
+    Some(())
+}
+
+fn on_first(dispatch: &mut impl Dispatch, handler: HandlerId, peer: Peer, frame: &[u8]) -> Option<()> {
+    let ((First { header, length }, piece), active) =
+        (First::read_from_prefix(frame).ok()?, dispatch.active());
+    let length = length as usize;
+    active.count_received(length);
+    active.traffic(peer).landing =
+        Some(Landing { place: Place::Buffer(Buffer::empty(), None), next: 0, end: length });
+    dispatch.on_long_message(handler, &header, Body::Stream { peer, length }, &[]);
+    dispatch.active().absorb(peer, piece)
+}
+
+fn on_ready_to_send(
+    dispatch: &mut impl Dispatch,
+    handler: HandlerId,
+    peer: Peer,
+    frame: &[u8],
+) -> Option<()> {
+    let (ReadyToSend { header, length, address, key, ticket }, start) =
+        ReadyToSend::read_from_prefix(frame).ok()?;
+    let (active, length) = (dispatch.active(), length as usize);
+    (start.is_empty() || start.len() == length).then(|| active.count_received(length))?;
+    let source = (address != 0).then_some(RemoteAddress { address, key });
+    let rendezvous = Rendezvous { peer, length, life: active.connections.life(peer), ticket, source };
+    dispatch.on_long_message(handler, &header, Body::Rendezvous(rendezvous), start);
+    Some(())
+}
+
+impl Active {
+    #[inline(always)]
+    fn count_received(&mut self, length: usize) {
+        order_stores();
+        self.totals.messages_received += 1;
+        self.totals.bytes_received = self.totals.bytes_received.wrapping_add(length as u64);
+    }
+
+    /// Puts the start of a payload into `target`, which is no longer than it. `token` comes back once it is there.
+    pub(crate) fn place(&mut self, body: Body, target: Buffer, token: Token) {
+        match body {
+            Body::Stream { peer, .. } => {
+                if let Some(landing) = &mut self.traffic(peer).landing {
+                    landing.place = Place::Buffer(target, Some(token));
+                }
+            }
+            Body::Rendezvous(rendezvous) => _ = self.read(rendezvous, target, FRAGMENT, token),
+        }
+    }
+
+    /// Drops a payload that nothing wants.
+    pub(crate) fn discard(&mut self, body: Body) {
+        if let Body::Rendezvous(rendezvous) = body {
+            self.finish(rendezvous, 0);
+        }
+    }
+
+    fn on_resent(&mut self, peer: Peer, piece: &[u8]) -> Option<()> {
+        let key = self.traffic(peer).asked_again.pop_front()?;
+        let (next, end) = (self.reads[key].unreadable_from?, self.reads[key].target.len());
+        self.traffic(peer).landing = Some(Landing { place: Place::Read(key), next, end });
+        self.absorb(peer, piece)
+    }
+
+    /// Copies a piece into the peer's landing payload.
+    fn absorb(&mut self, peer: Peer, piece: &[u8]) -> Option<()> {
+        let slot = &mut self.traffic[peer.0 as usize].landing;
+        let landing = slot.as_mut().filter(|landing| piece.len() <= landing.end - landing.next)?;
+        let target = match &landing.place {
+            Place::Buffer(buffer, _) => buffer,
+            Place::Read(key) => &self.reads[*key].target,
+        };
+        let start = landing.next.min(target.len());
+        target.copy_in(start, &piece[..piece.len().min(target.len() - start)]);
+        landing.next += piece.len();
+        match slot.take_if(|landing| landing.next == landing.end).map(|landing| landing.place) {
+            Some(Place::Buffer(_, token)) => self.end(peer, token, Outcome::Done),
+            Some(Place::Read(key)) => self.end_read(key, Outcome::Done),
+            None => {}
+        }
+        Some(())
+    }
+}

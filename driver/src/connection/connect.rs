@@ -1,0 +1,289 @@
+//! Opening a connection on first use: the handshake on a line, and making the link.
+//!
+//! Two peers may dial each other at once. The call of the one with the lower id wins: it answers
+//! the other's with "busy", and the other drops its own when the winning call arrives. No link is
+//! made before that is settled.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use portcullis_verbs::Endpoint;
+
+use super::contact::{Details, Handshake, Heard, Identity, Line, LineEvent, Medium, Record, Step};
+use super::neighbours::Parcel;
+use super::peer::Stage;
+use super::{ConnectionEvent, Connections, Peer};
+use crate::error::error;
+use crate::transport::Bell;
+use crate::transport::shm::{self, End, Neighbour};
+use crate::{Error, Result, barrier};
+
+const EVENTS_AT_ONCE: usize = 1024;
+
+/// One line of the side channel.
+pub(super) struct Call {
+    pub handshake: Handshake,
+    pub medium: Medium,
+    /// Who is there: known when we dialled, or once the caller has proved it.
+    pub peer: Option<Peer>,
+    pub since: Duration,
+    /// Shared memory that we have offered, until the caller sends its bell.
+    pub segment: Option<Arc<File>>,
+}
+
+impl Connections {
+    /// When [`Self::attend`] must next be called, even if no alarm is raised.
+    pub(crate) fn deadline(&self) -> Option<Duration> {
+        let redials = self.redials.iter().map(|&(due, _)| due);
+        redials.chain(self.next_dismissal()).chain(self.handovers.due).chain(self.transports.deadline()).min()
+    }
+
+    /// Serves the side channel, the device's events and the timers. It makes system calls.
+    pub(crate) fn attend(&mut self) {
+        self.transports.attend(None);
+        // Bounded, so that a flood of strangers cannot keep the lease. What is left raises the alarm again.
+        for _ in 0..EVENTS_AT_ONCE {
+            match self.manager.next() {
+                None => break,
+                Some(LineEvent::Incoming(line, medium)) => self.pick_up(line, medium),
+                Some(LineEvent::Answered(line)) => self.go_on(line, |this| this.say(line, Step::Hello, &[])),
+                Some(LineEvent::Heard(line, record, files)) => {
+                    self.go_on(line, |this| this.hear(line, &record, files))
+                }
+                Some(LineEvent::Closed(line, cause)) => self.line_closed(line, cause),
+            }
+        }
+        let now = self.now();
+        self.dismiss_strangers(now);
+        self.redial_if_due(now);
+        self.retry_handovers(now);
+        self.transports.attend(Some((now, self.timeout)));
+    }
+
+    /// Takes one step on a line. If it fails, the line ends, and its peer with it.
+    pub(super) fn go_on(&mut self, line: Line, step: impl FnOnce(&mut Self) -> Result<()>) {
+        if !self.calls.contains_key(&line) {
+            return;
+        }
+        let Err(cause) = step(self) else { return };
+        match self.calls.get(&line).and_then(|call| call.peer) {
+            Some(peer) => self.lose(peer, &cause.to_string()),
+            None => {
+                tracing::info!("turned a caller away: {cause}");
+                self.hang_up(line);
+            }
+        }
+    }
+
+    pub(super) fn say(&mut self, line: Line, step: Step, files: &[BorrowedFd<'_>]) -> Result<()> {
+        self.send_record(line, step, files)?.map_err(Error::system("write to the side channel"))
+    }
+
+    /// The outer error is the secret's, and the inner one the socket's.
+    pub(super) fn send_record(
+        &mut self,
+        line: Line,
+        step: Step,
+        files: &[BorrowedFd<'_>],
+    ) -> Result<io::Result<()>> {
+        let Some(call) = self.calls.get(&line) else { return Ok(Ok(())) };
+        let key = self.secrets.key(call.medium, self.manager.credentials(line))?;
+        match self.manager.send(line, &call.handshake.compose(key, step), files) {
+            // The line's end will be reported in its turn, after whatever the peer said last.
+            Err(cause)
+                if matches!(cause.kind(), io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset) =>
+            {
+                Ok(Ok(()))
+            }
+            sent => Ok(sent),
+        }
+    }
+
+    fn hear(&mut self, line: Line, record: &Record, files: Vec<OwnedFd>) -> Result<()> {
+        let call = self.calls.get_mut(&line).expect("the caller has looked it up");
+        let key = self.secrets.key(call.medium, self.manager.credentials(line))?;
+        match (call.handshake.hear(key, record), call.peer) {
+            (Heard::Reply(step), _) => self.say(line, step, &[]),
+            (Heard::Reject(reason), _) => {
+                self.say(line, Step::Refuse(reason), &[])?;
+                Err(error!(PeerFailed, "{reason}"))
+            }
+            (Heard::Proven(id), _) => {
+                let peer = self.peer(id);
+                self.admit(line, peer)
+            }
+            (Heard::Step(step), Some(peer)) => self.follow(line, peer, step, files),
+            (Heard::Step(_), None) => Err(error!(PeerFailed, "it spoke out of turn")),
+        }
+    }
+
+    /// A caller has proved the secret: it gets our half of the link, unless another call has won.
+    fn admit(&mut self, line: Line, peer: Peer) -> Result<()> {
+        if self.is_closed {
+            return self.say(line, Step::Goodbye, &[]).inspect(|()| self.hang_up(line));
+        }
+        let busy = match self.peers[peer].stage {
+            Stage::Idle => false,
+            Stage::Lost(_) => !self.is_settled(),
+            Stage::Dialling { .. } => self.id() < self.peers[peer].id,
+            Stage::Joining | Stage::Up | Stage::Parting(_) => true,
+        };
+        if busy {
+            return self.say(line, Step::Busy, &[]);
+        }
+        self.hang_up_on(peer);
+        self.strangers.retain(|stranger| stranger.line != line);
+        (self.peers[peer].stage, self.peers[peer].line) = (Stage::Joining, Some(line));
+        let call = self.calls.get_mut(&line).expect("the caller has looked it up");
+        call.peer = Some(peer);
+        let (Medium::Local, Some(bell)) = (call.medium, self.neighbourhood.clone()) else {
+            let endpoint = self.open_queue_pair(peer)?;
+            return self.say(line, Step::Accept(self.details(Some(endpoint))), &[]);
+        };
+        let segment = Arc::new(shm::create_segment().map_err(Error::system("create shared memory"))?);
+        call.segment = Some(Arc::clone(&segment));
+        self.hand_over(line, Step::Accept(self.details(None)), vec![Arc::new(bell), segment]);
+        Ok(())
+    }
+
+    /// Acts on what a proven peer has said.
+    fn follow(&mut self, line: Line, peer: Peer, step: Step, files: Vec<OwnedFd>) -> Result<()> {
+        match step {
+            Step::Accept(details) => {
+                self.peers[peer].stage = Stage::Joining;
+                let ours = details.endpoint.map(|_| self.open_queue_pair(peer)).transpose()?;
+                self.join(line, peer, details, files)?;
+                let ready = Step::Ready(self.details(ours));
+                // A ring is up once this is sent. A queue pair must hear that the other is ready to receive.
+                match self.neighbourhood.clone().filter(|_| ours.is_none()) {
+                    Some(bell) => self.hand_over(line, ready, vec![Arc::new(bell)]),
+                    None => self.say(line, ready, &[])?,
+                }
+            }
+            Step::Ready(details) => {
+                let through_adapter = details.endpoint.is_some();
+                self.join(line, peer, details, files)?;
+                if through_adapter {
+                    self.say(line, Step::Go, &[])?;
+                }
+                self.bring_up(peer);
+            }
+            Step::Go if matches!(self.peers[peer].stage, Stage::Joining) => self.bring_up(peer),
+            Step::Parcel(label, lane) => {
+                self.parcels.push(Parcel { peer, label, file: files.into_iter().next(), lane });
+                self.tell(ConnectionEvent::Parcel);
+            }
+            Step::Busy => self.redial_later(peer),
+            Step::Goodbye => {
+                self.hang_up(line);
+                self.part(peer, "it closed its node", true);
+            }
+            Step::Refuse(reason) => self.lose(peer, &reason.to_string()),
+            Step::Fail(cause) => {
+                self.hang_up(line);
+                self.part(peer, &format!("it gave up the connection, saying \"{cause}\""), false);
+            }
+            _ => return Err(error!(PeerFailed, "it spoke out of turn")),
+        }
+        Ok(())
+    }
+
+    fn details(&self, endpoint: Option<Endpoint>) -> Details {
+        Details {
+            identity: self.manager.identity(),
+            has_barrier: endpoint.is_none() && barrier::available(),
+            endpoint,
+        }
+    }
+
+    pub(super) fn open_queue_pair(&mut self, peer: Peer) -> Result<Endpoint> {
+        let [a, b, c, ..] = self.manager.random();
+        let sequence = u32::from_le_bytes([a, b, c, 0]);
+        let (link, endpoint) = self.transports.add_queue_pair(peer, self.peers[peer].id.host, sequence)?;
+        self.peers[peer].link = Some(link);
+        Ok(endpoint)
+    }
+
+    /// Connects the queue pair that we have opened for a peer to its other half, if there is one.
+    pub(super) fn connect_queue_pair(&mut self, peer: Peer, half: &Endpoint) -> Option<Result<()>> {
+        let (rc, index, _) = self.transports.queue_pair_mut(self.peers[peer].link)?;
+        Some(rc.connect(index, half, self.timeout))
+    }
+
+    /// Completes our half of the link with what the peer has said of its half.
+    fn join(&mut self, line: Line, peer: Peer, details: Details, files: Vec<OwnedFd>) -> Result<()> {
+        self.peers[peer].identity = details.identity;
+        if let Some(outcome) = details.endpoint.and_then(|half| self.connect_queue_pair(peer, &half)) {
+            return outcome;
+        }
+        let mut files = files.into_iter();
+        let ours = self.calls.get_mut(&line).and_then(|call| call.segment.take());
+        let end = if ours.is_some() { End::Creator } else { End::Guest };
+        let (Some(bell), Some(segment), Some(credentials)) = (
+            files.next(),
+            ours.and_then(Arc::into_inner).map(OwnedFd::from).or_else(|| files.next()),
+            self.manager.credentials(line),
+        ) else {
+            return Err(error!(
+                System,
+                "its shared memory did not arrive; raise the limit on open files with `ulimit -n`"
+            ));
+        };
+        self.peers[peer].identity.user = credentials.user;
+        let neighbour = Neighbour {
+            peer,
+            bell: bell.into(),
+            process: credentials.process,
+            has_barrier: details.has_barrier,
+        };
+        self.attach(segment, end, neighbour)
+    }
+
+    fn attach(&mut self, segment: OwnedFd, end: End, neighbour: Neighbour) -> Result<()> {
+        let peer = neighbour.peer;
+        let link = shm::Link::new(segment, end, neighbour).map_err(Error::system("map shared memory"))?;
+        self.peers[peer].link = Some(self.transports.add_ring(link));
+        // The link is not armed, and the caller may do all its pending work before a sleeping helper hears of them.
+        self.neighbourhood.iter().for_each(Bell::ring);
+        Ok(())
+    }
+
+    /// Links this node to itself, with no side channel.
+    pub(super) fn loop_back(&mut self, peer: Peer) -> Result<()> {
+        let identity @ Identity { process, .. } = self.manager.identity();
+        self.peers[peer].identity = identity;
+        if let Some(bell) = self.neighbourhood.clone().filter(|_| self.loopback != Some(peer)) {
+            let segment = shm::create_segment().map_err(Error::system("create shared memory"))?;
+            let neighbour = Neighbour { peer, bell, process: process as i32, has_barrier: true };
+            self.attach(segment.into(), End::Loop, neighbour)?;
+        } else {
+            let endpoint = self.open_queue_pair(peer)?;
+            self.connect_queue_pair(peer, &endpoint).transpose()?;
+        }
+        self.bring_up(peer);
+        Ok(())
+    }
+
+    pub(super) fn bring_up(&mut self, peer: Peer) {
+        self.peers[peer].stage = Stage::Up;
+        self.redials.retain(|&(_, listed)| listed != peer);
+        self.post_early_work(peer);
+        self.tell(ConnectionEvent::Connected(peer));
+        tracing::debug!("connected to {}", self.describe(peer, 0));
+    }
+
+    pub(super) fn hang_up_on(&mut self, peer: Peer) {
+        self.peers[peer].line.into_iter().for_each(|line| self.hang_up(line));
+    }
+
+    pub(super) fn hang_up(&mut self, line: Line) {
+        self.manager.hang_up(line);
+        match self.calls.remove(&line).and_then(|call| call.peer) {
+            Some(peer) => self.peers[peer].line = None,
+            None => self.strangers.retain(|stranger| stranger.line != line),
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! First contact: a side channel on which two nodes prove the secret and trade the halves of a link.
+//!
+//! It is a Unix socket within a host, and TCP between hosts. It carries no data, but stays open,
+//! because it is the only thing that reports a dead peer: an idle queue pair never does.
+
+mod address;
+#[cfg(feature = "sim")]
+pub(crate) mod fuzz;
+mod handshake;
+mod record;
+mod secret;
+mod sockets;
+
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::time::Duration;
+
+pub(super) use self::address::host_address;
+pub(super) use self::handshake::{Handshake, Heard};
+pub(super) use self::record::{Details, Step};
+pub(crate) use self::record::{Identity, Record};
+pub(super) use self::secret::Secrets;
+pub(super) use self::sockets::Sockets;
+use super::ProcessId;
+
+/// One connection of the side channel. A number is never used twice.
+pub(crate) type Line = u64;
+
+/// What carries a line.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Medium {
+    /// A Unix socket, which leads to shared memory.
+    Local,
+    /// TCP, which leads to a queue pair.
+    Network,
+}
+
+/// What the kernel says of the process at the other end of a local line.
+#[derive(Clone, Copy)]
+pub(crate) struct Credentials {
+    pub process: i32,
+    pub user: u32,
+}
+
+/// What can be said of a caller that has proved nothing.
+pub(crate) struct Caller {
+    /// The same for all calls from one host, one other user, or one process of our own user.
+    pub origin: u64,
+    /// About how many more descriptors this process could open when it called.
+    pub descriptors_left: usize,
+}
+
+/// Something that happened on a line.
+pub(crate) enum LineEvent {
+    /// Someone has dialled us.
+    Incoming(Line, Medium),
+    /// A line that we dialled is open.
+    Answered(Line),
+    Heard(Line, Box<Record>, Vec<OwnedFd>),
+    /// The other end closed it (`None`), or it failed.
+    Closed(Line, Option<io::Error>),
+}
+
+/// All that a worker takes from the operating system besides its links: lines, time and chance.
+/// No call blocks.
+pub(crate) trait ConnectionManager: Send {
+    fn id(&self) -> ProcessId;
+
+    fn identity(&self) -> Identity;
+
+    /// The time since some fixed moment.
+    fn now(&self) -> Duration;
+
+    /// Bytes that nobody can guess.
+    fn random(&mut self) -> [u8; 16];
+
+    /// Starts a call, which ends in [`LineEvent::Answered`] or [`LineEvent::Closed`].
+    fn dial(&mut self, to: ProcessId, medium: Medium) -> io::Result<Line>;
+
+    /// `None` unless the line is local.
+    fn credentials(&self, line: Line) -> Option<Credentials>;
+
+    /// Who is on a line that has just come in.
+    fn caller(&self, _line: Line) -> Caller {
+        Caller { origin: 0, descriptors_left: usize::MAX }
+    }
+
+    fn send(&mut self, line: Line, record: &Record, files: &[BorrowedFd<'_>]) -> io::Result<()>;
+
+    fn hang_up(&mut self, line: Line);
+
+    fn next(&mut self) -> Option<LineEvent>;
+}

@@ -1,0 +1,191 @@
+//! What the side channel carries, and how it is laid out.
+
+use std::fmt;
+use std::net::Ipv6Addr;
+
+use portcullis_verbs::Endpoint;
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+
+/// Reads differently in the other byte order.
+const MAGIC: u32 = u32::from_be_bytes(*b"PCLS");
+
+/// The version of everything on the wire, and in shared memory.
+const VERSION: u16 = 2;
+
+const HAS_ENDPOINT: u8 = 1;
+const GLOBAL_ROUTE: u8 = 2;
+const HAS_BARRIER: u8 = 4;
+
+/// One step of a handshake. Its size, its magic and its version stay put in every version.
+#[derive(Clone, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct Record {
+    magic: u32,
+    pub(super) version: u16,
+    step: u8,
+    flags: u8,
+    pub(super) from: u64,
+    pub(super) to: u64,
+    pub(super) nonce: [u8; 16],
+    gid: [u8; 16],
+    number: u32,
+    sequence: u32,
+    lid: u16,
+    mtu: u16,
+    reads_served: u32,
+    user: u32,
+    process: u32,
+    text: [u8; 272],
+    pub(super) mac: [u8; 32],
+}
+
+/// Who a process says it is.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Identity {
+    pub host: String,
+    pub process: u32,
+    pub user: u32,
+}
+
+/// One half of a link.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Details {
+    pub identity: Identity,
+    pub has_barrier: bool,
+    /// `None` for shared memory, whose descriptors travel beside the record.
+    pub endpoint: Option<Endpoint>,
+}
+
+/// Why a call is refused before anything has been proved.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Refusal {
+    Nonsense,
+    Secret,
+    /// The other side speaks this version.
+    Version(u16),
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Nonsense => write!(formatter, "the other end is not the Portcullis node that was meant"),
+            Self::Secret => write!(
+                formatter,
+                "our secrets differ; give both the same PORTCULLIS_SECRET, or the same ~/.config/portcullis/key"
+            ),
+            Self::Version(theirs) => write!(
+                formatter,
+                "it speaks wire version {theirs}, and we speak {VERSION}; run the same Portcullis on both"
+            ),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Step {
+    Hello,
+    Challenge,
+    Refuse(Refusal),
+    Proof,
+    Accept(Details),
+    Busy,
+    Ready(Details),
+    Go,
+    /// Its half of the link could not be made, and why.
+    Fail(String),
+    Goodbye,
+    /// A label for the file that travels beside the record, and perhaps half of a lane.
+    Parcel(u64, Option<Endpoint>),
+}
+
+impl Record {
+    pub(super) fn new(from: u64, to: u64, step: &Step) -> Self {
+        let mut record = Self { magic: MAGIC, version: VERSION, from, to, ..Self::new_zeroed() };
+        record.step = match step {
+            Step::Hello => 1,
+            Step::Challenge => 2,
+            Step::Refuse(Refusal::Secret) => 3,
+            Step::Refuse(_) => 4,
+            Step::Proof => 5,
+            Step::Accept(_) => 6,
+            Step::Busy => 7,
+            Step::Ready(_) => 8,
+            Step::Go => 9,
+            Step::Fail(_) => 10,
+            Step::Goodbye => 11,
+            Step::Parcel(..) => 12,
+        };
+        match step {
+            Step::Accept(details) | Step::Ready(details) => record.put_details(details),
+            Step::Fail(cause) => record.put_text(cause),
+            &Step::Parcel(label, endpoint) => {
+                record.nonce = u128::from(label).to_le_bytes();
+                record.put_details(&Details { identity: Identity::default(), has_barrier: false, endpoint });
+            }
+            _ => {}
+        }
+        record
+    }
+
+    pub(super) fn step(&self) -> Result<Step, Refusal> {
+        Ok(match self.step {
+            _ if self.magic != MAGIC => return Err(Refusal::Nonsense),
+            _ if self.version != VERSION => return Err(Refusal::Version(self.version)),
+            1 => Step::Hello,
+            2 => Step::Challenge,
+            3 => Step::Refuse(Refusal::Secret),
+            4 => Step::Refuse(Refusal::Nonsense),
+            5 => Step::Proof,
+            6 => Step::Accept(self.details()),
+            7 => Step::Busy,
+            8 => Step::Ready(self.details()),
+            9 => Step::Go,
+            10 => Step::Fail(self.text()),
+            11 => Step::Goodbye,
+            12 => Step::Parcel(u128::from_le_bytes(self.nonce) as u64, self.details().endpoint),
+            _ => return Err(Refusal::Nonsense),
+        })
+    }
+
+    /// The bytes that its MAC covers.
+    pub(super) fn signed(&self) -> &[u8] {
+        &self.as_bytes()[..std::mem::offset_of!(Self, mac)]
+    }
+
+    fn put_text(&mut self, text: &str) {
+        self.text.iter_mut().zip(text.bytes()).for_each(|(slot, byte)| *slot = byte);
+    }
+
+    fn text(&self) -> String {
+        String::from_utf8_lossy(&self.text).chars().filter(|character| !character.is_control()).collect()
+    }
+
+    fn put_details(&mut self, Details { identity, has_barrier, endpoint }: &Details) {
+        self.put_text(&identity.host);
+        (self.user, self.process) = (identity.user, identity.process);
+        self.flags = if *has_barrier { HAS_BARRIER } else { 0 };
+        if let Some(endpoint) = endpoint {
+            self.flags |= HAS_ENDPOINT | if endpoint.global { GLOBAL_ROUTE } else { 0 };
+            (self.gid, self.number, self.sequence) =
+                (endpoint.gid.octets(), endpoint.number, endpoint.sequence);
+            (self.lid, self.mtu, self.reads_served) =
+                (endpoint.lid, endpoint.mtu, endpoint.reads_served.into());
+        }
+    }
+
+    fn details(&self) -> Details {
+        Details {
+            identity: Identity { host: self.text(), process: self.process, user: self.user },
+            has_barrier: self.flags & HAS_BARRIER != 0,
+            endpoint: (self.flags & HAS_ENDPOINT != 0).then(|| Endpoint {
+                gid: Ipv6Addr::from(self.gid),
+                number: self.number,
+                sequence: self.sequence,
+                lid: self.lid,
+                mtu: self.mtu,
+                reads_served: self.reads_served as u8,
+                global: self.flags & GLOBAL_ROUTE != 0,
+            }),
+        }
+    }
+}

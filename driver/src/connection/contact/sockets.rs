@@ -1,0 +1,293 @@
+//! The side channel on real sockets.
+
+use std::collections::VecDeque;
+use std::io::{self, IoSlice, IoSliceMut};
+use std::net::Ipv4Addr;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::time::Duration;
+
+use nix::errno::Errno;
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
+use nix::sys::resource::{Resource, getrlimit};
+use nix::sys::socket::{
+    self, AddressFamily, Backlog, ControlMessage, ControlMessageOwned, MsgFlags, SockaddrIn, sockopt,
+};
+use rustc_hash::FxHashMap;
+use zerocopy::{FromZeros, IntoBytes};
+
+use super::address::{FLAGS, claim, is_elsewhere, local_address, network_address, stream};
+use super::{Caller, ConnectionManager, Credentials, Identity, Line, LineEvent, Medium, Record};
+use crate::forking::Socket;
+use crate::{Error, ProcessId, Result, Settings, clock};
+
+const LOCAL_LISTENER: Line = 0;
+const NETWORK_LISTENER: Line = 1;
+
+/// However short the time-out, a silent line gets three probes: one lost packet must end no job.
+const LEAST_TIMEOUT: Duration = Duration::from_secs(4);
+
+/// How many records a caller sends before it has proved the secret, or been hung up on.
+const UNPROVEN_RECORDS: u8 = 2;
+
+struct Connection {
+    socket: Socket,
+    credentials: Option<Credentials>,
+    dialling: bool,
+    record: Box<Record>,
+    received: usize,
+    /// Records that are yet to come before any may bring descriptors.
+    unproven: u8,
+    files: Vec<OwnedFd>,
+}
+
+pub(crate) struct Sockets {
+    id: ProcessId,
+    epoll: Epoll,
+    /// Bound even where it does not listen, for that is what reserves the id on this host.
+    local: Socket,
+    network: Option<Socket>,
+    connections: FxHashMap<Line, Connection>,
+    ready: VecDeque<Line>,
+    next_line: Line,
+    /// Given up for a moment to turn a caller away when descriptors have run out.
+    spare: Option<OwnedFd>,
+    timeout: Duration,
+}
+
+impl Sockets {
+    pub fn bind(host: Ipv4Addr, settings: &Settings, local: bool, network: bool) -> Result<Self> {
+        let mut claimed = claim(host, settings.port, network);
+        for _ in 0..100 {
+            if settings.port.is_none()
+                && claimed.as_ref().is_err_and(|it| it.kind() == io::ErrorKind::AddrInUse)
+            {
+                claimed = claim(host, None, network);
+            }
+        }
+        let place = format!("listen on {host}:{}", settings.port.unwrap_or(0));
+        let (id, local_socket, network) = claimed.map_err(Error::system(&place))?;
+        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map_err(Error::system(&place))?;
+        for (line, listener) in
+            [(LOCAL_LISTENER, local.then_some(&local_socket)), (NETWORK_LISTENER, network.as_ref())]
+        {
+            let Some(listener) = listener else { continue };
+            socket::listen(listener, Backlog::MAXALLOWABLE)
+                .and_then(|()| epoll.add(listener, EpollEvent::new(EpollFlags::EPOLLIN, line)))
+                .map_err(Error::system(&place))?;
+        }
+        Ok(Self {
+            id,
+            spare: epoll.0.try_clone().ok(),
+            epoll,
+            local: local_socket,
+            network,
+            connections: FxHashMap::default(),
+            ready: VecDeque::new(),
+            next_line: NETWORK_LISTENER + 1,
+            timeout: settings.timeout.max(LEAST_TIMEOUT),
+        })
+    }
+
+    /// Readable while [`ConnectionManager::next`] has something.
+    pub fn descriptor(&self) -> RawFd {
+        self.epoll.0.as_raw_fd()
+    }
+
+    fn adopt(&mut self, socket: Socket, medium: Medium, dialling: bool) -> io::Result<Line> {
+        let credentials = match medium {
+            Medium::Local => Some(socket::getsockopt(&socket, sockopt::PeerCredentials)?),
+            Medium::Network => {
+                // The peer's kernel answers the probes, so a process that is only stopped stays alive.
+                let seconds = self.timeout.as_secs() as u32;
+                socket::setsockopt(&socket, sockopt::TcpNoDelay, &true)?;
+                socket::setsockopt(&socket, sockopt::KeepAlive, &true)?;
+                socket::setsockopt(&socket, sockopt::TcpKeepIdle, &(seconds / 4))?;
+                socket::setsockopt(&socket, sockopt::TcpKeepInterval, &seconds.div_ceil(16))?;
+                socket::setsockopt(&socket, sockopt::TcpUserTimeout, &(self.timeout.as_millis() as u32))?;
+                None
+            }
+        };
+        let credentials = credentials.map(|peer| Credentials { process: peer.pid(), user: peer.uid() });
+        let line = self.next_line;
+        self.next_line += 1;
+        self.epoll.add(
+            &socket,
+            EpollEvent::new(if dialling { EpollFlags::EPOLLOUT } else { EpollFlags::EPOLLIN }, line),
+        )?;
+        let (record, unproven) =
+            (Box::new(Record::new_zeroed()), if dialling { 0 } else { UNPROVEN_RECORDS });
+        self.connections.insert(
+            line,
+            Connection { socket, credentials, dialling, record, received: 0, unproven, files: Vec::new() },
+        );
+        Ok(line)
+    }
+
+    fn accept(&mut self, medium: Medium) -> Option<LineEvent> {
+        let listener = if medium == Medium::Local { &self.local } else { self.network.as_ref()? }.as_raw_fd();
+        // SAFETY: the descriptor is new, and ours alone.
+        let own = |socket| unsafe { OwnedFd::from_raw_fd(socket) };
+        let accept = || Socket::open(|| socket::accept4(listener, FLAGS).map(own));
+        match accept() {
+            Ok(socket) => Some(LineEvent::Incoming(self.adopt(socket, medium, false).ok()?, medium)),
+            Err(Errno::EMFILE | Errno::ENFILE) => {
+                tracing::warn!(
+                    "turned a caller away: out of file descriptors; raise the limit with `ulimit -n`"
+                );
+                self.spare = None;
+                drop(accept());
+                self.spare = self.epoll.0.try_clone().ok();
+                None
+            }
+            Err(_) => None,
+        }
+    }
+
+    fn serve(&mut self, line: Line) -> io::Result<Option<LineEvent>> {
+        let Some(connection) = self.connections.get_mut(&line) else { return Ok(None) };
+        if std::mem::take(&mut connection.dialling) {
+            if let code @ 1.. = socket::getsockopt(&connection.socket, sockopt::SocketError)? {
+                return Err(io::Error::from_raw_os_error(code));
+            }
+            self.epoll.modify(&connection.socket, &mut EpollEvent::new(EpollFlags::EPOLLIN, line))?;
+            return Ok(Some(LineEvent::Answered(line)));
+        }
+        match connection.receive() {
+            Ok(0) => return Ok(Some(LineEvent::Closed(line, None))),
+            Ok(count) => connection.received += count,
+            Err(Errno::EAGAIN | Errno::EINTR) => {}
+            Err(cause) => return Err(cause.into()),
+        }
+        Ok((connection.received == size_of::<Record>()).then(|| {
+            (connection.received, connection.unproven) = (0, connection.unproven.saturating_sub(1));
+            LineEvent::Heard(line, connection.record.clone(), std::mem::take(&mut connection.files))
+        }))
+    }
+}
+
+impl Connection {
+    /// Reads on in the current record, and takes the two descriptors at most that come with it.
+    /// The kernel discards a stranger's.
+    fn receive(&mut self) -> nix::Result<usize> {
+        let mut space = nix::cmsg_space!([RawFd; 253]);
+        let mut rest = [IoSliceMut::new(&mut self.record.as_mut_bytes()[self.received..])];
+        let message = socket::recvmsg::<()>(
+            self.socket.as_raw_fd(),
+            &mut rest,
+            (self.unproven == 0).then_some(&mut space),
+            MsgFlags::MSG_CMSG_CLOEXEC,
+        )?;
+        for control in message.cmsgs().into_iter().flatten() {
+            if let ControlMessageOwned::ScmRights(files) = control {
+                // SAFETY: the kernel has just made these descriptors for us.
+                self.files.extend(files.into_iter().map(|file| unsafe { OwnedFd::from_raw_fd(file) }));
+            }
+        }
+        self.files.truncate(2);
+        Ok(message.bytes)
+    }
+}
+
+impl ConnectionManager for Sockets {
+    fn id(&self) -> ProcessId {
+        self.id
+    }
+
+    fn identity(&self) -> Identity {
+        let host = nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned();
+        Identity { host, process: std::process::id(), user: nix::unistd::geteuid().as_raw() }
+    }
+
+    fn now(&self) -> Duration {
+        clock::now()
+    }
+
+    fn random(&mut self) -> [u8; 16] {
+        let mut bytes = [0; _];
+        getrandom::fill(&mut bytes).expect("the kernel always has random bytes");
+        bytes
+    }
+
+    fn dial(&mut self, to: ProcessId, medium: Medium) -> io::Result<Line> {
+        let family = if medium == Medium::Local { AddressFamily::Unix } else { AddressFamily::Inet };
+        // Anyone on this host can take an abstract name, so none may answer for a node elsewhere.
+        if medium == Medium::Local
+            && self.network.is_some()
+            && to.host != self.id.host
+            && is_elsewhere(to.host)
+        {
+            return Err(io::ErrorKind::ConnectionRefused.into());
+        }
+        let socket = stream(family)?;
+        let connected = match medium {
+            Medium::Local => socket::connect(socket.as_raw_fd(), &local_address(to)?),
+            Medium::Network => socket::connect(socket.as_raw_fd(), &SockaddrIn::from(network_address(to))),
+        };
+        match connected {
+            Ok(()) | Err(Errno::EINPROGRESS) => self.adopt(socket, medium, true),
+            Err(cause) => Err(cause.into()),
+        }
+    }
+
+    fn credentials(&self, line: Line) -> Option<Credentials> {
+        self.connections.get(&line)?.credentials
+    }
+
+    fn caller(&self, line: Line) -> Caller {
+        let Connection { socket, credentials, .. } = &self.connections[&line];
+        let origin = match *credentials {
+            Some(Credentials { user, .. }) if user != nix::unistd::geteuid().as_raw() => {
+                1 << 32 | u64::from(user)
+            }
+            Some(Credentials { process, .. }) => 2 << 32 | u64::from(process.cast_unsigned()),
+            None => {
+                socket::getpeername(socket.as_raw_fd()).map_or(0, |it: SockaddrIn| it.ip().to_bits().into())
+            }
+        };
+        // A new descriptor gets the lowest number that is free.
+        let limit = getrlimit(Resource::RLIMIT_NOFILE).map_or(usize::MAX, |(soft, _)| soft as usize);
+        Caller { origin, descriptors_left: limit.saturating_sub(socket.as_raw_fd() as usize + 1) }
+    }
+
+    fn send(&mut self, line: Line, record: &Record, files: &[BorrowedFd<'_>]) -> io::Result<()> {
+        let socket = self.connections.get(&line).ok_or(io::ErrorKind::BrokenPipe)?.socket.as_raw_fd();
+        let files: Vec<RawFd> = files.iter().map(AsRawFd::as_raw_fd).collect();
+        let rights = (!files.is_empty()).then_some(ControlMessage::ScmRights(&files));
+        // A line carries a handful of records in its life, so its buffer always has room for one.
+        let sent = socket::sendmsg::<()>(
+            socket,
+            &[IoSlice::new(record.as_bytes())],
+            rights.as_slice(),
+            MsgFlags::MSG_NOSIGNAL,
+            None,
+        )?;
+        if sent == size_of::<Record>() { Ok(()) } else { Err(io::ErrorKind::WriteZero.into()) }
+    }
+
+    fn hang_up(&mut self, line: Line) {
+        // Closing is not enough while a child that has yet to `exec` holds the socket too.
+        if let Some(connection) = self.connections.remove(&line) {
+            let _ = self.epoll.delete(&connection.socket);
+            let _ = socket::shutdown(connection.socket.as_raw_fd(), socket::Shutdown::Both);
+        }
+    }
+
+    fn next(&mut self) -> Option<LineEvent> {
+        if self.ready.is_empty() {
+            let mut events = [EpollEvent::empty(); 64];
+            let count = self.epoll.wait(&mut events, EpollTimeout::ZERO).unwrap_or(0);
+            self.ready.extend(events[..count].iter().map(EpollEvent::data));
+        }
+        while let Some(line) = self.ready.pop_front() {
+            let event = match line {
+                LOCAL_LISTENER => self.accept(Medium::Local),
+                NETWORK_LISTENER => self.accept(Medium::Network),
+                _ => self.serve(line).unwrap_or_else(|cause| Some(LineEvent::Closed(line, Some(cause)))),
+            };
+            if event.is_some() {
+                return event;
+            }
+        }
+        None
+    }
+}

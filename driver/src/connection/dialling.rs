@@ -1,0 +1,132 @@
+//! Calling a peer, calling again, and what the end of a line says about its peer.
+
+use std::io::{self, ErrorKind};
+use std::time::Duration;
+
+use super::connect::Call;
+use super::contact::{Handshake, Line, Medium};
+use super::peer::Stage;
+use super::{Connections, Peer};
+use crate::error::error;
+use crate::{Error, Result};
+
+const REDIAL_AFTER: Duration = Duration::from_millis(50);
+
+/// Whether a link that is down for a moment would explain a failed call.
+fn may_pass(cause: &io::Error) -> bool {
+    matches!(
+        cause.kind(),
+        ErrorKind::HostUnreachable | ErrorKind::NetworkUnreachable | ErrorKind::NetworkDown
+    )
+}
+
+fn silence(cause: &io::Error) -> String {
+    format!("its host does not answer ({cause}); check the link, or raise PORTCULLIS_TIMEOUT")
+}
+
+impl Connections {
+    /// Starts connecting to a peer unless that is under way. `false` means that it is lost.
+    pub(crate) fn reach(&mut self, peer: Peer) -> bool {
+        match &self.peers[peer].stage {
+            _ if self.is_closed => {
+                self.close_link(peer);
+                return false;
+            }
+            Stage::Idle => {}
+            Stage::Lost(loss) if loss.orderly && self.is_settled() => {}
+            stage => return !matches!(stage, Stage::Lost(_)),
+        }
+        self.peers[peer].stage = Stage::CALLING;
+        let started = if self.peers[peer].id == self.id() { self.loop_back(peer) } else { self.dial(peer) };
+        started.inspect_err(|cause| self.lose(peer, &cause.to_string())).is_ok()
+    }
+
+    /// Whether a lost peer's node is known to be no more. Any other may only be cut off from us.
+    pub(crate) fn has_ended(&self, peer: Peer) -> bool {
+        let state = &self.peers[peer];
+        matches!(&state.stage, Stage::Lost(loss) if loss.orderly || self.absent.contains(&state.id))
+    }
+
+    fn dial(&mut self, peer: Peer) -> Result<()> {
+        let (id, has_adapter) = (self.peers[peer].id, self.adapter().is_some());
+        let mut medium = if self.neighbourhood.is_some() { Medium::Local } else { Medium::Network };
+        let mut dialled = self.manager.dial(id, medium);
+        if medium == Medium::Local
+            && dialled.as_ref().is_err_and(|it| it.kind() == ErrorKind::ConnectionRefused)
+        {
+            if !has_adapter {
+                self.absent.insert(id);
+                return Err(error!(
+                    PeerFailed,
+                    "no such process is on this host, and no RDMA adapter is in use to reach others"
+                ));
+            }
+            medium = Medium::Network;
+            dialled = self.manager.dial(id, medium);
+        }
+        match dialled {
+            Ok(line) => {
+                self.peers[peer].line = Some(line);
+                let (handshake, since) = (Handshake::dial(self.id(), id, self.manager.random()), self.now());
+                self.calls.insert(line, Call { handshake, medium, peer: Some(peer), since, segment: None });
+            }
+            Err(cause) if cause.kind() == ErrorKind::WouldBlock => self.redial_later(peer),
+            Err(cause) if may_pass(&cause) => {
+                return self
+                    .try_again(peer, Duration::ZERO)
+                    .ok_or_else(|| error!(PeerFailed, "{}", silence(&cause)));
+            }
+            Err(cause) => return Err(Error::system("reach it")(cause)),
+        }
+        Ok(())
+    }
+
+    pub(super) fn redial_later(&mut self, peer: Peer) {
+        self.hang_up_on(peer);
+        self.redials.push((self.now() + REDIAL_AFTER, peer));
+        self.mark_pending();
+    }
+
+    /// Has a call that failed after `spent` made again, unless another such would pass the time-out.
+    fn try_again(&mut self, peer: Peer, spent: Duration) -> Option<()> {
+        let Stage::Dialling { wasted } = &mut self.peers[peer].stage else { return None };
+        *wasted += spent + REDIAL_AFTER;
+        (*wasted + spent < self.timeout).then(|| self.redial_later(peer))
+    }
+
+    pub(super) fn redial_if_due(&mut self, now: Duration) {
+        for (_, peer) in self.redials.extract_if(.., |(due, _)| *due <= now).collect::<Vec<_>>() {
+            if let (Stage::Dialling { .. }, None) = (&self.peers[peer].stage, self.peers[peer].line)
+                && let Err(cause) = self.dial(peer)
+            {
+                self.lose(peer, &cause.to_string());
+            }
+        }
+    }
+
+    pub(super) fn line_closed(&mut self, line: Line, cause: Option<io::Error>) {
+        let call = self.calls.get(&line).and_then(|call| Some((call.peer?, call.since)));
+        self.hang_up(line);
+        let Some((peer, since)) = call else { return };
+        let cause = cause.unwrap_or_else(|| ErrorKind::ConnectionReset.into());
+        let is_dialling = matches!(self.peers[peer].stage, Stage::Dialling { .. });
+        match cause.kind() {
+            ErrorKind::ConnectionRefused => {
+                self.absent.insert(self.peers[peer].id);
+                self.lose(peer, "no process is listening there");
+            }
+            // A peer hangs up on callers that are too many or too slow. The call's own length is
+            // not held against it, for either of us may have been stopped meanwhile.
+            ErrorKind::ConnectionReset | ErrorKind::BrokenPipe if is_dialling => {
+                if self.try_again(peer, Duration::ZERO).is_none() {
+                    self.lose(peer, "it keeps hanging up; it may be out of file descriptors");
+                }
+            }
+            ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => {
+                self.part(peer, "its process died, or exited without closing", false);
+            }
+            _ if may_pass(&cause) && self.try_again(peer, self.now() - since).is_some() => {}
+            _ => self.part(peer, &silence(&cause), false),
+        }
+    }
+}

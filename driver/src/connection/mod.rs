@@ -1,0 +1,192 @@
+//! Connections: who a worker's peers are, how a link to one is made, and how it ends.
+//!
+//! The first use of a [`Peer`] calls it over a side channel, where both ends prove the secret ([`contact`])
+//! and trade the halves of a link ([`connect`]). The side channel then stays open, because an idle link never
+//! reports a dead peer. [`failure`] ends a connection, and tells the layer above by a [`ConnectionEvent`].
+//! [`one_sided`] work uses a connection's queue pair, and needs no processor at the peer.
+
+mod alarms;
+mod connect;
+pub(crate) mod contact;
+mod device;
+mod dialling;
+mod explain;
+mod failure;
+mod handover;
+mod id;
+mod neighbours;
+mod one_sided;
+mod open;
+mod peer;
+mod strangers;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+pub(crate) use self::alarms::{Alarms, Woken};
+use self::connect::Call;
+use self::contact::{ConnectionManager, Line, Secrets};
+pub(crate) use self::device::FlushTicket;
+use self::device::Flushes;
+pub use self::device::Placement;
+pub use self::id::{ProcessId, Rank};
+pub(crate) use self::one_sided::Ticket;
+pub(crate) use self::open::open_adapter;
+use self::peer::Peers;
+pub(crate) use crate::transport::Peer;
+use crate::transport::rc::{Adapter, Rail};
+use crate::transport::{Bell, LinkEvent, Read, Shape, Transports};
+
+/// What the layer above must hear of.
+pub(crate) enum ConnectionEvent {
+    /// The link to a peer is up. It is [held](Connections::hold) until the layer above releases it.
+    Connected(Peer),
+    /// A read has ended, and says whether its data has come.
+    ReadEnded(Read, bool),
+    /// The peer is gone, and all its reads have ended. [`Connections::failure`] says why. It may come twice.
+    Lost(Peer),
+    /// Something has come that a thread may be waiting for.
+    Parcel,
+}
+
+/// One worker's connections.
+pub(crate) struct Connections {
+    /// Declared first, so that peers lose their access to memory before it is released.
+    pub transports: Transports,
+    peers: Peers,
+    by_id: FxHashMap<ProcessId, Peer>,
+    events: VecDeque<ConnectionEvent>,
+    /// Whether the layer above is in the middle of a [`ConnectionEvent::Lost`], so no peer may come back.
+    pub is_reporting_loss: bool,
+    /// Peers that are gone, but whose last frames have yet to be read.
+    parting: Vec<Peer>,
+    bundles: u32,
+    manager: Box<dyn ConnectionManager>,
+    secrets: Secrets,
+    calls: BTreeMap<Line, Call>,
+    /// Callers that have proved nothing yet, oldest first.
+    strangers: VecDeque<strangers::Stranger>,
+    redials: Vec<(Duration, Peer)>,
+    handovers: handover::Handovers,
+    /// Our bell, if peers of this host are reached through shared memory.
+    neighbourhood: Option<Bell>,
+    /// This node as reached through the adapter, if it also reaches itself through shared memory.
+    loopback: Option<Peer>,
+    /// What neighbours have handed over, until it is taken.
+    parcels: Vec<neighbours::Parcel>,
+    /// Peers that were called, and whose hosts said that nobody was there.
+    absent: FxHashSet<ProcessId>,
+    flushes: Flushes,
+    timeout: Duration,
+    /// Whether it has said goodbye, and connects to nobody any more.
+    is_closed: bool,
+}
+
+impl Connections {
+    pub(crate) fn id(&self) -> ProcessId {
+        self.manager.id()
+    }
+
+    /// The time since some fixed moment. It is virtual on the simulator.
+    pub(crate) fn now(&self) -> Duration {
+        self.manager.now()
+    }
+
+    /// How long a peer may be silent.
+    pub(crate) fn timeout(&self) -> Duration {
+        self.timeout
+    }
+
+    /// The RDMA adapter in use, if any.
+    pub(crate) fn adapter(&self) -> Option<&Arc<Adapter>> {
+        self.transports.rdma().map(|rc| &rc.adapter)
+    }
+
+    pub(crate) fn rail(&self) -> Option<&Rail> {
+        self.adapter().map(|adapter| &adapter.rail)
+    }
+
+    /// Bytes of memory that are pinned.
+    pub(crate) fn pinned(&self) -> usize {
+        self.transports.rdma().map_or(0, |rc| rc.pinned())
+    }
+
+    /// Lets `fill` write a frame in place, if the peer's link is up, is not held, and has room.
+    #[inline(always)]
+    pub(crate) fn try_send(&mut self, peer: Peer, shape: Shape, fill: impl FnOnce(&mut [u8])) -> bool {
+        let Some(link) = self.peers[peer].clear_link else { return false };
+        self.transports.try_send(link, shape, fill)
+    }
+
+    /// Makes [`Self::try_send`] fail, so that nothing overtakes the frames that wait for room.
+    pub(crate) fn hold(&mut self, peer: Peer) {
+        self.peers[peer].clear_link = None;
+    }
+
+    /// Undoes [`Self::hold`], and says whether the link is up.
+    pub(crate) fn release(&mut self, peer: Peer) -> bool {
+        self.peers[peer].clear_link = self.link(peer).filter(|_| self.is_up(peer));
+        self.peers[peer].clear_link.is_some()
+    }
+
+    /// Lets frames wait to be packed together, until the matching [`Self::end_bundle`] or the next poll.
+    pub(crate) fn start_bundle(&mut self) {
+        self.bundles += 1;
+        self.transports.set_bundling(true);
+    }
+
+    pub(crate) fn end_bundle(&mut self) {
+        self.bundles -= 1;
+        if self.bundles == 0 {
+            self.transports.set_bundling(false);
+            self.transports.flush();
+        }
+    }
+
+    /// Whether there may be work, here or in a layer above, that no arriving frame would prompt.
+    #[inline(always)]
+    pub(crate) fn has_pending_work(&self) -> bool {
+        self.transports.events.is_pending
+    }
+
+    #[inline]
+    pub(crate) fn mark_pending(&mut self) {
+        self.transports.events.is_pending = true;
+    }
+
+    /// Does this layer's pending work. The flag stays set only if there is more, so the layers above
+    /// set it again for theirs.
+    pub(crate) fn do_pending_work(&mut self) {
+        // A timer counts, for the helper thread may not know of it.
+        self.transports.events.is_pending = !self.redials.is_empty() || self.handovers.due.is_some();
+        self.finish_partings();
+        self.advance_flushes();
+    }
+
+    pub(crate) fn next_event(&mut self) -> Option<ConnectionEvent> {
+        self.take_link_events();
+        self.events.pop_front()
+    }
+
+    fn take_link_events(&mut self) {
+        while let Some(event) = self.transports.events.queue.pop_front() {
+            match event {
+                LinkEvent::ReadEnded(read, has_come) => self.tell(ConnectionEvent::ReadEnded(read, has_come)),
+                LinkEvent::Broken(peer, cause) => self.lose(peer, &cause),
+            }
+        }
+    }
+
+    /// Whether the layer above has heard of all that has happened.
+    pub(crate) fn is_settled(&self) -> bool {
+        self.events.is_empty() && self.transports.events.queue.is_empty() && !self.is_reporting_loss
+    }
+
+    fn tell(&mut self, event: ConnectionEvent) {
+        self.events.push_back(event);
+        self.mark_pending();
+    }
+}

@@ -1,0 +1,240 @@
+//! What is known about each peer.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::ops::{Index, IndexMut};
+use std::time::Duration;
+
+use super::contact::{Identity, Line};
+use super::one_sided::Ledger;
+use super::{Connections, Peer, ProcessId, Rank};
+use crate::transport::{Link, Traits};
+use crate::{Error, FabricKind};
+
+/// How many peers that have said goodbye are known as such.
+const REMEMBERED: usize = 128;
+
+const UNRANKED: &str = "the peer";
+
+/// How far a connection has got.
+pub(super) enum Stage {
+    Idle,
+    /// We are calling it. `wasted` is the time that has gone on calls which failed.
+    Dialling {
+        wasted: Duration,
+    },
+    /// Both have proved the secret, and the link is being made.
+    Joining,
+    Up,
+    /// It is gone, but its last frames have yet to be read.
+    Parting(Loss),
+    Lost(Loss),
+}
+
+impl Stage {
+    pub(super) const CALLING: Self = Self::Dialling { wasted: Duration::ZERO };
+}
+
+#[derive(Clone)]
+pub(super) struct Loss {
+    pub error: Error,
+    /// It said goodbye. Another node may take its id, so the next message dials again.
+    pub orderly: bool,
+}
+
+pub(super) struct PeerState {
+    /// The link, while it is up and not [held](Connections::hold).
+    pub clear_link: Option<Link>,
+    pub link: Option<Link>,
+    /// How many of its connections have ended.
+    pub life: u32,
+    pub id: ProcessId,
+    pub identity: Identity,
+    /// Its rank in the latest map that had it, for error messages.
+    pub rank: Option<u32>,
+    pub stage: Stage,
+    pub line: Option<Line>,
+    pub ledger: Ledger,
+    /// A neighbour's [lane](super::neighbours), or a lane's neighbour.
+    pub twin: Option<Peer>,
+    /// Whether its latest loss has been [announced](Connections::announce_loss).
+    pub is_announced: bool,
+    /// Whether another process has seen it die.
+    pub is_known_dead: bool,
+}
+
+/// Names the peer for a person.
+impl fmt::Display for PeerState {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.rank {
+            Some(rank) => write!(formatter, "rank {rank} (")?,
+            None => write!(formatter, "{UNRANKED} (")?,
+        }
+        if self.identity.process != 0 {
+            write!(formatter, "pid {} on {}, ", self.identity.process, self.identity.host)?;
+        }
+        write!(formatter, "{})", self.id)
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Peers {
+    states: Vec<PeerState>,
+    /// Peers that have been let go of, oldest first.
+    departed: VecDeque<Peer>,
+    /// The places of those that are forgotten.
+    vacant: Vec<Peer>,
+}
+
+impl Peers {
+    pub(super) fn all(&self) -> impl Iterator<Item = Peer> + use<> {
+        (0..self.states.len() as u32).map(Peer)
+    }
+}
+
+impl Index<Peer> for Peers {
+    type Output = PeerState;
+
+    #[inline]
+    fn index(&self, peer: Peer) -> &PeerState {
+        &self.states[peer.0 as usize]
+    }
+}
+
+impl IndexMut<Peer> for Peers {
+    #[inline]
+    fn index_mut(&mut self, peer: Peer) -> &mut PeerState {
+        &mut self.states[peer.0 as usize]
+    }
+}
+
+impl Connections {
+    /// The peer with this id. Naming it does not connect to it.
+    #[inline]
+    pub(crate) fn peer(&mut self, id: ProcessId) -> Peer {
+        if let Some(&peer) = self.by_id.get(&id) {
+            return peer;
+        }
+        let peer = self.add_peer(id);
+        self.by_id.insert(id, peer);
+        peer
+    }
+
+    #[cold]
+    pub(super) fn add_peer(&mut self, id: ProcessId) -> Peer {
+        let state = PeerState {
+            clear_link: None,
+            link: None,
+            life: 0,
+            id,
+            identity: Identity::default(),
+            rank: None,
+            stage: Stage::Idle,
+            line: None,
+            ledger: Ledger::default(),
+            twin: None,
+            is_announced: false,
+            is_known_dead: false,
+        };
+        if let Some(peer) = self.peers.vacant.pop() {
+            self.peers[peer] = state;
+            return peer;
+        }
+        self.peers.states.push(state);
+        Peer(self.peers.states.len() as u32 - 1)
+    }
+
+    /// The layers above keep no lost peer that has no rank, and this is one more. Those that said
+    /// goodbye are forgotten in time, so that a node whose callers come and go does not grow.
+    #[cold]
+    pub(crate) fn let_go(&mut self, peer: Peer) {
+        self.peers.departed.retain(|&listed| listed != peer);
+        self.peers.departed.push_back(peer);
+        while self.peers.departed.len() > REMEMBERED
+            && self.is_settled()
+            && let Some(oldest) = self.peers.departed.pop_front()
+        {
+            let state = &self.peers[oldest];
+            if matches!(state.stage, Stage::Lost(Loss { orderly: true, .. })) && state.rank.is_none() {
+                self.by_id.remove(&state.id);
+                self.peers.vacant.push(oldest);
+            }
+        }
+    }
+
+    #[inline]
+    pub(crate) fn id_of(&self, peer: Peer) -> ProcessId {
+        self.peers[peer].id
+    }
+
+    /// The user that a connected peer runs as.
+    #[inline]
+    pub(crate) fn user_of(&self, peer: Peer) -> u32 {
+        self.peers[peer].identity.user
+    }
+
+    /// Sets what to call a peer in error messages.
+    #[inline]
+    pub(crate) fn set_rank(&mut self, peer: Peer, rank: u32) {
+        if self.peers[peer].rank.replace(rank).is_none() {
+            self.name_in_loss(peer, rank);
+        }
+    }
+
+    pub(crate) fn rank_of(&self, peer: Peer) -> Option<Rank> {
+        self.peers[peer].rank.map(Rank)
+    }
+
+    /// A peer may have called and been lost before anything here knew its rank.
+    #[cold]
+    fn name_in_loss(&mut self, peer: Peer, rank: u32) {
+        if let Stage::Parting(loss) | Stage::Lost(loss) = &mut self.peers[peer].stage
+            && let Some(rest) = loss.error.to_string().strip_prefix(UNRANKED)
+        {
+            loss.error = Error::new(loss.error.kind(), format_args!("rank {rank}{rest}"));
+        }
+    }
+
+    #[inline]
+    pub(crate) fn link(&self, peer: Peer) -> Option<Link> {
+        self.peers[peer].link
+    }
+
+    /// How many of a peer's connections have ended. What belongs to an earlier one is stale.
+    #[inline]
+    pub(crate) fn life(&self, peer: Peer) -> u32 {
+        self.peers[peer].life
+    }
+
+    /// What the link to a peer is like, while there is one.
+    pub(crate) fn traits(&self, peer: Peer) -> Option<Traits> {
+        self.link(peer).map(|link| self.transports.traits(link))
+    }
+
+    /// The fabric that reaches a peer, while it is connected.
+    pub(crate) fn kind_towards(&self, peer: Peer) -> Option<FabricKind> {
+        self.traits(peer).map(|traits| traits.kind)
+    }
+
+    /// The peers whose connections are up, but for this node itself.
+    pub(crate) fn connected(&self) -> Vec<Peer> {
+        self.peers.all().filter(|&peer| self.is_up(peer) && self.peers[peer].line.is_some()).collect()
+    }
+
+    /// Why a peer was lost, if it was.
+    pub(crate) fn failure(&self, peer: Peer) -> Option<Error> {
+        if let Stage::Lost(loss) = &self.peers[peer].stage { Some(loss.error.clone()) } else { None }
+    }
+
+    /// Whether a peer was lost without a goodbye, after it had connected or on the job's word.
+    pub(crate) fn has_failed(&self, peer: Peer) -> bool {
+        let state = &self.peers[peer];
+        matches!(&state.stage, Stage::Lost(loss) if !loss.orderly)
+            && (state.identity.process != 0 || state.is_known_dead)
+    }
+
+    /// A peer's rank, process and host, for a person.
+    pub(crate) fn name_of(&self, peer: Peer) -> impl fmt::Display {
+        &self.peers[peer]
+    }
+}

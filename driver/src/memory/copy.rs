@@ -1,0 +1,90 @@
+//! Every access to a buffer's bytes. Each is a copy: no reference into a buffer is ever made.
+
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::fence;
+
+use super::Buffer;
+use super::racing::transfer;
+
+/// Whether the processor may reorder stores with stores, and loads with loads. A program that has
+/// seen a put's flag in memory must see the puts before it, which another core may have stored.
+const IS_WEAKLY_ORDERED: bool = !cfg!(target_arch = "x86_64");
+
+/// Makes what earlier messages stored visible before what the next one stores.
+#[inline(always)]
+pub(crate) fn order_stores() {
+    if IS_WEAKLY_ORDERED {
+        fence(Release);
+    }
+}
+
+/// Makes bytes that were copied during someone's write into definite values, and keeps the
+/// compiler from hoisting the copy out of a loop that waits for them to change.
+#[inline]
+pub(super) fn settle(bytes: &mut [u8]) {
+    // SAFETY: the block is empty. The compiler must assume that it wrote the bytes.
+    unsafe { std::arch::asm!("/* {} */", in(reg) bytes.as_mut_ptr(), options(nostack, preserves_flags)) }
+    if IS_WEAKLY_ORDERED {
+        fence(Acquire);
+    }
+}
+
+impl Buffer {
+    /// Fills `target` from `offset` on. Panics if that is out of bounds.
+    #[inline(always)]
+    pub(crate) fn copy_out(&self, offset: usize, target: &mut [u8]) {
+        assert!(self.covers(offset, target.len()));
+        match self.contiguous() {
+            // SAFETY: the range is inside the buffer, whose memory is valid.
+            Some(start) => unsafe { transfer(start.wrapping_add(offset), target.as_mut_ptr(), target.len()) },
+            None => self.gather_out(offset, target),
+        }
+    }
+
+    /// Stores `source` from `offset` on. Panics if that is out of bounds.
+    #[inline(always)]
+    pub(crate) fn copy_in(&self, offset: usize, source: &[u8]) {
+        assert!(self.covers(offset, source.len()));
+        match self.contiguous() {
+            // SAFETY: the range is inside the buffer, whose memory is valid and has no references into it.
+            Some(start) => unsafe { transfer(source.as_ptr(), start.wrapping_add(offset), source.len()) },
+            None => self.scatter_in(offset, source),
+        }
+    }
+
+    /// Stores `length` bytes of `source`, from `from` on, at `offset`. Panics if either is out of bounds.
+    #[inline]
+    pub(crate) fn copy_range(&self, offset: usize, source: &Self, from: usize, length: usize) {
+        assert!(self.covers(offset, length) && source.covers(from, length));
+        match (source.contiguous(), self.contiguous()) {
+            // SAFETY: both ranges are inside their buffers.
+            (Some(source), Some(target)) => unsafe {
+                transfer(source.wrapping_add(from), target.wrapping_add(offset), length)
+            },
+            _ => self.copy_parts(offset, source, from, length),
+        }
+    }
+
+    #[inline(never)]
+    fn copy_parts(&self, offset: usize, source: &Self, from: usize, length: usize) {
+        source.each_part(from, length, |source, from, done, length| {
+            self.each_part(offset + done, length, |target, at, done, count| {
+                target.copy_range(at, source, from + done, count)
+            })
+        });
+    }
+
+    #[inline(never)]
+    fn gather_out(&self, offset: usize, target: &mut [u8]) {
+        self.each_part(offset, target.len(), |part, at, done, count| {
+            part.copy_out(at, &mut target[done..][..count])
+        });
+    }
+
+    #[inline(never)]
+    fn scatter_in(&self, offset: usize, source: &[u8]) {
+        self.each_part(offset, source.len(), |part, at, done, count| {
+            part.copy_in(at, &source[done..][..count])
+        });
+    }
+}

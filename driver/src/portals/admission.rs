@@ -1,0 +1,144 @@
+//! Admitting an operation: the one match path, which puts, gets, atomics and tagged messages all take.
+//!
+//! Admission happens in the order of arrival. It finds the entry, checks what that permits, and truncates, all
+//! before any memory is touched. What it admits then ends in an event, a count or a service's request.
+
+use super::entry::{Listed, Stage};
+use super::matching::Key;
+use super::state::Portals;
+use super::table::Id;
+use super::wire::Message;
+use super::{Address, Datatype, EntryOptions, Event, EventKind, Failure, List, Operation, Portal};
+use crate::connection::Peer;
+use crate::{Buffer, Rank};
+
+/// An operation that has arrived.
+#[derive(Clone, Copy)]
+pub(crate) struct Arrival<'a> {
+    pub peer: Peer,
+    pub message: &'a Message,
+    pub kind: EventKind,
+    /// The bytes that it asks to move.
+    pub requested: usize,
+    pub arithmetic: Option<(Operation, Datatype)>,
+}
+
+impl<'a> Arrival<'a> {
+    #[inline(always)]
+    pub fn put(peer: Peer, message: &'a Message, requested: usize) -> Self {
+        Self { peer, message, kind: EventKind::Put, requested, arithmetic: None }
+    }
+
+    /// What its entry must permit.
+    #[inline(always)]
+    fn needs(self) -> EntryOptions {
+        match self.kind {
+            EventKind::Get => EntryOptions::GET,
+            EventKind::Fetch => EntryOptions::PUT | EntryOptions::GET,
+            _ => EntryOptions::PUT,
+        }
+    }
+}
+
+/// Where an operation has been admitted.
+#[derive(Clone, Copy)]
+pub(crate) struct Match {
+    pub(super) entry: Id,
+    pub(super) offset: usize,
+    /// The bytes that it moves.
+    pub length: usize,
+    /// Its unexpected header, if it left one.
+    pub(super) header: Option<Id>,
+}
+
+impl Portals<'_> {
+    /// What an operation is matched by: its initiator, and its match bits.
+    #[inline(always)]
+    fn origin(&self, Arrival { peer, message, .. }: Arrival<'_>) -> (Address, u64) {
+        let kind = self.state.kind;
+        let source = match kind.is_logical() {
+            true => Rank(message.rank).into(),
+            false => self.core.active.connections.id_of(peer).into(),
+        };
+        (source, if kind.is_matching() { message.match_bits } else { 0 })
+    }
+
+    /// Finds the entry for an operation, and gives `access` its buffer, and the offset and the length there.
+    #[inline(always)]
+    pub(crate) fn admit(
+        &mut self,
+        arrival: Arrival<'_>,
+        access: impl FnOnce(&Buffer, usize, usize),
+    ) -> Result<Match, Failure> {
+        let (source, bits) = self.origin(arrival);
+        let (key, state) = (Key { bits, source: source.to_bits() }, &mut *self.state);
+        let (index, asked) = (Portal(arrival.message.portal), arrival.message.offset as usize);
+        let portal = state.portals.get_mut(usize::from(index.0)).and_then(Option::as_mut);
+        let portal = portal.filter(|_| state.is_open).ok_or(Failure::Dropped)?;
+        if !portal.is_enabled {
+            return Err(Failure::PortalDisabled);
+        }
+        let fits = move |entry: &Listed| entry.has_room_for(asked, arrival.requested);
+        let found = match portal.priority.find(&mut state.entries, key, fits) {
+            None => portal.overflow.find_out_of_line(&mut state.entries, key, fits),
+            found => found,
+        };
+        let Some(id) = found else { return Err(state.run_out(index, true)) };
+
+        let entry = &mut state.entries[id];
+        if entry.user.is_some_and(|user| user != self.core.active.connections.user_of(arrival.peer)) {
+            return Err(Failure::PermissionViolation);
+        } else if !entry.options.contains(arrival.needs()) {
+            return Err(Failure::OperationViolation);
+        }
+        let keeps_header = entry.keeps_headers;
+        if (portal.lacks_event_space(&state.event_queues) && entry.posts_operations())
+            || (keeps_header && state.unexpected.len() >= state.limits.unexpected_headers)
+        {
+            let announce = !entry.options.contains(EntryOptions::NO_FLOW_CONTROL_EVENTS);
+            return Err(state.run_out(index, announce));
+        }
+
+        let element = arrival.arithmetic.map_or(1, |(_, datatype)| datatype.size());
+        let (offset, length) = entry.place(asked, arrival.requested, element);
+        if length > 0 {
+            access(&entry.buffer, offset, length);
+        }
+        if entry.is_used_up() {
+            entry.stage = Stage::Spent;
+            let list = entry.list;
+            portal.list(list).remove(&mut state.entries, id);
+        }
+        let admitted = Match { entry: id, offset, length, header: None };
+        let header = keeps_header.then(|| self.keep_header(key, self.event_of(arrival, Ok(admitted)), id));
+        Ok(Match { header, ..admitted })
+    }
+
+    /// The event that tells of an operation.
+    #[inline(always)]
+    pub(super) fn event_of(&self, arrival: Arrival<'_>, admitted: Result<Match, Failure>) -> Event {
+        let ((peer, match_bits), message) = (self.origin(arrival), arrival.message);
+        let entry = admitted.ok().map(|admitted| (&self.state.entries[admitted.entry], admitted.offset));
+        Event {
+            failure: admitted.err(),
+            peer,
+            user: self.core.active.connections.user_of(arrival.peer),
+            list: entry.map_or(List::Priority, |(entry, _)| entry.list),
+            match_bits,
+            header_data: if arrival.kind == EventKind::Get { 0 } else { message.data },
+            requested: arrival.requested,
+            length: admitted.map_or(0, |admitted| admitted.length),
+            remote_offset: message.offset as usize,
+            address: entry.map_or(0, |(entry, offset)| entry.buffer.address_of(offset)),
+            arithmetic: arrival.arithmetic,
+            ..Event::new(arrival.kind, Portal(message.portal), entry.map_or(0, |(entry, _)| entry.context))
+        }
+    }
+
+    /// Ends an operation that a [posted](Self::post) entry has admitted. It gives that entry's context and buffer.
+    #[inline(always)]
+    pub(crate) fn take_posted(&mut self, admitted: Match) -> (u64, Buffer) {
+        let entry = self.state.entries.remove(admitted.entry).expect("it has just matched");
+        (entry.context, entry.buffer)
+    }
+}

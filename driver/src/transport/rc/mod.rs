@@ -1,0 +1,291 @@
+//! The transport through an RDMA adapter: one reliable-connection queue pair (QP) for each peer.
+//!
+//! All of a worker's QPs share one completion queue (CQ), one pool of send buffers and, where the device
+//! has one, a shared receive queue (SRQ). [`credits`] keep a receiver from being overrun, [`sending`] packs
+//! frames into work requests, [`receiving`] turns completions back into frames, and [`stock`] replaces the
+//! receives that they used. [`one_sided`] work goes over the same QPs.
+
+mod adapter;
+mod credits;
+mod ending;
+mod one_sided;
+mod packet;
+mod pieces;
+mod pool;
+mod rail;
+mod receiving;
+mod sending;
+mod soft_roce;
+mod stock;
+
+use std::collections::VecDeque;
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use portcullis_topology::Locality;
+use portcullis_verbs::{
+    AnyAdapter, Channel, Completion, CompletionQueue, Endpoint, InlineSend, QueuePair, QueuePairOptions,
+    SendRequest,
+};
+use rustc_hash::FxHashMap;
+use slab::Slab;
+
+pub(crate) use self::adapter::Adapter;
+use self::adapter::Inbox;
+use self::credits::{Credits, FIRST_WINDOW, WIDEST_WINDOW};
+pub(crate) use self::one_sided::{Local, ResultWord, Work};
+use self::packet::{PACKET, PREFIX};
+use self::pieces::Pieces;
+use self::pool::{Pool, Slot};
+pub(crate) use self::rail::Rail;
+use self::sending::{Filling, Held};
+use self::soft_roce::Watchdog;
+use self::stock::Stock;
+use super::{Bell, Events, Pace, Peer, Read, Receiver, Shape, Traits, Transport};
+use crate::error::error;
+use crate::{FabricKind, Result, Settings};
+
+const SEND_DEPTH: u32 = 128;
+const FIRST_COMPLETION_DEPTH: u32 = 1023;
+
+struct Link {
+    /// Declared first: once it is gone, the adapter touches none of the memory below.
+    queue_pair: QueuePair<AnyAdapter>,
+    peer: Peer,
+    credits: Credits,
+    /// The receives posted on its own queue, if it does not use the SRQ.
+    own_receives: Option<VecDeque<Slot>>,
+    /// The packet that frames are being added to.
+    filling: Option<Filling>,
+    /// Requests that wait for the doorbell, or for a slot.
+    unposted: Vec<SendRequest>,
+    /// What each request holds, with its number, oldest first.
+    held: VecDeque<(u64, Held)>,
+    /// How many requests must be retired for all its one-sided work to be done.
+    awaited: u64,
+    /// Packets posted since the poll numbered `burst_poll`.
+    burst: u32,
+    burst_poll: u64,
+    /// Whether a new request would be the next to be posted: nothing is deferred, unposted or broken.
+    is_clear: bool,
+    /// Whether it is listed in [`Rc::deferred`].
+    is_deferred: bool,
+    is_broken: bool,
+    /// Whether the device has said that it holds no receive of the SRQ any more.
+    is_drained: bool,
+    /// The longest frame that is posted inline when it is alone.
+    longest_lone: usize,
+    /// The most bytes that one send may carry.
+    longest_packet: usize,
+    pieces: Pieces,
+    /// Only for soft-RoCE to another host.
+    watchdog: Option<Box<Watchdog>>,
+}
+
+pub(crate) struct Rc {
+    // The queues come before the pools, so that they are destroyed first.
+    links: Slab<Link>,
+    /// The QPs of closed links, until they have let go of the SRQ.
+    draining: Vec<ending::Draining>,
+    stock: Stock,
+    queue: CompletionQueue<AnyAdapter>,
+    /// Each QP's link, by its number. A completion tries the place that the number's low bits point to first.
+    by_number: FxHashMap<u32, usize>,
+    by_low_bits: [u32; 256],
+    /// Polled completions, of which those in `unhandled` have yet to be looked at.
+    completions: Vec<Completion>,
+    unhandled: std::ops::Range<usize>,
+    /// The link whose packet is being handed over, until it is closed.
+    reading: Option<usize>,
+    sends: Pool,
+    results: one_sided::Results,
+    /// What the device has last said is wrong with it, or with our port.
+    outage: Option<String>,
+    /// When the links with a [`Watchdog`] are next looked at.
+    next_round: Option<Duration>,
+    /// Links with something to post at the next flush.
+    deferred: Vec<usize>,
+    polls: u64,
+    is_bundling: bool,
+    /// Whether frames wait for the next flush: in a bundle, or while more arrivals are in hand.
+    is_holding: bool,
+    traffic_class: u8,
+    service_level: u8,
+    inbox: Arc<Inbox>,
+    pub channel: Channel<AnyAdapter>,
+    pub adapter: Arc<Adapter>,
+}
+
+impl Rc {
+    /// `bell` is rung when another worker has read an event of the adapter.
+    pub(crate) fn new(
+        adapter: Arc<Adapter>,
+        locality: Option<Locality>,
+        bell: Option<Bell>,
+        settings: &Settings,
+    ) -> Result<Self> {
+        let &Settings { traffic_class, service_level, .. } = settings;
+        if service_level > 15 {
+            return Err(error!(Setting, "the service level is {service_level}, but must be from 0 to 15"));
+        }
+        let channel = Channel::new(&adapter.rail.device)?;
+        let mut sends = Pool::new(adapter.domain.clone(), None)?;
+        Ok(Self {
+            links: Slab::new(),
+            draining: Vec::new(),
+            stock: Stock::new(&adapter.domain, locality)?,
+            queue: CompletionQueue::new(&adapter.rail.device, FIRST_COMPLETION_DEPTH, Some(&channel))?,
+            by_number: FxHashMap::default(),
+            by_low_bits: [0; _],
+            completions: vec![Completion::default(); receiving::BATCH],
+            unhandled: 0..0,
+            reading: None,
+            results: one_sided::Results::new(&mut sends),
+            sends,
+            outage: None,
+            next_round: None,
+            deferred: Vec::new(),
+            polls: 0,
+            is_bundling: false,
+            is_holding: false,
+            traffic_class,
+            service_level,
+            inbox: adapter.subscribe(bell),
+            channel,
+            adapter,
+        })
+    }
+
+    /// Makes a link with its first receives posted.
+    pub(super) fn open(&mut self, peer: Peer, towards: Ipv4Addr, sequence: u32) -> Result<(usize, Endpoint)> {
+        let shared_receives = self.stock.shared_queue_with_room();
+        let own_receives = shared_receives.is_none().then(VecDeque::new);
+        let options = QueuePairOptions {
+            port: &self.adapter.rail.port,
+            towards: Some(towards),
+            send_depth: SEND_DEPTH,
+            receive_depth: u32::from(self.widest_window()) + 1,
+            shared_receives,
+            sequence,
+            traffic_class: self.traffic_class,
+            service_level: self.service_level,
+        };
+        let queue_pair = QueuePair::new(&self.adapter.domain, &mut self.queue, &options)?;
+        let endpoint = *queue_pair.endpoint();
+        let mut link = Link {
+            longest_lone: queue_pair.max_inline().min(InlineSend::CAPACITY).saturating_sub(PREFIX),
+            queue_pair,
+            peer,
+            credits: Credits::new(),
+            own_receives,
+            filling: None,
+            unposted: Vec::new(),
+            held: VecDeque::new(),
+            awaited: 0,
+            burst: 0,
+            burst_poll: 0,
+            is_clear: true,
+            is_deferred: false,
+            is_broken: false,
+            is_drained: false,
+            longest_packet: PACKET,
+            pieces: Pieces::default(),
+            watchdog: None,
+        };
+        self.stock.provide(&mut link, FIRST_WINDOW)?;
+        let index = self.links.insert(link);
+        self.by_number.insert(endpoint.number, index);
+        Ok((index, endpoint))
+    }
+
+    /// A link's own receive queue holds its window, and one receive of slack.
+    fn widest_window(&self) -> u8 {
+        let depth = self.adapter.rail.device.description().capabilities.max_queue_depth;
+        depth.saturating_sub(1).min(WIDEST_WINDOW.into()) as u8
+    }
+
+    pub(crate) fn connect(&mut self, index: usize, peer: &Endpoint, timeout: Duration) -> Result<()> {
+        if self.adapter.rail.device.description().is_software {
+            return self.connect_in_software(index, peer);
+        }
+        Ok(self.links[index].queue_pair.connect(peer, timeout)?)
+    }
+
+    pub(crate) fn endpoint(&self, index: usize) -> Endpoint {
+        *self.links[index].queue_pair.endpoint()
+    }
+
+    pub(super) fn set_bundling(&mut self, is_bundling: bool) {
+        (self.is_bundling, self.is_holding) = (is_bundling, is_bundling);
+    }
+
+    /// Bytes that are pinned for packets and for users' memory.
+    pub(crate) fn pinned(&self) -> usize {
+        self.stock.pool.pinned() + self.sends.pinned() + self.adapter.registrar.pinned()
+    }
+}
+
+impl Transport for Rc {
+    #[inline(always)]
+    fn try_send(
+        &mut self,
+        link: usize,
+        shape: Shape,
+        events: &mut Events,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> bool {
+        self.write(link, shape, events, fill)
+    }
+
+    #[inline(always)]
+    fn poll(receiver: &mut impl Receiver<Self>, _: Pace) -> bool {
+        receiving::poll(receiver)
+    }
+
+    fn read(&mut self, link: usize, read: Read, events: &mut Events) {
+        self.start_read(link, read, events);
+    }
+
+    fn flush(&mut self, events: &mut Events) {
+        self.is_holding = self.is_bundling;
+        self.flush_deferred(events);
+    }
+
+    fn hold(&mut self) {
+        self.is_holding = true;
+    }
+
+    fn arm(&mut self, events: &mut Events) -> bool {
+        self.take_device_events(events);
+        if let Err(cause) = self.queue.arm() {
+            self.break_all(&cause.to_string(), events);
+        }
+        false
+    }
+
+    fn has_unread(&mut self, link: usize) -> bool {
+        self.collect();
+        let number = self.endpoint(link).number;
+        self.completions[self.unhandled.clone()].iter().any(|completion| completion.queue_pair() == number)
+    }
+
+    fn is_flushed(&mut self, link: usize, events: &mut Events) -> bool {
+        self.confirm(link, events)
+    }
+
+    fn close(&mut self, link: usize, is_orderly: bool, events: &mut Events) {
+        self.remove(link, is_orderly, events);
+    }
+
+    fn traits(&self, link: usize) -> Traits {
+        Traits {
+            kind: FabricKind::Verbs,
+            needs_registration: true,
+            is_readable: true,
+            read_from: 16 << 10,
+            read_unregistered_from: 64 << 10,
+            credits: Some(self.links[link].credits.held()),
+        }
+    }
+}

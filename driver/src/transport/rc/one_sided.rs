@@ -1,0 +1,201 @@
+//! From one-sided work to work requests. They join the same queue as packets, and are held back
+//! in the same cases. The last of each chain is signalled, so their end is never asked for.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Acquire;
+
+use portcullis_verbs::{LocalSlice, Operation, RemoteAddress, SendRequest};
+
+use super::packet::PACKET;
+use super::pool::Pool;
+use super::sending::{Held, SEND_BUFFERS};
+use super::{Rc, SEND_DEPTH};
+use crate::memory::Registered;
+use crate::transport::Events;
+
+/// This node's end of a piece of [`Work`].
+#[derive(Clone, Copy)]
+pub(crate) enum Local<'a> {
+    /// Bytes to write, which are copied during the post: inline if they are few.
+    Copied(&'a [u8]),
+    /// An offset and a length in registered memory, which is kept until the work has ended.
+    Registered(&'a Registered, usize, usize),
+    /// A word for an atomic's result, or `None` if nobody wants it.
+    Result(Option<&'a ResultWord>),
+}
+
+/// A write, a read or an atomic. One that is too long for the adapter is split.
+#[derive(Clone, Copy)]
+pub(crate) struct Work<'a> {
+    pub operation: Operation,
+    pub local: Local<'a>,
+    /// Whether it waits for earlier reads and atomics, which it may otherwise overtake.
+    pub fenced: bool,
+}
+
+/// The loan of one registered word.
+#[derive(Clone)]
+pub(crate) struct ResultWord(u32);
+
+/// One send buffer, cut into words for the results of atomics. The first takes those that nobody reads.
+pub(super) struct Results {
+    buffer: LocalSlice,
+    free: Vec<ResultWord>,
+}
+
+impl Results {
+    pub(super) fn new(sends: &mut Pool) -> Self {
+        let slot = sends.take().expect("a new pool has buffers");
+        Self { buffer: sends.slice(slot), free: (1..PACKET as u32 / 8).map(ResultWord).collect() }
+    }
+
+    #[inline(always)]
+    fn slice(&self, word: Option<&ResultWord>) -> LocalSlice {
+        let offset = word.map_or(0, |word| 8 * u64::from(word.0));
+        LocalSlice { address: self.buffer.address + offset, length: 8, key: self.buffer.key }
+    }
+}
+
+/// The part of a write or a read that starts `offset` bytes in.
+fn advanced(operation: Operation, offset: usize) -> Operation {
+    let on = |at: RemoteAddress| RemoteAddress { address: at.address.wrapping_add(offset as u64), ..at };
+    match operation {
+        Operation::Write(target) => Operation::Write(on(target)),
+        Operation::Read(source) => Operation::Read(on(source)),
+        other => other,
+    }
+}
+
+impl Rc {
+    /// Starts `work`, and returns how many requests the link has retired once it is done.
+    #[inline(always)]
+    pub(crate) fn work(&mut self, index: usize, work: Work<'_>, events: &mut Events) -> u64 {
+        let link = &mut self.links[index];
+        let is_lone = link.may_post_now(self.polls) && !self.is_holding;
+        // A request that holds no memory needs no place in the link's lists.
+        let (local, inline) = match work.local {
+            _ if !is_lone || link.watchdog.is_some() => return self.queue_work(index, work, is_lone, events),
+            Local::Copied(bytes) if bytes.len() <= link.queue_pair.max_inline() => {
+                let address = bytes.as_ptr().expose_provenance() as u64;
+                (LocalSlice { address, length: bytes.len() as u32, key: 0 }, true)
+            }
+            Local::Result(word) => (self.results.slice(word), false),
+            _ => return self.queue_work(index, work, is_lone, events),
+        };
+        let request = SendRequest { inline, fenced: work.fenced, ..SendRequest::new(work.operation, local) };
+        link.awaited = link.queue_pair.posted() + 1;
+        // SAFETY: inline data is not used after the post, and the result words outlive the QP.
+        if let Err(cause) = unsafe { link.queue_pair.post(&mut [request.signalled()]) } {
+            link.fail(cause, events);
+        }
+        link.awaited
+    }
+
+    #[inline(never)]
+    fn queue_work(&mut self, index: usize, work: Work<'_>, is_lone: bool, events: &mut Events) -> u64 {
+        let (link, Work { operation, local, fenced }) = (&mut self.links[index], work);
+        link.seal(&self.sends);
+        let request = |offset, local| SendRequest {
+            fenced: fenced && offset == 0,
+            ..SendRequest::new(advanced(operation, offset), local)
+        };
+        match local {
+            Local::Copied(bytes) => {
+                for offset in (0..bytes.len().max(1)).step_by(PACKET) {
+                    let piece = &bytes[offset..bytes.len().min(offset + PACKET)];
+                    if self.sends.available() == 0
+                        && let Err(cause) = self.sends.grow()
+                    {
+                        link.break_off(cause.to_string(), events);
+                        return link.next_number() + 1;
+                    }
+                    let slot = self.sends.take().expect("the pool has a free buffer");
+                    // SAFETY: the buffer was free, so no request names it.
+                    let buffer = unsafe { self.sends.bytes(slot) };
+                    buffer[..piece.len()].copy_from_slice(piece);
+                    let (whole, inline) =
+                        (self.sends.slice(slot), piece.len() <= link.queue_pair.max_inline());
+                    for start in (0..piece.len().max(1)).step_by(link.longest_packet) {
+                        let length = (piece.len() - start).min(link.longest_packet) as u32;
+                        let local = LocalSlice { address: whole.address + start as u64, length, ..whole };
+                        link.unposted.push(SendRequest { inline, ..request(offset + start, local) });
+                    }
+                    link.held.push_back((link.next_number() - 1, Held::Packet(slot)));
+                }
+            }
+            Local::Registered(memory, start, length) => {
+                let longest = link.longest(&self.adapter.rail.port);
+                let inline = matches!(operation, Operation::Write(_))
+                    && memory.is_readable_here()
+                    && length <= link.queue_pair.max_inline();
+                for offset in (0..length.max(1)).step_by(longest) {
+                    let local = memory.local(start + offset, (length - offset).min(longest));
+                    let mut request = SendRequest { inline, ..request(offset, local) };
+                    // SAFETY: `held` keeps the memory, and the adapter refuses an atomic that is not aligned.
+                    unsafe { link.guard_result(&mut request) };
+                    link.unposted.push(request);
+                }
+                link.held.push_back((link.next_number() - 1, Held::Memory(memory.clone())));
+            }
+            Local::Result(word) => {
+                let mut request = request(0, self.results.slice(word));
+                if word.is_some() {
+                    // SAFETY: the result words are aligned, and outlive the QP.
+                    unsafe { link.guard_result(&mut request) };
+                }
+                link.unposted.push(request);
+            }
+        }
+        link.awaited = link.next_number();
+        let number = link.awaited;
+        if is_lone {
+            link.post(&mut self.sends, events);
+        } else {
+            self.defer(index, events);
+        }
+        number
+    }
+
+    /// Lends a word for an atomic's result, unless all are lent.
+    #[inline(always)]
+    pub(crate) fn lend_word(&mut self) -> Option<ResultWord> {
+        self.results.free.pop()
+    }
+
+    /// Takes a word back once its atomic has ended, and returns what it holds.
+    #[inline(always)]
+    pub(crate) fn return_word(&mut self, word: ResultWord) -> u64 {
+        let address = std::ptr::with_exposed_provenance_mut(self.results.slice(Some(&word)).address as usize);
+        self.results.free.push(word);
+        // SAFETY: the word lies in a buffer of our pool, and is aligned.
+        unsafe { AtomicU64::from_ptr(address) }.load(Acquire)
+    }
+
+    /// How many requests a link has finished.
+    #[inline]
+    pub(crate) fn retired(&self, index: usize) -> u64 {
+        self.links[index].queue_pair.retired()
+    }
+
+    /// Whether one more request would neither wait long for a slot, nor pin more than its share.
+    #[inline]
+    pub(crate) fn has_room(&mut self, index: usize) -> bool {
+        self.links[index].unposted.len() < SEND_DEPTH as usize
+            && (self.sends.available() > 0 || self.add_send_buffers(index))
+    }
+
+    /// Says whether there are buffers now. If not, the completion that returns one will be news.
+    #[cold]
+    fn add_send_buffers(&mut self, index: usize) -> bool {
+        // A link that holds no buffer should not wait for another, whose peer may be silent.
+        let may_grow = self.sends.len() < SEND_BUFFERS || self.links[index].held.is_empty();
+        // Growth fails where windows have taken the rest of the memlock limit.
+        if may_grow && self.sends.grow().is_ok() {
+            return true;
+        }
+        for (_, link) in self.links.iter_mut().filter(|(_, link)| !link.held.is_empty()) {
+            link.awaited = link.awaited.max(link.next_number());
+        }
+        false
+    }
+}

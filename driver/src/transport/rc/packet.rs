@@ -1,0 +1,47 @@
+//! A packet is one send, and holds one or more frames, each behind a [`Prefix`].
+
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::transport::{MAX_FRAME, Shape};
+
+pub(super) const PREFIX: usize = size_of::<Prefix>();
+
+/// The size of a packet buffer.
+pub(super) const PACKET: usize = (PREFIX + MAX_FRAME).next_multiple_of(64);
+
+/// The kind of a frame that exists only to carry credits, or a [piece](super::pieces) of another.
+pub(super) const CREDITS_ONLY: u8 = 0;
+
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct Prefix {
+    pub length: u16,
+    pub kind: u8,
+    /// In a packet's first frame, a [`Grant`](super::credits::Grant).
+    pub grant: u8,
+    /// It leaves a payload aligned, so that a word of it takes one load.
+    _padding: u32,
+}
+
+impl Prefix {
+    /// Writes one at the start of `room`, and returns the place of its frame.
+    #[inline(always)]
+    pub(super) fn open(room: &mut [u8], Shape { kind, length }: Shape, grant: u8) -> &mut [u8] {
+        let (prefix, frame) = room[..PREFIX + length].split_at_mut(PREFIX);
+        prefix.copy_from_slice(Self { length: length as u16, kind, grant, _padding: 0 }.as_bytes());
+        frame
+    }
+
+    /// The kind and the bytes of the first frame in `bytes`, and what follows it.
+    #[inline(always)]
+    pub(super) fn split(bytes: &[u8]) -> Option<(u8, &[u8], &[u8])> {
+        let (prefix, rest) = Self::read_from_prefix(bytes).ok()?;
+        let (frame, rest) = rest.split_at_checked(prefix.length.into())?;
+        Some((prefix.kind, frame, rest))
+    }
+
+    #[inline(always)]
+    pub(super) fn grant(packet: &[u8; PACKET]) -> u8 {
+        packet[std::mem::offset_of!(Self, grant)]
+    }
+}

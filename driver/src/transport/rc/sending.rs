@@ -1,0 +1,231 @@
+//! From frames to work requests.
+//!
+//! A lone frame is posted at once, inline if it fits. Frames are held back, packed into one
+//! packet and posted behind one doorbell in three cases: while more arrivals are in hand,
+//! inside a bundle, and once a peer has been sent a [`BURST`] of packets with no poll between.
+
+use portcullis_verbs::{LocalSlice, Operation, RemoteAddress, SendRequest};
+
+use super::packet::{CREDITS_ONLY, PREFIX, Prefix};
+use super::pool::{Pool, Slot};
+use super::{Link, Rc};
+use crate::memory::Registered;
+use crate::transport::{Events, LinkEvent, Read, Shape};
+
+const BURST: u32 = 12;
+
+/// The most send buffers. Beyond them, frames wait for completions.
+pub(super) const SEND_BUFFERS: usize = 128;
+
+/// A packet that has spent its credit, and still takes frames.
+pub(super) struct Filling {
+    pub slot: Slot,
+    used: usize,
+}
+
+/// What a request needs until it is done.
+pub(super) enum Held {
+    Packet(Slot),
+    Read(Read),
+    Memory(Registered),
+}
+
+impl Held {
+    #[inline]
+    pub(super) fn release(self, succeeded: bool, sends: &mut Pool, events: &mut Events) {
+        match self {
+            Self::Packet(slot) => sends.give_back(slot),
+            Self::Memory(memory) => drop(memory),
+            Self::Read(read) => events.push(LinkEvent::ReadEnded(read, succeeded)),
+        }
+    }
+}
+
+impl Link {
+    /// The number that the next request will get.
+    #[inline]
+    pub(super) fn next_number(&self) -> u64 {
+        self.queue_pair.posted() + self.unposted.len() as u64
+    }
+
+    /// Counts one more request since the poll numbered `poll`, and says whether it may be posted at once.
+    #[inline(always)]
+    pub(super) fn may_post_now(&mut self, poll: u64) -> bool {
+        if self.burst_poll != poll {
+            (self.burst, self.burst_poll) = (0, poll);
+        }
+        self.burst = self.burst.saturating_add(1);
+        self.burst <= BURST && self.is_clear && self.queue_pair.room() > 0
+    }
+
+    /// Closes the packet being filled, and queues its request.
+    #[inline]
+    pub(super) fn seal(&mut self, sends: &Pool) {
+        if let Some(Filling { slot, used }) = self.filling.take() {
+            self.held.push_back((self.next_number(), Held::Packet(slot)));
+            let local = LocalSlice { length: used as u32, ..sends.slice(slot) };
+            let inline = used <= self.queue_pair.max_inline();
+            self.unposted.push(SendRequest { inline, ..SendRequest::new(Operation::Send, local) });
+        }
+    }
+
+    /// Posts what waits, as far as the send queue has room.
+    pub(super) fn post(&mut self, sends: &mut Pool, events: &mut Events) {
+        self.seal(sends);
+        let count = self.before_fence(self.unposted.len().min(self.queue_pair.room()));
+        self.is_clear = count == self.unposted.len() && !(self.is_deferred || self.is_broken);
+        if count == 0 || self.is_broken {
+            return;
+        }
+        let (first, whole) = (self.queue_pair.posted(), count == self.unposted.len());
+        let chain = &mut self.unposted[..count];
+        // Buffers come back only with a completion, unless the post has copied them.
+        let copied = whole && chain.iter().all(|request| request.inline);
+        chain[count - 1].signalled |= !copied || self.awaited > first;
+        // SAFETY: `held` keeps each request's memory until it is retired, or the queue pair is gone.
+        if let Err(cause) = unsafe { self.queue_pair.post(chain) } {
+            return self.break_off(cause.to_string(), events);
+        }
+        self.unposted.drain(..count);
+        while let Some((_, held)) = self.held.pop_back_if(|(number, _)| copied && *number >= first) {
+            held.release(true, sends, events);
+        }
+    }
+}
+
+impl Rc {
+    #[inline(always)]
+    pub(super) fn write(
+        &mut self,
+        index: usize,
+        shape: Shape,
+        events: &mut Events,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> bool {
+        let link = &mut self.links[index];
+        let is_lone = link.may_post_now(self.polls) && !self.is_holding;
+        if !(is_lone && shape.length <= link.longest_lone && link.credits.can_spend()) {
+            return self.pack(index, shape, is_lone, events, fill);
+        }
+        let grant = link.credits.spend();
+        let posted = link.queue_pair.post_inline(
+            PREFIX + shape.length,
+            #[inline(always)]
+            |packet| fill(Prefix::open(packet, shape, grant)),
+        );
+        if let Err(cause) = posted {
+            link.fail(cause, events);
+        }
+        true
+    }
+
+    /// Adds a frame to the packet that is being filled, or starts one in a buffer.
+    #[inline(never)]
+    pub(super) fn pack(
+        &mut self,
+        index: usize,
+        shape: Shape,
+        is_lone: bool,
+        events: &mut Events,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> bool {
+        let length = shape.length;
+        let link = &mut self.links[index];
+        let (mut filling, grant) =
+            match link.filling.take_if(|filling| filling.used + PREFIX + length <= link.longest_packet) {
+                Some(filling) => (filling, 0),
+                None if PREFIX + length > link.longest_packet || link.has_unsent_pieces() => {
+                    return self.cut(index, shape, events, fill);
+                }
+                None => {
+                    if !link.credits.can_spend() || link.is_broken {
+                        return false;
+                    }
+                    let Some(slot) = self.sends.take().or_else(|| grow_and_take(&mut self.sends)) else {
+                        return false;
+                    };
+                    link.seal(&self.sends);
+                    (Filling { slot, used: 0 }, link.credits.spend())
+                }
+            };
+        // SAFETY: a packet is not posted while it is being filled.
+        let bytes = unsafe { self.sends.bytes(filling.slot) };
+        fill(Prefix::open(&mut bytes[filling.used..], shape, grant));
+        filling.used += PREFIX + length;
+
+        link.filling = Some(filling);
+        if is_lone {
+            link.post(&mut self.sends, events);
+        } else {
+            self.defer(index, events);
+        }
+        true
+    }
+
+    pub(super) fn start_read(&mut self, index: usize, read: Read, events: &mut Events) {
+        let (link, target) = (&mut self.links[index], &read.target.buffer);
+        let Some(pinned) = &read.target.pinned else { return events.push(LinkEvent::ReadEnded(read, false)) };
+        let longest = link.longest(&self.adapter.rail.port);
+        link.seal(&self.sends);
+        for offset in (0..target.len()).step_by(longest) {
+            let start = std::ptr::with_exposed_provenance(target.address_of(offset));
+            let local = pinned.region().slice(start, (target.len() - offset).min(longest) as u32);
+            let source =
+                RemoteAddress { address: read.source.address.wrapping_add(offset as u64), ..read.source };
+            link.unposted.push(SendRequest::new(Operation::Read(source), local).signalled());
+        }
+        link.held.push_back((link.next_number() - 1, Held::Read(read)));
+        self.defer(index, events);
+    }
+
+    /// Lists a link for the next flush.
+    #[inline]
+    pub(super) fn defer(&mut self, index: usize, events: &mut Events) {
+        let link = &mut self.links[index];
+        if !std::mem::replace(&mut link.is_deferred, true) {
+            (link.is_clear, events.is_pending) = (false, true);
+            self.deferred.push(index);
+        }
+    }
+
+    /// Posts what was held back, with one doorbell for each peer, and grants the credits that are due.
+    pub(super) fn flush_deferred(&mut self, events: &mut Events) {
+        for position in 0..self.deferred.len() {
+            let index = self.deferred[position];
+            if self.links[index].has_unsent_pieces() {
+                self.send_pieces(index, events);
+            }
+            let link = &mut self.links[index];
+            if link.credits.should_grant() {
+                link.seal(&self.sends);
+                self.pack(index, Shape { kind: CREDITS_ONLY, length: 0 }, false, events, |_| ());
+            }
+            // A grant that found no buffer is tried again. Requests that found no slot wait for a completion.
+            let link = &mut self.links[index];
+            link.is_deferred = (link.credits.should_grant() || link.has_unsent_pieces()) && !link.is_broken;
+            link.post(&mut self.sends, events);
+        }
+        self.deferred.retain(|&index| self.links[index].is_deferred);
+        events.is_pending |= !self.deferred.is_empty();
+    }
+
+    /// Whether the peer's adapter has acknowledged all that a link was given. If no completion
+    /// would say so, an empty write asks for one.
+    pub(super) fn confirm(&mut self, index: usize, events: &mut Events) -> bool {
+        let link = &mut self.links[index];
+        let idle = link.filling.is_none() && link.unposted.is_empty() && !link.has_unsent_pieces();
+        let must_ask = idle && !link.queue_pair.last_is_signalled();
+        if must_ask {
+            let nothing = Operation::Write(RemoteAddress::default());
+            link.unposted.push(SendRequest::new(nothing, LocalSlice::default()).signalled());
+            self.defer(index, events);
+            return false;
+        }
+        idle && link.queue_pair.retired() == link.queue_pair.posted()
+    }
+}
+
+#[cold]
+fn grow_and_take(sends: &mut Pool) -> Option<Slot> {
+    (sends.len() < SEND_BUFFERS && sends.grow().is_ok()).then(|| sends.take())?
+}

@@ -1,0 +1,144 @@
+//! Soft-RoCE, which under Linux 6.12 gets several things wrong when it sends a packet again.
+//!
+//! Within a host it loses none, but its timer can go off just as a request starts, and have that sent
+//! again. So there it gets no timer, and the side channel alone reports a peer's end. Between hosts
+//! an ordinary network loses and reorders packets, and the links keep clear of each fault:
+//!
+//! - Every request is one packet, and longer frames go in [`pieces`](super::pieces). A longer read
+//!   can succeed unfinished. A longer send or write that is acknowledged while it is being repeated
+//!   can stay unfinished, or shift the numbers of all later packets, which are then carried out twice.
+//! - An atomic whose result is wanted waits until all before it is done. The plain acknowledgement
+//!   of a repeated send or write can pass for the atomic's, which then succeeds with no result. A
+//!   very late repeat could still do that, so the result's place is marked, and looked at afterwards.
+//! - Every request is signalled, so that no empty write has to ask for a completion. After one,
+//!   that kernel fails a read that it is asked for again.
+//! - A fenced request is held back here until all before it are done. In the kernel, one that must
+//!   be sent again waits for ever, for itself.
+//! - A queue pair has one pause before all its tries. Seven tries that outlast the time-out would
+//!   make each lost packet cost a second. Soft-RoCE can try for ever, so it does that at a short
+//!   pause, and a [`Watchdog`] gives up for it.
+
+use std::collections::VecDeque;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use portcullis_verbs::{Endpoint, Operation, Port, SendRequest};
+
+use super::receiving::UNANSWERED;
+use super::{Link, Rc};
+use crate::Result;
+use crate::transport::Events;
+
+const PAUSE: Duration = Duration::from_millis(35);
+
+/// How often links are looked at within the time-out. Looks are counted, and not seconds, for this
+/// process may itself be stopped.
+const ROUNDS: u32 = 8;
+
+/// Plus a request's number, what its result's place holds until then. Any arbitrary word would do.
+const NO_RESULT: u64 = 0xc3a5_c85c_97cb_3127;
+
+const RESULT_LOST: &str = "soft-RoCE lost the result of an atomic operation, as it can when the network both repeats and reorders packets";
+
+/// Whether a link's requests still complete, and with their results.
+#[derive(Default)]
+pub(super) struct Watchdog {
+    retired: u64,
+    vain_rounds: u32,
+    /// The atomics whose results are wanted, oldest first: the request's number, and the result's address.
+    results: VecDeque<(u64, u64)>,
+}
+
+/// # Safety
+///
+/// The address must be that of a valid, aligned word.
+unsafe fn word_at<'a>(address: u64) -> &'a AtomicU64 {
+    // SAFETY: the caller's promise.
+    unsafe { AtomicU64::from_ptr(std::ptr::with_exposed_provenance_mut(address as usize)) }
+}
+
+impl Link {
+    /// The most bytes of a read or a write that one request moves.
+    #[inline]
+    pub(super) fn longest(&self, port: &Port) -> usize {
+        if self.watchdog.is_some() {
+            self.longest_packet
+        } else {
+            port.max_message.clamp(1, 1 << 30) as usize
+        }
+    }
+
+    /// Marks the place of the result of the next request, if that is an atomic, and fences it.
+    ///
+    /// # Safety
+    ///
+    /// The request's local memory must be an aligned word that stays valid until the request is retired.
+    #[inline]
+    pub(super) unsafe fn guard_result(&mut self, request: &mut SendRequest) {
+        let (number, address) = (self.next_number(), request.local.address);
+        if let (Some(watchdog), Operation::FetchAdd(..) | Operation::CompareSwap { .. }) =
+            (&mut self.watchdog, request.operation)
+        {
+            // SAFETY: the caller's promise.
+            unsafe { word_at(address) }.store(NO_RESULT.wrapping_add(number), SeqCst);
+            watchdog.results.push_back((number, address));
+            request.fenced = true;
+        }
+    }
+
+    /// Breaks the link if the request that has just completed is an atomic whose result has not come.
+    #[inline]
+    pub(super) fn has_lost_a_result(&mut self, events: &mut Events) -> bool {
+        let Some(watchdog) = &mut self.watchdog else { return false };
+        // These links signal every request, so each completion ends one.
+        let ended = watchdog.results.pop_front_if(|(number, ..)| *number == self.queue_pair.retired());
+        let is_lost = ended.is_some_and(|(number, address)| {
+            // SAFETY: the request is not retired yet.
+            unsafe { word_at(address) }.load(SeqCst) == NO_RESULT.wrapping_add(number)
+        });
+        if is_lost {
+            self.break_off(RESULT_LOST.to_owned(), events);
+        }
+        is_lost
+    }
+
+    /// How many of the first `count` unposted requests may be posted now.
+    #[inline]
+    pub(super) fn before_fence(&mut self, count: usize) -> usize {
+        let Some(first) = self.unposted.first_mut().filter(|_| self.watchdog.is_some()) else { return count };
+        first.fenced &= self.queue_pair.retired() != self.queue_pair.posted();
+        self.unposted[..count].iter().take_while(|request| !request.fenced).count()
+    }
+}
+
+impl Rc {
+    pub(super) fn connect_in_software(&mut self, index: usize, peer: &Endpoint) -> Result<()> {
+        let link = &mut self.links[index];
+        if peer.gid == link.queue_pair.endpoint().gid {
+            return Ok(link.queue_pair.connect_untimed(peer)?);
+        }
+        link.queue_pair.connect_tirelessly(peer, PAUSE)?;
+        link.longest_packet = 1 << link.queue_pair.endpoint().mtu.min(peer.mtu).clamp(256, 4096).ilog2();
+        link.watchdog = Some(Box::default());
+        self.next_round.get_or_insert(Duration::ZERO);
+        Ok(())
+    }
+
+    /// Breaks the links that have had work, and finished none, for most of `timeout`.
+    pub(super) fn run_watchdogs(&mut self, now: Duration, timeout: Duration, events: &mut Events) {
+        if self.next_round.take_if(|due| *due <= now).is_none() {
+            return;
+        }
+        for (_, link) in &mut self.links {
+            let (retired, Some(watchdog)) = (link.queue_pair.retired(), &mut link.watchdog) else { continue };
+            let is_idle = retired == link.queue_pair.posted();
+            let has_moved = std::mem::replace(&mut watchdog.retired, retired) != retired;
+            watchdog.vain_rounds = if is_idle || has_moved { 0 } else { watchdog.vain_rounds + 1 };
+            if watchdog.vain_rounds == ROUNDS - 1 {
+                link.break_off(UNANSWERED.to_owned(), events);
+            }
+            self.next_round = Some(now + timeout / ROUNDS);
+        }
+    }
+}

@@ -1,0 +1,251 @@
+//! A queue of frames in shared memory, with one writer and one reader.
+//!
+//! A record starts on a cache line with a word that holds its length, its kind and the number of
+//! the lap. The reader polls that word, so a small frame costs one cache miss and there is no
+//! shared index on the hot path. The word is stored last: a writer that dies half-way leaves
+//! nothing that the reader can see.
+//!
+//! Old payload could pass for such a word, so the writer clears the next one ahead of each record,
+//! but only within a lap of having written a record of several lines.
+
+use std::slice;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use crate::sync::AtomicU64;
+use crate::transport::MAX_FRAME;
+
+const CAPACITY: usize = 128 << 10;
+const LINE: usize = 64;
+const WORD: usize = size_of::<u64>();
+
+/// How far ahead the writer asks for lines: beyond the one that the reader spins on.
+const RECORDS_AHEAD: usize = 4;
+const FURTHEST_AHEAD: usize = 2 << 10;
+
+/// The kind of the record that fills the end of a lap.
+const PADDING: u8 = 0;
+
+/// The shared part. All zeroes is an empty ring.
+#[repr(C, align(128))]
+pub(super) struct Ring {
+    words: [AtomicU64; CAPACITY / WORD],
+    /// The position up to which the reader is done.
+    consumed: AtomicU64,
+}
+
+impl Ring {
+    #[inline]
+    fn word(&self, position: usize) -> &AtomicU64 {
+        &self.words[position % CAPACITY / WORD]
+    }
+
+    #[inline]
+    fn body(&self, position: usize) -> *mut u8 {
+        self.words.as_ptr().cast::<u8>().cast_mut().wrapping_add(position % CAPACITY + WORD)
+    }
+}
+
+/// The upper half of a record's word. It is never zero.
+#[inline]
+fn stamp(position: usize) -> u32 {
+    (position / CAPACITY) as u32 | 1 << 31
+}
+
+#[inline]
+fn record_word(position: usize, kind: u8, length: usize) -> u64 {
+    u64::from(stamp(position)) << 32 | u64::from(kind) << 16 | length as u64
+}
+
+#[inline]
+fn record_size(length: usize) -> usize {
+    (WORD + length + LINE - 1) & !(LINE - 1)
+}
+
+/// Asks for a word's line now, with the given x86-64 instruction, so that a later use does not wait for it.
+macro_rules! prefetch {
+    ($instruction:literal, $word:expr) => {{
+        let _word: &AtomicU64 = $word;
+        // SAFETY: a prefetch changes nothing that a program can see.
+        #[cfg(target_arch = "x86_64")]
+        unsafe {
+            std::arch::asm!(concat!($instruction, " [{}]"), in(reg) _word, options(nostack, preserves_flags, readonly))
+        }
+    }};
+}
+
+/// Takes a line from the reader's cache.
+#[inline(always)]
+fn prefetch_for_writing(word: &AtomicU64) {
+    prefetch!("prefetchw", word)
+}
+
+/// The writer's private state.
+#[derive(Default)]
+pub(super) struct Writer {
+    position: usize,
+    /// A record may end before this position without wrapping or looking at the reader.
+    limit: usize,
+    /// Lines before this position may start with old payload.
+    dirty_until: usize,
+}
+
+impl Writer {
+    /// Lets `fill` write a frame in place, and publishes it. `false` means that the ring is full.
+    #[inline(always)]
+    pub(super) fn write(
+        &mut self,
+        ring: &Ring,
+        kind: u8,
+        length: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> bool {
+        assert!(length <= MAX_FRAME);
+        let size = record_size(length);
+        if self.position + size > self.limit && !self.make_room(ring, size) {
+            return false;
+        }
+        let (start, end) = (self.position, self.position + size);
+        // SAFETY: the record ends within the lap, and the reader is done with its lines.
+        fill(unsafe { slice::from_raw_parts_mut(ring.body(start), length) });
+        if end < self.dirty_until {
+            ring.word(end).store(0, Relaxed);
+        }
+        ring.word(start).store(record_word(start, kind, length), Release);
+        self.position = end;
+        if size > LINE {
+            self.dirty_until = end + CAPACITY;
+            self.look_ahead(ring, size);
+        } else if end + RECORDS_AHEAD * LINE < self.limit {
+            prefetch_for_writing(ring.word(end + RECORDS_AHEAD * LINE));
+        }
+        true
+    }
+
+    /// Asks for the lines of a later record, taking it to be as long as the latest.
+    #[inline(never)]
+    fn look_ahead(&self, ring: &Ring, size: usize) {
+        let first = self.position + (RECORDS_AHEAD * size).min(FURTHEST_AHEAD);
+        let end = (first + size.min(FURTHEST_AHEAD)).min(self.limit);
+        (first..end).step_by(LINE).for_each(|position| prefetch_for_writing(ring.word(position)));
+    }
+
+    #[cold]
+    fn make_room(&mut self, ring: &Ring, size: usize) -> bool {
+        // One line is kept back, for clearing ahead.
+        let free_until = (ring.consumed.load(Acquire) as usize).min(self.position) + CAPACITY - LINE;
+        let mut lap_end = (self.position / CAPACITY + 1) * CAPACITY;
+        if self.position + size > lap_end {
+            if lap_end + size > free_until {
+                return false;
+            }
+            ring.word(self.position).store(record_word(self.position, PADDING, 0), Release);
+            self.position = lap_end;
+            lap_end += CAPACITY;
+            self.dirty_until = lap_end;
+        }
+        self.limit = free_until.min(lap_end);
+        self.position + size <= self.limit
+    }
+
+    /// Asks for the line of the next record, which the reader may be spinning on.
+    #[inline(always)]
+    pub(super) fn prepare(&self, ring: &Ring) {
+        prefetch_for_writing(ring.word(self.position));
+    }
+
+    /// The position after the latest record, if the reader has yet to get there.
+    pub(super) fn unread_until(&self, ring: &Ring) -> Option<usize> {
+        (ring.consumed.load(Relaxed) != self.position as u64).then_some(self.position)
+    }
+}
+
+/// A record whose length is impossible.
+#[derive(Debug)]
+pub(super) struct Corrupt;
+
+/// The reader's private state.
+#[derive(Default)]
+pub(super) struct Reader {
+    position: usize,
+}
+
+impl Reader {
+    /// Whether a record is waiting.
+    #[inline]
+    pub(super) fn has_record(&self, ring: &Ring) -> bool {
+        (ring.word(self.position).load(Relaxed) >> 32) as u32 == stamp(self.position)
+    }
+
+    /// The next frame's kind and bytes, which stay as they are until [`Self::release`].
+    #[inline(always)]
+    pub(super) fn read<'a>(&mut self, ring: &'a Ring) -> Result<Option<(u8, &'a [u8])>, Corrupt> {
+        loop {
+            let start = self.position;
+            let word = ring.word(start).load(Acquire);
+            if (word >> 32) as u32 != stamp(start) {
+                return Ok(None);
+            }
+            let (kind, length) = ((word >> 16) as u8, usize::from(word as u16));
+            if kind == PADDING {
+                self.position = (start / CAPACITY + 1) * CAPACITY;
+                continue;
+            }
+            if start % CAPACITY + record_size(length) > CAPACITY {
+                return Err(Corrupt);
+            }
+            self.position += record_size(length);
+            // The next poll looks there, and its line can travel while this frame is handled.
+            prefetch!("prefetcht0", ring.word(self.position));
+            // SAFETY: the record ends within the ring, and the writer leaves it alone until it is released.
+            return Ok(Some((kind, unsafe { slice::from_raw_parts(ring.body(start), length) })));
+        }
+    }
+
+    /// Gives the frames read so far back to the writer.
+    #[inline]
+    pub(super) fn release(&self, ring: &Ring) {
+        ring.consumed.store(self.position as u64, Release);
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use std::collections::VecDeque;
+
+    use super::*;
+
+    fn empty_ring() -> Box<Ring> {
+        Box::new(Ring { words: [const { AtomicU64::new(0) }; _], consumed: AtomicU64::new(0) })
+    }
+
+    #[test]
+    fn frames_come_out_as_they_went_in_even_when_payload_looks_like_the_next_lap() {
+        let (ring, mut writer, mut reader) = (empty_ring(), Writer::default(), Reader::default());
+        let (mut random, mut model) = (fastrand::Rng::with_seed(1), VecDeque::new());
+        for round in 0..2000 {
+            // Long runs of one-line frames let the clearing lapse.
+            let longest = if round / 200 % 2 == 0 { MAX_FRAME } else { LINE - WORD };
+            for _ in 0..random.usize(..60) {
+                let lure = record_word(writer.position + CAPACITY * random.usize(1..3), 1, 0).to_ne_bytes();
+                let frame: Vec<u8> = lure.into_iter().cycle().take(random.usize(..=longest)).collect();
+                if writer.write(&ring, 1, frame.len(), |bytes| bytes.copy_from_slice(&frame)) {
+                    model.push_back(frame);
+                } else {
+                    assert!(!model.is_empty(), "an empty ring refused a frame");
+                }
+            }
+            for _ in 0..random.usize(..80) {
+                let frame = reader.read(&ring).unwrap().map(|(_, bytes)| bytes.to_vec());
+                assert_eq!(frame, model.pop_front());
+                reader.release(&ring);
+            }
+        }
+    }
+
+    #[test]
+    fn a_record_that_runs_past_the_end_is_refused() {
+        let (ring, position) = (empty_ring(), CAPACITY - LINE);
+        ring.word(position).store(record_word(position, 1, LINE), Relaxed);
+        assert!(Reader { position }.read(&ring).is_err());
+    }
+}
