@@ -4,7 +4,7 @@ use anyhow::Result;
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 
 use crate::run::{Run, Samples};
-use crate::{c_interface, collectives, flush, matching, messages, overlap, transfers, windows};
+use crate::{c_interface, collectives, flush, matching, messages, overlap, threads, transfers, windows};
 
 /// What a test reports.
 #[derive(Clone, Copy, PartialEq)]
@@ -96,6 +96,8 @@ static TESTS: &[Test] = &[
     pair("tag_bw", Bandwidth, messages::tag_stream, "Windows of tagged messages"),
     pair("tag_depth", Latency, messages::tag_depth, "tag_lat behind --depth receives that never match"),
     pair("thread_rate", Rate, messages::thread_rate, "tag_rate from two threads of each rank, in total"),
+    pair("self_rate", Rate, threads::self_rate, "Windows of tagged messages from a thread to itself"),
+    pair("worker_rate", Rate, threads::worker_rate, "self_rate from two threads with a worker and a core each, in total"),
     any_ranks("alltoall_lat", Latency, messages::alltoall_lat, "A tagged message from every rank to every other"),
     any_ranks("flood", Rate, messages::flood, "-n messages from all other ranks to one that is slow"),
 

@@ -11,6 +11,7 @@ mod overlap;
 mod pairing;
 mod report;
 mod run;
+mod threads;
 mod transfers;
 mod windows;
 

@@ -8,16 +8,13 @@ use portcullis::message::{ANY_SOURCE, Messenger, Request, Tag, wait_all};
 use portcullis::{Buffer, Rank};
 
 use crate::run::{Run, Samples, pattern, verify};
+use crate::threads::{THREAD_BYTES, THREAD_WINDOWS};
 
 const PING: Tag = Tag(0);
 const STREAM: Tag = Tag(1);
 const WINDOW_DONE: Tag = Tag(2);
 const FIRST_IDLE_TAG: u32 = 100;
 const HUGE_PAGE: usize = 2 << 20;
-
-/// A thread streams this many bytes, or this many windows if that is less, so that starting it hardly counts.
-const THREAD_BYTES: usize = 64 << 20;
-const THREAD_WINDOWS: usize = 1000;
 
 /// The messages of a flood unless `-n` says otherwise, and the receiver's work on each.
 const FLOOD: u64 = 1_000_000;

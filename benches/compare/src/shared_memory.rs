@@ -150,12 +150,13 @@ pub fn plan(options: &Options) -> Plan {
         ("match_lat", "match_lat --depth 0", 1.2),
         ("unexpected_lat", "unexpected_lat --depth 0", 1.2),
         ("tag_depth", "tag_lat", 1.2),
-        ("thread_rate", "tag_rate", 1.0),
+        ("thread_rate", "tag_rate", 0.9),
+        ("worker_rate", "self_rate", 1.8),
     ] {
         let (ours, peers) = (planner.ours(test, 8), vec![planner.ours(plain, 8)]);
         planner.plan.rows.push(Row { name: format!("own {test}"), ours, peers, target: Some(target) });
     }
-    for (test, size, target) in [("tag_lat", 8, 2.0), ("tag_bw", MEBIBYTE, 0.8), ("tag_depth", 8, 0.1)] {
+    for (test, size, target) in [("tag_lat", 8, 1.5), ("tag_bw", MEBIBYTE, 0.8), ("tag_depth", 8, 0.1)] {
         let (ours, peers) = (
             planner.mpis(|name| name == HOSTED, test, size).remove(0),
             planner.mpis(|name| name == OPEN_MPI, test, size),
@@ -179,7 +180,7 @@ pub fn plan(options: &Options) -> Plan {
 
     for size in (6..=24).step_by(2).map(|power| 1 << power).filter(|_| options.sweep) {
         planner.against_all(format!("sweep tag_bw {size}"), "tag_bw", size, Some(1.0));
-        planner.against_all(format!("sweep tag_lat {size}"), "tag_lat", size, None);
+        planner.against_all(format!("sweep tag_lat {size}"), "tag_lat", size, Some(1.0));
     }
     planner.plan
 }

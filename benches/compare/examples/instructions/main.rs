@@ -1,38 +1,78 @@
 //! Counts the instructions of each step of each operation under Callgrind, leaving out the verbs provider's.
 //!
-//! ```text
-//! instructions FOLDER      keeps Callgrind's files there; PORTCULLIS_FABRIC chooses the fabric
-//! ```
-//!
-//! Two ranks take turns, so no step ever waits, and the counts do not depend on the machine's speed.
+//! PORTCULLIS_FABRIC chooses the fabric. Two ranks take turns, so no step ever waits, and the counts do not
+//! depend on the machine's speed.
 
 mod steps;
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
+use clap::Parser;
+use portcullis::Settings;
+use serde::Serialize;
 
-/// The argument with which the program runs itself under Callgrind.
-const INSIDE: &str = "--inside";
+#[derive(Parser)]
+struct Options {
+    /// Where Callgrind's files are kept.
+    #[arg(required_unless_present = "inside")]
+    folder: Option<PathBuf>,
+    /// Print one JSON object for each row.
+    #[arg(long)]
+    json: bool,
+    /// Also count UCX's steps, with this build of benches/ucx_steps.c.
+    #[arg(long, value_name = "PROGRAM")]
+    ucx: Option<PathBuf>,
+    /// Run the steps. This is how the program calls itself under Callgrind.
+    #[arg(long, hide = true)]
+    inside: bool,
+}
+
+#[derive(Serialize)]
+struct Row {
+    step: String,
+    fabric: String,
+    instructions: u64,
+    /// UCX's count for the same step.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    ucx: Option<u64>,
+}
 
 fn main() -> Result<()> {
-    let argument = std::env::args_os().nth(1).context("give a folder for Callgrind's files")?;
-    if argument == INSIDE {
-        return Ok(steps::run()?);
+    let options = Options::parse();
+    let Some(folder) = options.folder else { return Ok(steps::run()?) };
+    let fabric = Settings::from_env()?.fabric.context("set PORTCULLIS_FABRIC")?.to_string();
+    fs::create_dir_all(&folder)?;
+    let ours = count(&folder.join("callgrind"), &std::env::current_exe()?, "--inside")?;
+    let theirs = options.ucx.map(|program| count(&folder.join("ucx"), &program, &fabric)).transpose()?;
+    for (step, instructions) in ours {
+        let ucx = theirs.iter().flatten().find(|(name, _)| *name == step).map(|&(_, count)| count);
+        let row = Row { step, fabric: fabric.clone(), instructions, ucx };
+        if options.json {
+            println!("{}", serde_json::to_string(&row)?);
+        } else {
+            let beside = ucx.map(|count| format!(" (UCX: {count})")).unwrap_or_default();
+            println!("{instructions:>6}  {}{beside}", row.step);
+        }
     }
-    fs::create_dir_all(&argument)?;
-    let file = Path::new(&argument).join("callgrind").display().to_string();
+    Ok(())
+}
+
+/// Runs a program that has the functions `counted` and `dump`, and returns the instructions of each step that it
+/// names. Of a step that is dumped several times, the least counts.
+fn count(file: &Path, program: &Path, argument: &str) -> Result<Vec<(String, u64)>> {
+    let file = file.display();
     let output = Command::new("valgrind")
         .args(["-q", "--tool=callgrind", "--compress-strings=no", "--compress-pos=no", "--dump-instr=yes"])
-        .args(["--toggle-collect=*steps::counted", "--dump-after=*steps::dump", "--fair-sched=yes"])
+        .args(["--toggle-collect=*steps*counted", "--dump-after=*steps*dump", "--fair-sched=yes"])
         .arg(format!("--callgrind-out-file={file}"))
-        .args([std::env::current_exe()?.as_os_str(), INSIDE.as_ref()])
+        .args([program.as_os_str(), argument.as_ref()])
         .output()
         .context("cannot run valgrind")?;
     ensure!(output.status.success(), "the steps failed: {}", String::from_utf8_lossy(&output.stderr));
-    let mut overhead = None;
+    let (mut overhead, mut rows) = (None, Vec::<(String, u64)>::new());
     for (line, number) in String::from_utf8(output.stdout)?.lines().zip(1..) {
         let [steps, operations, name] = line.splitn(3, ' ').collect::<Vec<_>>()[..] else {
             bail!("a step has no name")
@@ -41,11 +81,14 @@ fn main() -> Result<()> {
             (steps.parse::<u64>()?, own_instructions(&fs::read_to_string(format!("{file}.{number}"))?));
         // The first step does nothing, and shows what calling one costs.
         let overhead = *overhead.get_or_insert(count / steps);
-        if number > 1 {
-            println!("{:>6}  {name}", (count - overhead * steps) / operations.parse::<u64>()?);
+        let each = (count - overhead * steps) / operations.parse::<u64>()?;
+        match rows.last_mut() {
+            Some((last, least)) if last == name => *least = each.min(*least),
+            _ if number > 1 => rows.push((name.to_owned(), each)),
+            _ => {}
         }
     }
-    Ok(())
+    Ok(rows)
 }
 
 /// What a profile counts, less the calls into rdma-core.

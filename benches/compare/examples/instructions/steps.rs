@@ -9,7 +9,7 @@ use portcullis::message::{Messenger, Tag, wait_all};
 use portcullis::portals::{
     Ack, EntryOptions, MatchEntry, MemoryDescriptor, Operation, PortalOptions, Transfer,
 };
-use portcullis::window::{Assertions, Window};
+use portcullis::window::{Assertions, LockKind, Window};
 use portcullis::{Buffer, FabricKind, Job, ProgressMode, Rank, Result, Settings};
 
 /// Rounds that are counted, after as many that are not.
@@ -93,30 +93,64 @@ impl Stage<'_> {
     fn puts(&mut self) -> Result<()> {
         let (interface, buffer) = (self.job.interface()?, Buffer::zeroed(8)?);
         let portal = interface.open_portal(None, None, PortalOptions::empty())?;
-        let arrivals = interface.create_counter()?;
+        let (arrivals, acks) = (interface.create_counter()?, interface.create_counter()?);
         interface.append(portal, MatchEntry::new(&buffer).matching(1, 0).counting(arrivals))?;
         let put = Transfer::new(interface.bind(MemoryDescriptor::new(&buffer))?, 8, self.peer(), portal);
         let (put, mut seen) = (put.matching(1), 0);
-        self.count(2, &["put: issue", "put: receive, match and count"], |stage| {
-            stage.step("put: issue", || interface.put(black_box(&put)))?;
-            stage.meet();
+        let mut receive = || {
             seen += 1;
-            stage.step("put: receive, match and count", || {
-                interface.wait_counter(arrivals, seen, None).map(drop)
-            })
+            interface.wait_counter(arrivals, seen, None).map(drop)
+        };
+        self.count(2, &["put", "put_receive"], |stage| {
+            stage.step("put", || interface.put(black_box(&put)))?;
+            stage.meet();
+            stage.step("put_receive", &mut receive)
+        })?;
+
+        let source = interface.bind(MemoryDescriptor::new(&buffer).counting(acks))?;
+        let put = Transfer::new(source, 8, self.peer(), portal).matching(1).ack(Ack::Full);
+        let (is_origin, mut acked) = (self.peer() == Rank(1), 0);
+        self.count(1, &["acked_put_receive"], |stage| {
+            if is_origin {
+                interface.put(&put)?;
+                stage.meet();
+                acked += 1;
+                return interface.wait_counter(acks, acked, None).map(drop);
+            }
+            stage.meet();
+            stage.step("acked_put_receive", &mut receive)
         })
     }
 
+    /// The call waits for the adapter, so each is counted by itself, and the least is that of one with no idle poll.
+    fn fetch_adds(&mut self) -> Result<()> {
+        let window = Window::allocate(&self.job.world(), 8)?;
+        if self.peer() == Rank(1) {
+            let lock = window.lock(Rank(1), LockKind::Shared, Assertions::empty())?;
+            for round in 0..ROUNDS {
+                self.chosen = (round >= ROUNDS * 3 / 4).then_some("fetch_add");
+                self.step("fetch_add", || {
+                    lock.fetch_and_op(Rank(1), black_box(0), Operation::Sum, black_box(1_u64))
+                })?;
+                if self.chosen.is_some() {
+                    dump(1, "fetch_add");
+                }
+            }
+            lock.unlock()?;
+        }
+        self.turns.wait();
+        window.free()
+    }
+
     /// What Open MPI does for each message.
-    fn acknowledged_puts(&mut self) -> Result<()> {
+    fn puts_with_events(&mut self) -> Result<()> {
         let (interface, buffer) = (self.job.interface()?, Buffer::zeroed(8)?);
         let events = interface.create_event_queue(64)?;
         let portal = interface.open_portal(None, Some(events), PortalOptions::FLOW_CONTROL)?;
         let source = interface.bind(MemoryDescriptor::new(&buffer).reporting_to(events))?;
         let put = Transfer::new(source, 8, self.peer(), portal).matching(1).ack(Ack::Full);
         let quiet = EntryOptions::USE_ONCE | EntryOptions::NO_LINK_EVENTS | EntryOptions::NO_UNLINK_EVENTS;
-        let names =
-            ["acked put: append", "acked put: issue", "acked put: match and ack", "acked put: take the ack"];
+        let names = ["event_append", "event_put", "event_put_receive", "event_ack_receive"];
         self.count(2, &names, |stage| {
             let entry = MatchEntry::new(&buffer).matching(1, 0).with(quiet);
             stage.step(names[0], || interface.append(portal, entry))?;
@@ -134,7 +168,7 @@ impl Stage<'_> {
 
     fn messages(&mut self) -> Result<()> {
         let (messenger, peer) = (Messenger::new(self.job)?, self.peer());
-        let names = ["message: post", "message: send", "message: receive, match and complete"];
+        let names = ["post_receive", "send", "receive"];
         let mut inbox = Some(Buffer::zeroed(8)?);
         self.count(2, &names, |stage| {
             let memory = inbox.take().unwrap_or_default();
@@ -146,7 +180,7 @@ impl Stage<'_> {
             Ok(())
         })?;
 
-        let names = ["stream: start a send", "stream: post", "stream: receive, match and complete"];
+        let names = ["stream_send", "stream_post_receive", "stream_receive"];
         let mut slots = (0..WINDOW).map(|_| Buffer::zeroed(8)).collect::<Result<Vec<_>>>()?;
         let (mut requests, sends) = (Vec::with_capacity(WINDOW), peer == Rank(1));
         self.count(WINDOW, &names, |stage| {
@@ -171,19 +205,19 @@ impl Stage<'_> {
 
     fn collectives(&mut self) -> Result<()> {
         let (world, is_late) = (self.job.world(), self.peer() == Rank(1));
-        self.count(1, &["barrier of two"], |stage| {
+        self.count(1, &["barrier"], |stage| {
             let early = (!is_late).then(|| world.start_barrier()).transpose()?;
             stage.meet();
-            early.map_or_else(|| stage.step("barrier of two", || world.barrier()), |it| it.wait())
+            early.map_or_else(|| stage.step("barrier", || world.barrier()), |it| it.wait())
         })?;
-        self.count(1, &["allreduce of two"], |stage| {
+        self.count(1, &["allreduce"], |stage| {
             let (sum, datatype) = (Operation::Sum, portcullis::portals::Datatype::F64);
             let early =
                 (!is_late).then(|| world.start_allreduce(sum, datatype, Buffer::zeroed(8)?)).transpose()?;
             stage.meet();
             match early {
                 Some(early) => early.wait().map(drop),
-                None => stage.step("allreduce of two", || world.allreduce(sum, black_box(&mut [1.0][..]))),
+                None => stage.step("allreduce", || world.allreduce(sum, black_box(&mut [1.0][..]))),
             }
         })
     }
@@ -191,7 +225,7 @@ impl Stage<'_> {
     fn epochs(&mut self) -> Result<()> {
         let (window, peer, none) =
             (Window::allocate(&self.job.world(), 8)?, self.peer(), Assertions::empty());
-        let names = ["window: post", "window: start and put", "window: complete and wait"];
+        let names = ["window_post", "window_start_and_put", "window_complete_and_wait"];
         self.count(2, &names, |stage| {
             let exposure = stage.step(names[0], || window.post(&[peer], none))?;
             stage.meet();
@@ -215,9 +249,10 @@ pub fn run() -> Result<()> {
         stage.count(2, &["nothing"], |stage| stage.step("nothing", || Ok(())))?;
         stage.puts()?;
         stage.messages()?;
+        stage.fetch_adds()?;
         // On verbs these wait for the adapter within a step.
         if settings.fabric != Some(FabricKind::Verbs) {
-            stage.acknowledged_puts()?;
+            stage.puts_with_events()?;
             stage.collectives()?;
             stage.epochs()?;
         }
