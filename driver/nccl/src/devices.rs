@@ -145,8 +145,8 @@ fn properties<const FUSED: usize, Rest>(number: c_int, rest: Rest) -> Outcome<Pr
         pointer_support: POINTER_HOST
             | if adapter.has_peer_memory { POINTER_CUDA } else { 0 }
             | if adapter.takes_dma_bufs { POINTER_DMA_BUF } else { 0 },
-        // That would promise a cache keyed on addresses.
-        registration_is_global: 0,
+        // Registering a part of a buffer that is registered costs nothing, on any connection.
+        registration_is_global: 1,
         force_flush: 0,
         speed: adapter.speed as c_int,
         port: adapter.port.into(),

@@ -53,7 +53,9 @@ impl Sender {
     /// is written, the receive fails too, and the channel goes on.
     pub fn send(&self, source: Span<'_>, tag: i32) -> Result<Option<Request>> {
         source.check(&self.endpoint, Purpose::Sending)?;
-        self.endpoint.poll(|switch, core| switch.sender(self.id).send(core, source, tag).transpose())
+        let queue_pairs = self.endpoint.node().settings().queue_pairs;
+        self.endpoint
+            .poll(|switch, core| switch.sender(self.id).send(core, source, tag, queue_pairs).transpose())
     }
 
     /// A send's length, once it has ended.

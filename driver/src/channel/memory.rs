@@ -1,7 +1,6 @@
 //! Memory that is registered for sends or for receives.
 
-use portcullis_verbs::Access;
-
+use super::registry::{Claim, Share};
 use super::{Endpoint, Id, Placement};
 use crate::error::error;
 use crate::memory::Registered;
@@ -13,16 +12,16 @@ pub(super) enum Purpose {
     Receiving,
 }
 
-/// A registered buffer. It serves all of its endpoint's channels of one direction.
+/// A registered buffer. It serves all of its endpoint's channels, unless it is read-only and can only be sent from.
 ///
 /// Dropping it waits for the sends and flushes that read it. A channel that still has a receive in
 /// it is closed.
 pub struct Memory {
     pub(super) id: Id,
-    purpose: Purpose,
     pub(super) needs_flush: bool,
     /// An empty buffer cannot be registered, and need not be.
-    registered: Option<Registered>,
+    share: Option<Share>,
+    buffer: Buffer,
     endpoint: Endpoint,
 }
 
@@ -33,21 +32,23 @@ impl Memory {
         buffer: &Buffer,
         placement: Placement<'_>,
     ) -> Result<Self> {
-        let needs_flush =
-            purpose == Purpose::Receiving && placement.on_device && endpoint.node().settings().flush;
-        let mut access = Access::empty();
-        access.set(Access::LOCAL_WRITE | Access::REMOTE_WRITE, purpose == Purpose::Receiving);
-        access.set(Access::REMOTE_READ, needs_flush);
+        let needs_flush = placement.on_device && endpoint.node().settings().flush;
+        let must_be_writable = purpose == Purpose::Receiving;
         let id = endpoint.try_with(|switch, core| {
-            if needs_flush {
+            if needs_flush && must_be_writable {
                 core.connections().prepare_flushes()?;
             }
             Ok(switch.new_id())
         })?;
-        let registered =
-            (!buffer.is_empty()).then(|| endpoint.node().register(buffer, access, placement.dma_buf));
-        let registered = registered.transpose()?;
-        Ok(Self { id, purpose, needs_flush, registered, endpoint: endpoint.clone() })
+        let claim = Claim { id, buffer, placement, must_be_writable };
+        let share = (!buffer.is_empty()).then(|| endpoint.registry.lock().hold(endpoint.node(), &claim));
+        Ok(Self {
+            id,
+            needs_flush,
+            share: share.transpose()?,
+            buffer: buffer.clone(),
+            endpoint: endpoint.clone(),
+        })
     }
 
     /// The `length` bytes from `offset` on.
@@ -56,7 +57,7 @@ impl Memory {
     ///
     /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if they are out of bounds.
     pub fn span(&self, offset: usize, length: usize) -> Result<Span<'_>> {
-        self.registered.as_ref().map_or(&Buffer::empty(), Registered::buffer).check(offset, length)?;
+        self.buffer.check(offset, length)?;
         Ok(Span { memory: Some(self), offset, length })
     }
 }
@@ -76,6 +77,7 @@ impl Drop for Memory {
             users
         });
         self.endpoint.settle(&users, Some(self.id));
+        self.endpoint.registry.lock().release(&self.buffer, self.id);
     }
 }
 
@@ -95,7 +97,8 @@ impl<'a> Span<'a> {
     /// Its memory, the registration and its offset there, unless it is empty.
     pub(super) fn parts(&self) -> Option<(&'a Memory, &'a Registered, usize)> {
         let memory = self.memory.filter(|_| self.length > 0)?;
-        Some((memory, memory.registered.as_ref()?, self.offset))
+        let share = memory.share.as_ref()?;
+        Some((memory, &share.registered, share.offset + self.offset))
     }
 
     /// A key that the adapter refuses would end every channel to the peer, so it is refused here.
@@ -104,8 +107,11 @@ impl<'a> Span<'a> {
             Some((memory, ..)) if memory.endpoint.node().id() != endpoint.node().id() => {
                 Err(error!(StaleHandle, "the memory was registered on another adapter's connection"))
             }
-            Some((memory, ..)) if memory.purpose != purpose => {
-                Err(error!(StaleHandle, "the memory was registered on a connection of the other direction"))
+            Some((memory, ..))
+                if purpose == Purpose::Receiving
+                    && memory.share.as_ref().is_some_and(|it| !it.is_writable) =>
+            {
+                Err(error!(StaleHandle, "the memory is read-only, so nothing can be received into it"))
             }
             _ => Ok(()),
         }

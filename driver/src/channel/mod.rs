@@ -14,7 +14,9 @@
 //!
 //! - Payloads move by RDMA write at every size. The CPU never touches a user's foreign memory.
 //! - Nothing blocks but dropping. `None` means "try again".
-//! - All channels to a peer share one queue pair, which a write under a revoked key would kill. So
+//! - A large send is cut into pieces, each on a queue pair of its own. Queue pairs are not ordered against each
+//!   other, so `Sent` follows each piece, `Close` goes on every queue pair, and the receiver counts the copies.
+//! - All channels to a peer share its queue pairs, which a write under a revoked key would kill. So
 //!   receives are withdrawn, and the sender has agreed, before their memory is let go.
 
 #![forbid(unsafe_code)]
@@ -23,21 +25,26 @@ mod adapters;
 mod ends;
 mod memory;
 mod receiving;
+mod registry;
 mod sending;
 mod switch;
 mod wire;
 
+use std::sync::Arc;
 use std::time::Duration;
+
+use parking_lot::Mutex;
 
 pub use self::adapters::{Adapter, adapters};
 pub use self::ends::{Receiver, Request, Sender};
 pub use self::memory::{Memory, Span};
+use self::registry::Registry;
 use self::switch::Switch;
 pub use self::wire::Handle;
 pub use crate::connection::Placement;
 use crate::inspect::Topic;
 use crate::node::Core;
-use crate::{FabricKind, Node, ProgressMode, Result, Settings};
+use crate::{FabricKind, Node, ProcessId, ProgressMode, Result, Settings};
 
 /// The most buffers in one receive.
 pub const MAX_PARTS: usize = 8;
@@ -53,7 +60,11 @@ type Id = u64;
 
 /// A node that carries channels. Clones share it, and so does all that is made from it.
 #[derive(Clone)]
-pub struct Endpoint(Node);
+pub struct Endpoint {
+    node: Node,
+    /// Registering is slow, so it has a lock apart from the worker's.
+    registry: Arc<Mutex<Registry>>,
+}
 
 impl Endpoint {
     /// Opens a node that reaches every peer through the adapter, and that has a helper thread to
@@ -68,8 +79,8 @@ impl Endpoint {
         if settings.progress == ProgressMode::Manual {
             settings.progress = ProgressMode::Auto;
         }
-        let endpoint = Self(Node::open(&settings)?);
-        endpoint.0.runner().lock().install(Switch::default());
+        let endpoint = Self { node: Node::open(&settings)?, registry: Arc::default() };
+        endpoint.node.runner().lock().install(Switch::default());
         // Ids start from the clock, so that a dead process's handle opens nothing of its port's next owner.
         endpoint.with(|switch, core| switch.last_id = core.now().as_nanos() as u64);
         Ok(endpoint)
@@ -77,12 +88,20 @@ impl Endpoint {
 
     /// Its node.
     pub fn node(&self) -> &Node {
-        &self.0
+        &self.node
     }
 
     /// Whether this is a forked child's copy, on which every call fails.
     pub fn is_inherited(&self) -> bool {
-        self.0.runner().is_inherited()
+        self.node.runner().is_inherited()
+    }
+
+    /// How many queue pairs a large send to another endpoint would use now.
+    pub fn queue_pairs_to(&self, id: ProcessId) -> usize {
+        self.with(|_, core| {
+            let peer = core.connections().peer(id);
+            core.connections().with_lanes(peer).count()
+        })
     }
 
     /// Starts listening.
@@ -102,7 +121,7 @@ impl Endpoint {
 
     /// Runs `call`, and sends what it has written behind one doorbell.
     fn with<T>(&self, call: impl FnOnce(&mut Switch, &mut Core) -> T) -> T {
-        let mut worker = self.0.runner().lock();
+        let mut worker = self.node.runner().lock();
         let (switch, core) = worker.handler::<Switch>();
         core.active.connections.start_bundle();
         let value = call(switch, core);
@@ -111,7 +130,7 @@ impl Endpoint {
     }
 
     fn try_with<T>(&self, call: impl FnOnce(&mut Switch, &mut Core) -> Result<T>) -> Result<T> {
-        self.0.runner().check_owner()?;
+        self.node.runner().check_owner()?;
         self.with(call)
     }
 
@@ -125,7 +144,7 @@ impl Endpoint {
         timeout: Option<Duration>,
         mut ready: impl FnMut(&mut Switch, &mut Core) -> Option<T>,
     ) -> Result<Option<T>> {
-        self.0.runner().wait_on(
+        self.node.runner().wait_on(
             || Topic::Other("a step on an NCCL channel"),
             timeout,
             |worker| {
@@ -140,7 +159,7 @@ impl Endpoint {
     fn settle(&self, channels: &[Id], memory: Option<Id>) {
         // NCCL closes in order to get away from a stuck peer, so this wait must end. A sender that has not
         // agreed by then might write later, into memory that has a new use, and so loses its queue pair.
-        let _ = self.wait(Some(self.0.settings().timeout), |switch, _| {
+        let _ = self.wait(Some(self.node.settings().timeout), |switch, _| {
             channels.iter().all(|id| !switch.may_be_written(*id, memory)).then_some(())
         });
         self.with(|switch, core| channels.iter().for_each(|id| switch.cut_off_writer(core, *id, memory)));
@@ -169,7 +188,7 @@ pub struct Listener {
 impl Listener {
     /// What a sender needs to connect. It holds no secret.
     pub fn handle(&self) -> Handle {
-        Handle { process: self.endpoint.0.id(), listener: self.id }
+        Handle { process: self.endpoint.node.id(), listener: self.id }
     }
 
     /// The next connection, if there is one.

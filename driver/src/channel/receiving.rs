@@ -19,6 +19,8 @@ struct Part {
     room: u64,
     /// The length of its send, once that has come. If it is more than the room, nothing was written.
     sent: Option<u64>,
+    /// How many pieces of that send have come.
+    pieces: u8,
 }
 
 #[derive(Default)]
@@ -56,7 +58,7 @@ impl Receiving {
             let remote = place.map(|(_, registered, offset)| registered.remote(offset)).unwrap_or_default();
             ready.targets[index] = Target { address: remote.address, key: remote.key, length, tag };
             pending.parts[index] =
-                Part { memory: place.map(|(memory, ..)| memory.id), room: length, sent: None };
+                Part { memory: place.map(|(memory, ..)| memory.id), room: length, ..Part::default() };
         }
         let index = self.requests.insert(pending);
         (ready.count, ready.receive) = (parts.len() as u8, index as u32);
@@ -67,6 +69,10 @@ impl Receiving {
     pub fn hear_sent(&mut self, message: &ControlMessage) -> Option<()> {
         let pending = self.requests.get_mut(message.receive as usize)?;
         let part = pending.parts[..pending.count].get_mut(usize::from(message.part))?;
+        part.pieces = part.pieces.checked_add(1)?;
+        if part.pieces < message.copies {
+            return Some(());
+        }
         part.sent.replace(message.value).is_none().then_some(())
     }
 

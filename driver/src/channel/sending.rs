@@ -7,21 +7,36 @@ use slab::Slab;
 
 use super::ends::{Request, no_such_request};
 use super::switch::Line;
-use super::wire::{ControlMessage, kind};
+use super::wire::{ControlMessage, Paths, kind};
 use super::{Id, MAX_RECEIVES, MAX_SENDS, Span};
-use crate::Result;
 use crate::connection::Ticket;
 use crate::error::error;
 use crate::inspect::Item;
 use crate::node::Core;
 use crate::transport::rc::{Local, Work};
+use crate::{Result, Settings};
+
+/// A shorter piece would cost more in work requests than a second path could save.
+const SHORTEST_PIECE: usize = 64 << 10;
+
+/// Pieces start at multiples of this. NCCL's LL128 protocol takes a flag in each 128 bytes as a sign of the rest.
+const PIECE_ALIGNMENT: usize = 4096;
 
 struct Send {
     length: usize,
-    /// Its write, and the memory that this reads. An empty send has none.
-    write: Option<(Ticket, Id)>,
+    /// The memory that its writes read. An empty send has neither.
+    source: Option<Id>,
+    writes: [Option<Ticket>; Settings::MOST_QUEUE_PAIRS as usize],
     /// Whether its control message waits for credits, without which the receiver would never hear of it.
     is_held_back: bool,
+}
+
+impl Send {
+    /// How its writes ended, once all have.
+    fn outcome(&self, core: &Core) -> Option<Result<()>> {
+        let mut writes = self.writes.iter().map_while(|ticket| *ticket);
+        writes.try_fold(Ok(()), |so_far, ticket| Some(so_far.and(core.active.connections.outcome(ticket)?)))
+    }
 }
 
 pub(super) struct Sending {
@@ -46,7 +61,14 @@ impl Sending {
         self.sends.iter_mut().for_each(|(_, send)| send.is_held_back = false);
     }
 
-    pub fn send(&mut self, core: &mut Core, source: Span<'_>, tag: i32) -> Result<Option<Request>> {
+    /// Starts a send, on up to `queue_pairs` of them.
+    pub fn send(
+        &mut self,
+        core: &mut Core,
+        source: Span<'_>,
+        tag: i32,
+        queue_pairs: u8,
+    ) -> Result<Option<Request>> {
         let (far, peer) = (self.line.usable()?, self.line.peer);
         let Some((ready, open)) = self.receives.front_mut().filter(|_| self.sends.len() < MAX_SENDS) else {
             return Ok(None);
@@ -54,24 +76,40 @@ impl Sending {
         let takes = |&part: &usize| *open >> part & 1 == 1 && ready.targets[part].tag == tag;
         let Some(part) = (0..ready.count.into()).find(takes) else { return Ok(None) };
         let (target, length) = (ready.targets[part], source.len());
-        let sent = ControlMessage {
+        let mut sent = ControlMessage {
             receive: ready.receive,
-            part: part as u16,
+            part: part as u8,
             ..ControlMessage::new(kind::SENT, far, length as u64)
         };
         *open &= !(1 << part);
         self.receives.pop_front_if(|(_, open)| *open == 0);
 
-        // A write is placed before a later send on its queue pair, so the control message follows the data.
         let fits = length as u64 <= target.length;
-        core.active.connections.start_bundle();
-        let write = source.parts().filter(|_| fits).map(|(memory, registered, offset)| {
-            let operation = Operation::Write(RemoteAddress { address: target.address, key: target.key });
-            let local = Local::Registered(registered, offset, length);
-            (core.active.connections.post(peer, Work { operation, local, fenced: false }), memory.id)
-        });
-        let is_held_back = !sent.send(core, peer);
-        core.active.connections.end_bundle();
+        let pieces = if fits { (length / SHORTEST_PIECE).clamp(1, queue_pairs.into()) } else { 1 };
+        if pieces > 1 {
+            core.active.connections.open_lanes(peer, queue_pairs - 1);
+        }
+        let (paths, place) = (Paths::to(core, peer, pieces), source.parts().filter(|_| fits));
+        sent.copies = paths.all().len() as u8;
+        self.line.has_spread |= sent.copies > 1;
+        let stride = length.div_ceil(paths.all().len()).next_multiple_of(PIECE_ALIGNMENT);
+        let mut send = Send {
+            length,
+            source: place.map(|(memory, ..)| memory.id),
+            writes: [None; _],
+            is_held_back: false,
+        };
+        for (index, &path) in paths.all().iter().enumerate() {
+            send.writes[index] = place.map(|(_, registered, offset)| {
+                let start = index * stride;
+                let address = target.address.wrapping_add(start as u64);
+                let operation = Operation::Write(RemoteAddress { address, key: target.key });
+                let local = Local::Registered(registered, offset + start, stride.min(length - start));
+                core.active.connections.post(path, Work { operation, local, fenced: false })
+            });
+            // A write is placed before a later send on its queue pair, so the control message follows the data.
+            send.is_held_back |= !sent.send(core, path);
+        }
         if !fits {
             return Err(error!(
                 InvalidArgument,
@@ -80,17 +118,17 @@ impl Sending {
                 core.active.connections.name_of(peer)
             ));
         }
-        Ok(Some(Request(self.sends.insert(Send { length, write, is_held_back }) as u16)))
+        Ok(Some(Request(self.sends.insert(send) as u16)))
     }
 
     pub fn test(&mut self, core: &Core, request: Request) -> Option<Result<usize>> {
         let Some(send) = self.sends.get(request.index()) else { return Some(Err(no_such_request())) };
-        let mut outcome =
-            send.write.map_or(Some(Ok(())), |(ticket, _)| core.active.connections.outcome(ticket))?;
+        let mut outcome = send.outcome(core)?;
         if send.is_held_back {
             if let Some(cause) = core.active.connections.failure(self.line.peer) {
                 outcome = Err(cause);
-            } else if core.active.backlog(self.line.peer) > 0 {
+            } else if core.active.connections.with_lanes(self.line.peer).any(|it| core.active.backlog(it) > 0)
+            {
                 return None;
             }
         }
@@ -112,16 +150,12 @@ impl Sending {
     }
 
     pub fn names(&self, memory: Id) -> bool {
-        self.writes().any(|(_, source)| source == memory)
+        self.sends.iter().any(|(_, send)| send.source == Some(memory))
     }
 
     pub fn is_working(&self, core: &Core, memory: Option<Id>) -> bool {
-        self.writes().any(|(ticket, source)| {
-            memory.is_none_or(|it| it == source) && core.active.connections.outcome(ticket).is_none()
-        })
-    }
-
-    fn writes(&self) -> impl Iterator<Item = (Ticket, Id)> {
-        self.sends.iter().filter_map(|(_, send)| send.write)
+        self.sends
+            .iter()
+            .any(|(_, send)| (memory.is_none() || memory == send.source) && send.outcome(core).is_none())
     }
 }

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use super::Id;
 use super::receiving::Receiving;
 use super::sending::Sending;
-use super::wire::{ControlMessage, Handle, kind};
+use super::wire::{ControlMessage, Handle, Paths, kind};
 use crate::active::HandlerId;
 use crate::connection::Peer;
 use crate::error::error;
@@ -28,11 +28,14 @@ pub(super) struct Line {
     pub failure: Option<Error>,
     /// Whether the other end has closed, or its process is lost.
     pub is_deserted: bool,
+    /// Whether this end has written on more queue pairs than the first.
+    pub has_spread: bool,
+    closes_heard: u8,
 }
 
 impl Line {
     fn new(peer: Peer, far: Option<Id>) -> Self {
-        Self { peer, far, failure: None, is_deserted: false }
+        Self { peer, far, failure: None, is_deserted: false, has_spread: false, closes_heard: 0 }
     }
 
     /// The other end, if requests may start.
@@ -55,7 +58,14 @@ impl Line {
     /// Fails the channel, and tells the other end unless it had failed before.
     fn shut(&mut self, core: &mut Core, cause: Error) {
         if let (None, Some(far)) = (&self.failure, self.far) {
-            ControlMessage::new(kind::CLOSE, far, 0).send(core, self.peer);
+            let paths = Paths::to(core, self.peer, if self.has_spread { usize::MAX } else { 1 });
+            let close = ControlMessage {
+                copies: paths.all().len() as u8,
+                ..ControlMessage::new(kind::CLOSE, far, 0)
+            };
+            for &path in paths.all() {
+                close.send(core, path);
+            }
         }
         self.failure.get_or_insert(cause);
     }
@@ -192,6 +202,10 @@ impl Switch {
             kind::READY => self.senders.get_mut(&message.to)?.hear_ready(message),
             kind::SENT => self.receivers.get_mut(&message.to)?.hear_sent(message),
             kind::CLOSE => {
+                line.closes_heard = line.closes_heard.saturating_add(1);
+                if line.closes_heard < message.copies {
+                    return Some(());
+                }
                 let what = match line.far {
                     Some(_) => "has closed the connection",
                     None => "refused the connection: its listener is closed, or accepts none",
@@ -231,6 +245,7 @@ impl Handler for Switch {
     }
 
     fn on_control(&mut self, core: &mut Core, &Control { peer, .. }: &Control, data: &[u8]) {
+        let peer = core.active.connections.owner_of(peer);
         if ControlMessage::decode(data).and_then(|message| self.follow(core, peer, &message)).is_none() {
             core.active.connections.lose(peer, "it sent a channel a message that makes no sense");
         }

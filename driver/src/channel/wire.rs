@@ -4,10 +4,10 @@ use sha2::{Digest, Sha256};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, transmute};
 
 use super::{Id, MAX_PARTS};
-use crate::ProcessId;
 use crate::connection::Peer;
 use crate::node::Addressed;
 use crate::node::Core;
+use crate::{ProcessId, Settings};
 
 pub(super) mod kind {
     pub const CONNECT: u8 = 1;
@@ -26,7 +26,9 @@ pub(super) struct ControlMessage {
     /// How many targets there are.
     pub count: u8,
     /// Which part of the receive was sent.
-    pub part: u16,
+    pub part: u8,
+    /// On how many queue pairs this `SENT` or `CLOSE` travels. It counts once all copies have come.
+    pub copies: u8,
     /// The receiver's number for the receive.
     pub receive: u32,
     /// The recipient's end of the channel, or its listener.
@@ -48,7 +50,7 @@ pub(super) struct Target {
 
 impl ControlMessage {
     pub fn new(kind: u8, to: Id, value: u64) -> Self {
-        Self { kind, to, value, ..Self::new_zeroed() }
+        Self { kind, to, value, copies: 1, ..Self::new_zeroed() }
     }
 
     fn length(&self) -> usize {
@@ -64,6 +66,26 @@ impl ControlMessage {
     /// Says whether it has left.
     pub fn send(&self, core: &mut Core, peer: Peer) -> bool {
         core.send_control((peer, super::Switch::ID), [0; 3], &self.as_bytes()[..self.length()])
+    }
+}
+
+/// The first of a peer's queue pairs that are up.
+pub(super) struct Paths {
+    peers: [Peer; Settings::MOST_QUEUE_PAIRS as usize],
+    count: usize,
+}
+
+impl Paths {
+    pub fn to(core: &Core, peer: Peer, most: usize) -> Self {
+        let mut paths = Self { peers: [peer; _], count: 0 };
+        for (slot, path) in paths.peers.iter_mut().zip(core.active.connections.with_lanes(peer)).take(most) {
+            (*slot, paths.count) = (path, paths.count + 1);
+        }
+        paths
+    }
+
+    pub fn all(&self) -> &[Peer] {
+        &self.peers[..self.count]
     }
 }
 

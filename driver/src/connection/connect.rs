@@ -176,6 +176,8 @@ impl Connections {
                 self.parcels.push(Parcel { peer, label, file: files.into_iter().next(), lane });
                 self.tell(ConnectionEvent::Parcel);
             }
+            Step::Lane(number, half) => self.hear_lane(peer, number, &half),
+            Step::LaneJoined(number) => drop(self.confirm_lane(peer, number)),
             Step::Busy => self.redial_later(peer),
             Step::Goodbye => {
                 self.hang_up(line);

@@ -32,6 +32,7 @@ impl Connections {
                 self.close_link(peer);
                 return false;
             }
+            stage if self.peers[peer].owner.is_some() => return !matches!(stage, Stage::Lost(_)),
             Stage::Idle => {}
             Stage::Lost(loss) if loss.orderly && self.is_settled() => {}
             stage => return !matches!(stage, Stage::Lost(_)),

@@ -22,6 +22,7 @@ impl Connections {
     pub(crate) fn lose(&mut self, peer: Peer, cause: &str) {
         // An event of the device's may be the reason.
         self.transports.attend(None);
+        let peer = self.owner_of(peer);
         let loss = match &self.peers[peer].stage {
             Stage::Lost(_) => return,
             Stage::Parting(loss) => loss.clone(),
@@ -93,7 +94,8 @@ impl Connections {
     pub(super) fn finish_partings(&mut self) {
         for peer in std::mem::take(&mut self.parting) {
             let Stage::Parting(loss) = &self.peers[peer].stage else { continue };
-            if self.peers[peer].link.is_some_and(|link| self.transports.has_unread(link)) {
+            let links = Vec::from_iter(self.with_lanes(peer).filter_map(|it| self.link(it)));
+            if links.into_iter().any(|link| self.transports.has_unread(link)) {
                 self.parting.push(peer);
                 self.mark_pending();
             } else {
@@ -103,7 +105,7 @@ impl Connections {
     }
 
     fn tear_down(&mut self, peer: Peer, loss: Loss) {
-        if loss.orderly {
+        if loss.orderly || self.peers[peer].owner.is_some() {
             tracing::debug!("{}", loss.error)
         } else {
             tracing::warn!("{}", loss.error)
@@ -114,15 +116,16 @@ impl Connections {
         if let Some(link) = state.link.take() {
             self.transports.close(link, loss.orderly);
         }
-        (state.stage, state.clear_link, state.is_announced) = (Stage::Lost(loss), None, false);
+        (state.stage, state.clear_link, state.is_announced) = (Stage::Lost(loss.clone()), None, false);
+        state.lanes_tried = 0;
         state.life = state.life.wrapping_add(1);
         self.take_link_events();
         self.report_loss(peer);
         self.parcels.retain(|parcel| parcel.peer != peer);
-        if let (Some(twin), Stage::Lost(loss)) = (self.peers[peer].twin, &self.peers[peer].stage)
-            && !matches!(self.peers[twin].stage, Stage::Lost(_))
-        {
-            self.tear_down(twin, loss.clone());
+        for lane in self.peers[peer].lanes.clone() {
+            if !matches!(self.peers[lane].stage, Stage::Lost(_)) {
+                self.tear_down(lane, loss.clone());
+            }
         }
     }
 

@@ -14,6 +14,7 @@ mod explain;
 mod failure;
 mod handover;
 mod id;
+mod lanes;
 mod neighbours;
 mod one_sided;
 mod open;

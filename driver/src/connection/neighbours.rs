@@ -3,8 +3,8 @@
 //! A *parcel* is a file of shared memory, handed over the side channel under a label. It has no
 //! name and needs no right to trace the peer.
 //!
-//! A *lane* is a queue pair to a neighbour, for atomics that must go through its adapter. It is a
-//! [`Peer`] of its own, and is lost together with the neighbour. Each side's half rides on a parcel.
+//! Atomics that must go through a neighbour's adapter need a [lane](super::lanes). Each side's half of
+//! that rides on a parcel.
 
 use std::fs::File;
 use std::os::fd::OwnedFd;
@@ -53,7 +53,7 @@ impl Connections {
     /// Hands a file to a connected neighbour, with our half of a lane if one is wanted. The
     /// neighbour gets a parcel even if the lane cannot be made, so that it need not wait in vain.
     pub(crate) fn send_parcel(&mut self, peer: Peer, label: u64, file: &Arc<File>, lane: bool) -> Result<()> {
-        let half = lane.then(|| self.open_lane(peer)).transpose();
+        let half = lane.then(|| self.open_lane(peer, 0)).transpose();
         let step = Step::Parcel(label, half.as_ref().ok().copied().flatten());
         if let Some(line) = self.peers[peer].line {
             self.hand_over(line, step, vec![file.clone()]);
@@ -67,7 +67,7 @@ impl Connections {
             return self.failure(peer).map(Err);
         };
         let Parcel { file, lane, .. } = self.parcels.swap_remove(position);
-        let joined = lane.map_or(Ok(()), |half| self.join_lane(peer, &half));
+        let joined = lane.map_or(Ok(()), |half| self.join_lane(peer, 0, &half));
         let missing = || {
             let neighbour = &self.peers[peer];
             error!(System, "the memory of {neighbour} did not arrive; raise the limit with `ulimit -n`")
@@ -75,35 +75,9 @@ impl Connections {
         Some(joined.and_then(|()| file.ok_or_else(missing)))
     }
 
-    fn open_lane(&mut self, peer: Peer) -> Result<Endpoint> {
-        let lane = self.peers[peer].twin.unwrap_or_else(|| self.add_peer(self.peers[peer].id));
-        if let Some((rc, index)) = self.transports.queue_pair(self.link(lane)) {
-            return Ok(rc.endpoint(index));
-        }
-        (self.peers[peer].twin, self.peers[lane].twin) = (Some(lane), Some(peer));
-        (self.peers[lane].rank, self.peers[lane].identity) =
-            (self.peers[peer].rank, self.peers[peer].identity.clone());
-        self.peers[lane].stage = Stage::CALLING;
-        self.open_queue_pair(lane)
-    }
-
-    fn join_lane(&mut self, peer: Peer, half: &Endpoint) -> Result<()> {
-        if let Some(lane) =
-            self.peers[peer].twin.filter(|&it| matches!(self.peers[it].stage, Stage::Dialling { .. }))
-            && self.connect_queue_pair(lane, half).transpose()?.is_some()
-        {
-            self.peers[lane].stage = Stage::Joining;
-        }
-        Ok(())
-    }
-
     /// The lane to a neighbour that is known to have joined its half, or else the peer itself.
     #[inline]
     pub(crate) fn lane(&mut self, peer: Peer) -> Peer {
-        let Some(lane) = self.peers[peer].twin else { return peer };
-        if matches!(self.peers[lane].stage, Stage::Joining) {
-            self.bring_up(lane);
-        }
-        lane
+        if self.peers[peer].lanes.is_empty() { peer } else { self.confirm_lane(peer, 0).unwrap_or(peer) }
     }
 }

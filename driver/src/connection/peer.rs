@@ -55,8 +55,11 @@ pub(super) struct PeerState {
     pub stage: Stage,
     pub line: Option<Line>,
     pub ledger: Ledger,
-    /// A neighbour's [lane](super::neighbours), or a lane's neighbour.
-    pub twin: Option<Peer>,
+    /// Its [lanes](super::lanes), by number, and how many we have asked for on this connection.
+    pub lanes: Vec<Peer>,
+    pub lanes_tried: u8,
+    /// If it is a lane, the peer that it leads to.
+    pub owner: Option<Peer>,
     /// Whether its latest loss has been [announced](Connections::announce_loss).
     pub is_announced: bool,
     /// Whether another process has seen it die.
@@ -132,7 +135,9 @@ impl Connections {
             stage: Stage::Idle,
             line: None,
             ledger: Ledger::default(),
-            twin: None,
+            lanes: Vec::new(),
+            lanes_tried: 0,
+            owner: None,
             is_announced: false,
             is_known_dead: false,
         };
@@ -148,6 +153,9 @@ impl Connections {
     /// goodbye are forgotten in time, so that a node whose callers come and go does not grow.
     #[cold]
     pub(crate) fn let_go(&mut self, peer: Peer) {
+        if self.peers[peer].owner.is_some() {
+            return;
+        }
         self.peers.departed.retain(|&listed| listed != peer);
         self.peers.departed.push_back(peer);
         while self.peers.departed.len() > REMEMBERED
@@ -157,7 +165,8 @@ impl Connections {
             let state = &self.peers[oldest];
             if matches!(state.stage, Stage::Lost(Loss { orderly: true, .. })) && state.rank.is_none() {
                 self.by_id.remove(&state.id);
-                self.peers.vacant.push(oldest);
+                let lanes = std::mem::take(&mut self.peers[oldest].lanes);
+                self.peers.vacant.extend(lanes.into_iter().chain([oldest]));
             }
         }
     }

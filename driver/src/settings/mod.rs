@@ -89,6 +89,8 @@ pub struct Settings {
     /// `PORTCULLIS_FLUSH`: whether the NCCL plugin flushes what it receives into a GPU's memory.
     #[doc(hidden)]
     pub flush: bool,
+    /// `PORTCULLIS_QUEUE_PAIRS`: over how many queue pairs the NCCL plugin spreads a large send.
+    pub(crate) queue_pairs: u8,
 }
 
 /// Text that never shows in a log.
@@ -119,6 +121,7 @@ impl Default for Settings {
             secret: None,
             log: None,
             flush: true,
+            queue_pairs: 4,
         }
     }
 }
@@ -128,6 +131,7 @@ const SOONEST_EXPLANATION: Duration = Duration::from_millis(10);
 
 impl Settings {
     pub(crate) const OVERFLOW_SIZES: RangeInclusive<usize> = 1 << 10..=2 << 30;
+    pub(crate) const MOST_QUEUE_PAIRS: u8 = 8;
     const TIMEOUTS: RangeInclusive<Duration> = Duration::from_secs(1)..=Duration::from_secs(3600);
 
     /// The defaults, changed by this process's `PORTCULLIS_` variables. An empty one counts as unset.

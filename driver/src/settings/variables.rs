@@ -68,6 +68,10 @@ const VARIABLES: &[(&str, &str, Store)] = &[
     ("FLUSH", "auto, read or off", |settings, text| {
         switch(text).or_else(|| one_of(text, &[("read", true)])).map(|on| settings.flush = on)
     }),
+    ("QUEUE_PAIRS", "a number from 1 to 8", |settings, text| {
+        let count = byte(text).filter(|count| (1..=Settings::MOST_QUEUE_PAIRS).contains(count));
+        count.map(|count| settings.queue_pairs = count)
+    }),
     ("LOG", "off, error, warn, info, debug or trace", |settings, text| {
         log_level(text).map(|level| settings.log = Some(level))
     }),

@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use portcullis::channel::{
     Endpoint, Handle, MAX_PARTS, MAX_RECEIVES, MAX_SENDS, Memory, Placement, Receiver, Request, Sender, Span,
 };
-use portcullis::sim::World;
+use portcullis::sim::{Process, World};
 use portcullis::{Buffer, ErrorKind, Result, Settings};
 
 use crate::harness::{Fabric, SIZES, pattern};
@@ -149,6 +149,49 @@ on_every_adapter! {
         drop(sender);
         assert_eq!(ended(&receiver, second).unwrap_err().kind(), ErrorKind::PeerFailed);
         assert_eq!(ended(&receiver, first)?, [0]);
+        Ok(())
+    }
+
+    fn a_buffer_is_registered_once_for_all_channels_and_both_directions(settings) {
+        const LENGTH: usize = 100_000;
+        let hosts = Hosts::open(settings)?;
+        let back = Hosts { sending: hosts.receiving.clone(), receiving: hosts.sending.clone() };
+        let ((outward, _far), channels) = (back.channel()?, [hosts.channel()?, hosts.channel()?]);
+        let (buffer, before) = (Buffer::zeroed(LENGTH)?, hosts.receiving.node().pinned_bytes());
+        let pinned = || hosts.receiving.node().pinned_bytes() - before;
+        let whole = outward.register(&buffer, Placement::HOST)?;
+        let part = |index: usize| channels[index].1.register(&buffer.slice(10 + index * 5, 100)?, Placement::HOST);
+        let parts = [part(0)?, part(1)?];
+        assert_eq!(pinned(), LENGTH);
+        drop(whole);
+        // Nobody vouches for the upper half any more, so it may be other memory by now.
+        let upper = outward.register(&buffer.slice(LENGTH / 2, LENGTH / 2)?, Placement::HOST)?;
+        assert_eq!(pinned(), LENGTH + LENGTH / 2);
+        for ((sender, receiver), part) in channels.iter().zip(&parts) {
+            transfer((sender, receiver), b"hello", part.span(0, 5)?)?;
+        }
+        assert_eq!(&buffer.to_vec::<u8>()[10..20], b"hellohello");
+        let with_all = hosts.receiving.node().pinned_bytes();
+        drop((parts, upper));
+        assert_eq!(with_all - hosts.receiving.node().pinned_bytes(), LENGTH + LENGTH / 2);
+        Ok(())
+    }
+
+    fn a_large_send_spreads_over_four_queue_pairs_and_a_close_waits_for_all(settings) {
+        const LENGTH: usize = 300_001;
+        let hosts = Hosts::open(settings)?;
+        let (sender, receiver) = hosts.channel()?;
+        let (buffer, target) = inbox(&receiver, LENGTH)?;
+        while hosts.sending.queue_pairs_to(hosts.receiving.node().id()) < 4 {
+            transfer((&sender, &receiver), &pattern(4, LENGTH), target.span(0, LENGTH)?)?;
+        }
+        let source = sender.register(&Buffer::from_slice(&pattern(5, LENGTH))?, Placement::HOST)?;
+        let receive = receiver.receive(&[(target.span(0, LENGTH)?, 0)])?.unwrap();
+        let queue_pairs = || Process::current().map(|it| it.adapter().counts().queue_pairs);
+        until(|| sender.send(source.span(0, LENGTH)?, 0))?;
+        drop(sender);
+        assert_eq!(ended(&receiver, receive)?, [LENGTH]);
+        assert!(buffer.to_vec::<u8>() == pattern(5, LENGTH) && queue_pairs().is_none_or(|count| count == 4));
         Ok(())
     }
 

@@ -44,7 +44,6 @@ void bad_input(void) {
     REFUSED(try_receive(&in, 4096, 1, &receive), INTERNAL_ERROR, "outside the memory");
     REFUSED(try_send(&in, 0, 1, 0, &send), INTERNAL_ERROR, "only receives");
     REFUSED(net->send(link.sender, out.data, 1, 0, NULL, NULL, &send), INTERNAL_ERROR, "memory handle is null");
-    REFUSED(net->send(link.sender, in.data, 1, 0, in.region, NULL, &send), INTERNAL_ERROR, "other direction");
     REFUSED(net->receive(link.receiver, 9, &region, &in.size, &rank, &region, NULL, &receive), INTERNAL_ERROR, "1 to 8");
     REFUSED(net->test(NULL, &(int){0}, NULL), INTERNAL_ERROR, "request is null");
     REFUSED(net->reg(link.sender, out.data, 1, 77, &region), INTERNAL_ERROR, "not a type of memory");
@@ -57,6 +56,8 @@ void bad_input(void) {
     static const char text[] = "still here";
     struct memory constant = {.data = (unsigned char *)text, .connection = link.sender};
     OK(net->reg(link.sender, constant.data, sizeof text, HOST, &constant.region));
+    REFUSED(net->receive(link.receiver, 1, (void **)&constant.data, &(size_t){1}, &rank, &constant.region, NULL, &receive),
+            INTERNAL_ERROR, "read-only");
     OK(try_receive(&in, 0, 100, &receive));
     OK(start_send(&constant, 0, sizeof text, 0, &send));
     OK(finish(send, NULL));

@@ -24,7 +24,7 @@ void properties(void) {
     CHECK(old.guard == 77 && !strcmp(old.it.name, new.name) && old.it.guid == new.guid);
     CHECK(new.speed > 0 && new.port >= 1 && new.max_receives == MAX_PARTS && new.fused_count == 1);
     CHECK(new.max_point_to_point == 1 << 30 && old.it.max_collective == 1 << 30 && old.it.max_multi_request == 1);
-    CHECK(new.rail == -1 && new.plane == -1);
+    CHECK(new.registration_is_global && new.rail == -1 && new.plane == -1);
     /* Soft-RoCE is no PCI device, and cannot reach a GPU. */
     CHECK(strncmp(new.name, "rxe", 3) || (!new.pci_path && new.pointers == HOST));
 

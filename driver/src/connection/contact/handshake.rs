@@ -8,7 +8,7 @@
 //!   ◀────────────────── Accept*(its half of the link), or Busy*
 //!   Ready*(its half of the link) ─────────────────────▶
 //!   ◀───────────────────────────── Go*, for a queue pair
-//!          ... Parcel*s and a Goodbye*, from either ...
+//!          ... Parcel*s, Lane*s and a Goodbye*, from either ...
 //! ```
 //!
 //! A starred record carries an HMAC-SHA-256, under the secret, of both nonces and of itself, which
@@ -114,7 +114,10 @@ impl Handshake {
             (Awaiting::Accept, step @ Step::Busy)
             | (Awaiting::Ready, step @ Step::Ready(_))
             | (Awaiting::Go, step @ Step::Go) => (Awaiting::Goodbye, Heard::Step(step)),
-            (Awaiting::Go | Awaiting::Goodbye, step @ Step::Parcel(..)) => (self.awaiting, Heard::Step(step)),
+            (
+                Awaiting::Go | Awaiting::Goodbye,
+                step @ (Step::Parcel(..) | Step::Lane(..) | Step::LaneJoined(_)),
+            ) => (self.awaiting, Heard::Step(step)),
             (_, step @ (Step::Fail(_) | Step::Goodbye)) if !unproven => {
                 (Awaiting::Goodbye, Heard::Step(step))
             }

@@ -10,7 +10,7 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 const MAGIC: u32 = u32::from_be_bytes(*b"PCLS");
 
 /// The version of everything on the wire, and in shared memory.
-const VERSION: u16 = 2;
+const VERSION: u16 = 3;
 
 const HAS_ENDPOINT: u8 = 1;
 const GLOBAL_ROUTE: u8 = 2;
@@ -96,6 +96,10 @@ pub(crate) enum Step {
     Goodbye,
     /// A label for the file that travels beside the record, and perhaps half of a lane.
     Parcel(u64, Option<Endpoint>),
+    /// Half of the lane with this number.
+    Lane(u8, Endpoint),
+    /// That lane can receive.
+    LaneJoined(u8),
 }
 
 impl Record {
@@ -114,14 +118,15 @@ impl Record {
             Step::Fail(_) => 10,
             Step::Goodbye => 11,
             Step::Parcel(..) => 12,
+            Step::Lane(..) => 13,
+            Step::LaneJoined(_) => 14,
         };
         match step {
             Step::Accept(details) | Step::Ready(details) => record.put_details(details),
             Step::Fail(cause) => record.put_text(cause),
-            &Step::Parcel(label, endpoint) => {
-                record.nonce = u128::from(label).to_le_bytes();
-                record.put_details(&Details { identity: Identity::default(), has_barrier: false, endpoint });
-            }
+            &Step::Parcel(label, endpoint) => record.put_labelled(label, endpoint),
+            &Step::Lane(number, endpoint) => record.put_labelled(number.into(), Some(endpoint)),
+            &Step::LaneJoined(number) => record.put_labelled(number.into(), None),
             _ => {}
         }
         record
@@ -143,6 +148,8 @@ impl Record {
             10 => Step::Fail(self.text()),
             11 => Step::Goodbye,
             12 => Step::Parcel(u128::from_le_bytes(self.nonce) as u64, self.details().endpoint),
+            13 => Step::Lane(self.nonce[0], self.details().endpoint.ok_or(Refusal::Nonsense)?),
+            14 => Step::LaneJoined(self.nonce[0]),
             _ => return Err(Refusal::Nonsense),
         })
     }
@@ -150,6 +157,11 @@ impl Record {
     /// The bytes that its MAC covers.
     pub(super) fn signed(&self) -> &[u8] {
         &self.as_bytes()[..std::mem::offset_of!(Self, mac)]
+    }
+
+    fn put_labelled(&mut self, label: u64, endpoint: Option<Endpoint>) {
+        self.nonce = u128::from(label).to_le_bytes();
+        self.put_details(&Details { identity: Identity::default(), has_barrier: false, endpoint });
     }
 
     fn put_text(&mut self, text: &str) {
