@@ -2,7 +2,7 @@
 //! share a secret, or a key file.
 
 use std::io::{self, Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -16,7 +16,11 @@ const TIMEOUT: Duration = Duration::from_secs(60);
 /// The job of two, if the options ask for one by hand. The client is rank 0.
 pub fn by_hand(options: &Options, settings: &Settings) -> Result<Option<Job>> {
     let with_port =
-        |text: &String| if text.contains(':') { text.clone() } else { format!("{text}:{DEFAULT_PORT}") };
+        |text: &String| match text.trim_start_matches('[').trim_end_matches(']').parse::<IpAddr>() {
+        Ok(address) => SocketAddr::new(address, DEFAULT_PORT).to_string(),
+        Err(_) if text.contains(':') => text.clone(),
+        Err(_) => format!("{text}:{DEFAULT_PORT}"),
+    };
     let (rank, mut socket) = if let Some(address) = options.client.as_ref().map(with_port) {
         (
             Rank(0),

@@ -3,8 +3,6 @@
 use std::collections::BTreeSet;
 use std::{fmt, fs, io};
 
-use hwlocality::bitmap::BitmapIndex;
-use hwlocality::cpu::cpuset::CpuSet;
 use nix::sched;
 use nix::unistd::Pid;
 
@@ -44,14 +42,6 @@ impl Cpus {
             cpus.extend::<std::ops::RangeInclusive<usize>>(first..=last);
         }
         Some(Self(cpus))
-    }
-
-    pub(crate) fn from_hwloc(set: &CpuSet) -> Self {
-        set.iter_set().map(usize::from).collect()
-    }
-
-    pub(crate) fn to_hwloc(&self) -> CpuSet {
-        self.iter().filter_map(|cpu| BitmapIndex::try_from(cpu).ok()).collect()
     }
 
     pub(crate) fn shared_with(&self, other: &Self) -> Self {

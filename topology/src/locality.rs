@@ -1,55 +1,94 @@
-//! What is near the calling thread.
+//! What is near the calling thread. It is read from the kernel's files, so a library needs no hwloc for it.
 
 use std::fs;
 use std::mem::MaybeUninit;
 use std::sync::OnceLock;
 
-use crate::{Cpus, Machine};
+use nix::libc;
+
+use crate::Cpus;
 
 /// A rank's view of its host. Every answer is best effort: a poor one costs speed, never correctness.
-///
-/// hwloc is loaded on first need, and never on a host with one NUMA node, where all is equally near.
 #[derive(Debug)]
 pub struct Locality {
-    machine: OnceLock<Option<Machine>>,
+    has_several_nodes: OnceLock<bool>,
+}
+
+/// How near an adapter is. The greater is the nearer, and one that sits on no bus is the farthest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Nearness {
+    /// Its place is not known.
+    Unknown,
+    /// It is beside another package.
+    Far,
+    /// It is beside another NUMA node of the thread's package.
+    SamePackage,
+    /// It is beside CPUs that the thread may run on.
+    Beside,
+}
+
+fn nearness(binding: &Cpus, place: Option<Cpus>, package_of: impl Fn(usize) -> Option<Cpus>) -> Nearness {
+    let meets = |cpus: &Cpus| binding.shared_with(cpus).iter().len() > 0;
+    match place {
+        None => Nearness::Unknown,
+        Some(place) if meets(&place) => Nearness::Beside,
+        Some(place) if place.iter().next().and_then(package_of).is_some_and(|it| meets(&it)) => {
+            Nearness::SamePackage
+        }
+        Some(_) => Nearness::Far,
+    }
 }
 
 impl Locality {
     /// The view of this host. It costs nothing until asked.
     pub fn here() -> Self {
-        Self { machine: OnceLock::new() }
+        Self { has_several_nodes: OnceLock::new() }
     }
 
-    /// The index in `names` of the verbs device nearest to the CPUs that the calling thread is bound
-    /// to. The first wins a tie. `None` only when `names` is empty.
-    pub fn nearest_adapter(&self, names: &[&str]) -> Option<usize> {
-        if names.len() > 1
-            && let Some(machine) = self.machine()
-            && let Ok(binding) = Cpus::of_this_thread()
-        {
-            let places: Vec<_> = names.iter().map(|name| Cpus::near_adapter(name)).collect();
-            return machine.nearest(&binding, &places);
-        }
-        (!names.is_empty()).then_some(0)
-    }
-
-    /// Prefers the calling thread's NUMA node for the untouched pages of `memory`, whichever thread,
-    /// process or adapter touches them first.
-    pub fn place(&self, memory: &[MaybeUninit<u8>]) {
-        if let Some(machine) = self.machine()
-            && let Ok(cpu) = nix::sched::sched_getcpu()
-        {
-            // Containers often forbid the request. First touch then decides.
-            machine.prefer(cpu, memory);
-        }
-    }
-
-    fn machine(&self) -> Option<&Machine> {
-        let load = || {
-            let nodes = fs::read_to_string("/sys/devices/system/node/online").ok()?;
-            nodes.contains([',', '-']).then(Machine::load)?.ok()
+    /// How near each of these verbs devices is to the CPUs that the calling thread is bound to.
+    pub fn nearness_of(&self, names: &[&str]) -> Vec<Nearness> {
+        let binding = Cpus::of_this_thread().unwrap_or_default();
+        let package_of = |cpu| {
+            Cpus::parse(
+                &fs::read_to_string(format!("/sys/devices/system/cpu/cpu{cpu}/topology/core_siblings_list"))
+                    .ok()?,
+            )
         };
-        self.machine.get_or_init(load).as_ref()
+        names.iter().map(|name| nearness(&binding, Cpus::near_adapter(name), package_of)).collect()
+    }
+
+    /// Prefers the calling thread's NUMA node for the untouched pages of `memory`, which starts at a page,
+    /// whichever thread, process or adapter touches them first.
+    pub fn place(&self, memory: &[MaybeUninit<u8>]) {
+        let nodes = || fs::read_to_string("/sys/devices/system/node/online");
+        if *self.has_several_nodes.get_or_init(|| nodes().is_ok_and(|list| list.contains([',', '-']))) {
+            // Containers often forbid the request. First touch then decides.
+            prefer_own_node(memory);
+        }
+    }
+}
+
+/// It is only a preference, so a full node is no reason to fail.
+#[allow(unsafe_code, reason = "the C library has no wrapper for these calls")]
+fn prefer_own_node(memory: &[MaybeUninit<u8>]) {
+    let (mut node, mut nodes) = (0_u32, [0_u64; 16]);
+    // SAFETY: the first call writes one number, and the second reads the mask. Neither changes any byte of `memory`.
+    unsafe {
+        if libc::syscall(libc::SYS_getcpu, 0_usize, &raw mut node, 0_usize) == 0
+            && let Some(word) = nodes.get_mut(node as usize / 64)
+        {
+            *word = 1 << (node % 64);
+            let (policy, bits) = (libc::MPOL_PREFERRED as usize, 64 * nodes.len() + 1);
+            libc::syscall(
+                libc::SYS_mbind,
+                memory.as_ptr(),
+                memory.len(),
+                policy,
+                nodes.as_ptr(),
+                bits,
+                0_usize,
+            );
+        }
     }
 }
 
@@ -58,17 +97,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn there_is_a_nearest_adapter_whenever_there_is_an_adapter() {
-        let examined = Locality { machine: Some(Machine::load().unwrap()).into() };
-        for locality in [Locality::here(), examined] {
-            assert_eq!(locality.nearest_adapter(&[]), None);
-            assert_eq!(locality.nearest_adapter(&["absent_0", "absent_1"]), Some(0));
-        }
-    }
-
-    #[test]
-    fn threads_can_share_a_locality() {
-        let locality = std::sync::Arc::new(Locality::here());
-        assert_eq!(std::thread::spawn(move || locality.nearest_adapter(&["rxe0"])).join().unwrap(), Some(0));
+    fn the_own_node_beats_the_own_package_which_beats_the_rest() {
+        let package_of = |cpu| Cpus::parse(if cpu < 8 { "0-7" } else { "8-15" });
+        let from = |binding| {
+            ["0-3", "4-7", "8-11", ""]
+                .map(|place| nearness(&Cpus::parse(binding).unwrap(), Cpus::parse(place), package_of))
+        };
+        assert!(from("0").is_sorted_by(|a, b| a > b));
+        assert_eq!(from("0-15")[..3], [Nearness::Beside; 3]);
     }
 }

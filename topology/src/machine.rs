@@ -1,11 +1,8 @@
 //! One host's packages, NUMA nodes, cores and hardware threads.
 
-use std::cmp::Reverse;
-use std::mem::MaybeUninit;
 use std::num::NonZeroUsize;
 
 use hwlocality::Topology;
-use hwlocality::memory::binding::{MemoryBindingFlags, MemoryBindingPolicy};
 use hwlocality::object::types::ObjectType;
 
 use crate::Cpus;
@@ -59,7 +56,9 @@ impl Machine {
     pub fn assign(&self, allowed: &Cpus, ranks: usize, cores_each: NonZeroUsize) -> Option<Vec<Cpus>> {
         [ObjectType::Core, ObjectType::PU].into_iter().find_map(|kind| {
             let units: Vec<Cpus> = (self.0.objects_with_type(kind))
-                .filter_map(|unit| Some(Cpus::from_hwloc(&*unit.cpuset()?).shared_with(allowed)))
+                .filter_map(|unit| {
+                    Some(Cpus::from_iter(unit.cpuset()?.iter_set().map(usize::from)).shared_with(allowed))
+                })
                 .filter(|cpus| cpus.iter().len() > 0)
                 .collect();
             let shares = units.chunks_exact(cores_each.get());
@@ -67,24 +66,6 @@ impl Machine {
                 shares.take(ranks).map(|share| share.iter().flat_map(Cpus::iter).collect()).collect()
             })
         })
-    }
-
-    /// The index of the place nearest to `cpus`: the one that has most of them, else the one that
-    /// meets them lowest in the hierarchy. The first wins a tie, and an unknown place comes last.
-    pub(crate) fn nearest(&self, cpus: &Cpus, places: &[Option<Cpus>]) -> Option<usize> {
-        let nearness = |place: &Cpus| {
-            let both = cpus.iter().chain(place.iter()).collect::<Cpus>().to_hwloc();
-            let meeting = self.0.smallest_object_covering_cpuset(&both);
-            (cpus.shared_with(place).iter().len(), meeting.map_or(0, |object| object.ancestors().count()))
-        };
-        (0..places.len()).min_by_key(|&index| Reverse(places[index].as_ref().map(nearness)))
-    }
-
-    /// Asks that `memory` come from the NUMA node of `cpu`, and tells whether the kernel agreed.
-    pub(crate) fn prefer(&self, cpu: usize, memory: &[MaybeUninit<u8>]) -> bool {
-        let cpu = Cpus::from_iter([cpu]).to_hwloc();
-        // Without the STRICT flag this is a preference: a full node is no reason to fail.
-        self.0.bind_memory_area(memory, &cpu, MemoryBindingPolicy::Bind, MemoryBindingFlags::empty()).is_ok()
     }
 }
 
@@ -107,10 +88,6 @@ mod tests {
         Some(shares.iter().map(Cpus::to_string).collect::<Vec<_>>().join(" "))
     }
 
-    fn nearest(from: &str, places: &[&str]) -> Option<usize> {
-        server().nearest(&cpus(from), &places.iter().map(|list| Cpus::parse(list)).collect::<Vec<_>>())
-    }
-
     #[test]
     fn the_census_counts_every_level() {
         assert_eq!(server().census(), Census { packages: 2, numa_nodes: 4, cores: 8, threads: 16 });
@@ -131,19 +108,5 @@ mod tests {
     fn hardware_threads_serve_when_cores_run_short() {
         assert_eq!(assigned("0-3", 3, 1).unwrap(), "0 1 2");
         assert_eq!(assigned("0-3", 5, 1), None);
-    }
-
-    #[test]
-    fn the_own_node_beats_the_own_package_which_beats_the_rest() {
-        assert_eq!(nearest("0", &["8-11", "4-7", "0-3"]), Some(2));
-        assert_eq!(nearest("0", &["8-11", "4-7"]), Some(1));
-        assert_eq!(nearest("14-15", &["0-3", "8-11"]), Some(1));
-    }
-
-    #[test]
-    fn the_first_adapter_wins_a_tie_and_one_on_no_bus_comes_last() {
-        assert_eq!(nearest("0-15", &["8-11", "0-3"]), Some(0));
-        assert_eq!(nearest("0", &["", "12-15"]), Some(1));
-        assert_eq!(nearest("0", &[]), None);
     }
 }

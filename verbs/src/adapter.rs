@@ -4,7 +4,9 @@ use std::io;
 use std::net::Ipv6Addr;
 use std::os::fd::RawFd;
 
-use crate::{Completion, Description, InlineSend, Keys, ReceiveRequest, Registration, SendRequest};
+use crate::{
+    Completion, Description, Gid, InlineSend, Keys, Port, ReceiveRequest, Registration, SendRequest,
+};
 
 /// An adapter's name for one of its objects.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -47,6 +49,8 @@ pub struct QueuePairShape {
     pub shared_receives: Option<Handle>,
     /// The port that it uses.
     pub port: u8,
+    /// The place of its partition key in the port's table.
+    pub partition_index: u16,
     /// Slots in its send queue.
     pub send_depth: u32,
     /// Slots in its own receive queue.
@@ -132,6 +136,16 @@ pub enum AsyncEvent {
 pub trait Adapter: Send + Sync + 'static {
     /// The device, as it was when opened.
     fn description(&self) -> &Description;
+
+    /// A port as it is now, if it can change and the device answers.
+    fn survey_port(&self, _number: u8) -> Option<Port> {
+        None
+    }
+
+    /// Where a GID is in a port's table now. It moves when its address is removed and added again.
+    fn find_gid(&self, _port: u8, gid: &Gid) -> Option<u8> {
+        Some(gid.index)
+    }
 
     /// How many bytes may be pinned through it, or `None` if there is no limit.
     fn memlock_limit(&self) -> Option<u64> {

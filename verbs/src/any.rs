@@ -6,8 +6,8 @@ use std::os::fd::RawFd;
 #[cfg(feature = "sim")]
 use crate::sim::Simulated;
 use crate::{
-    Adapter, AsyncEvent, Completion, Description, Device, Handle, Hardware, InlineSend, Keys, Object, Path,
-    PostError, QueuePairShape, ReceiveQueue, ReceiveRequest, Registration, SendRequest,
+    Adapter, AsyncEvent, Completion, Description, Device, Gid, Handle, Hardware, InlineSend, Keys, Object,
+    Path, Port, PostError, QueuePairShape, ReceiveQueue, ReceiveRequest, Registration, SendRequest,
 };
 
 /// A real or a simulated adapter. Without the `sim` feature it has one variant, and costs nothing.
@@ -79,6 +79,8 @@ macro_rules! forward {
 impl Adapter for AnyAdapter {
     forward! {
         fn description() -> &Description;
+        fn survey_port(number: u8) -> Option<Port>;
+        fn find_gid(port: u8, gid: &Gid) -> Option<u8>;
         fn memlock_limit() -> Option<u64>;
         fn create_domain() -> io::Result<Handle>;
         fn create_channel() -> io::Result<(Handle, Option<RawFd>)>;

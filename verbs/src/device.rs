@@ -4,7 +4,7 @@ use std::any::Any;
 use std::os::fd::RawFd;
 use std::sync::Arc;
 
-use crate::{Adapter, AsyncEvent, Description, Error, Handle, Object, Result};
+use crate::{Adapter, AsyncEvent, Description, Error, Handle, Object, Port, Result};
 
 /// An open device. Clones share it.
 pub struct Device<A: Adapter>(Arc<A>);
@@ -18,6 +18,11 @@ impl<A: Adapter> Device<A> {
     /// Its name, limits and ports.
     pub fn description(&self) -> &Description {
         self.0.description()
+    }
+
+    /// A port as it is now, if it can change and the device answers.
+    pub fn survey_port(&self, number: u8) -> Option<Port> {
+        self.0.survey_port(number)
     }
 
     /// How many bytes may be pinned through it, or `None` if there is no limit.

@@ -61,6 +61,11 @@ pub enum Error {
 }
 
 impl Error {
+    /// Whether the call ran out of time, so that another try may succeed.
+    pub fn is_timeout(&self) -> bool {
+        matches!(self, Self::Call { source, .. } if source.kind() == io::ErrorKind::TimedOut)
+    }
+
     #[cold]
     pub(crate) fn call(call: &'static str, source: io::Error) -> Self {
         Self::Call { call, source }

@@ -1,13 +1,13 @@
 //! Reliable queue pairs, and the count of their send-queue slots.
 
-use std::net::{Ipv4Addr, Ipv6Addr};
+use std::net::Ipv6Addr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use crate::completion::Reservation;
 use crate::device::Owned;
 use crate::{
-    Adapter, Completion, CompletionQueue, Domain, Error, InlineSend, LinkLayer, Object, Path, Port,
+    Adapter, Completion, CompletionQueue, Domain, Error, Gid, InlineSend, LinkLayer, Object, Path, Port,
     QueuePairShape, ReceiveQueue, ReceiveRequest, Result, SendRequest, SharedReceiveQueue,
 };
 
@@ -21,8 +21,10 @@ const RETRIES: u8 = 6;
 pub struct QueuePairOptions<'a, A: Adapter> {
     /// The port that it uses.
     pub port: &'a Port,
-    /// The peer's IP address if it is known, which picks among the port's GIDs.
-    pub towards: Option<Ipv4Addr>,
+    /// The GID that it sends from. By default, the port's best.
+    pub gid: Option<Gid>,
+    /// The place of its partition key in the port's table.
+    pub partition_index: u16,
     /// Slots in its send queue.
     pub send_depth: u32,
     /// The most receives that the peer can complete between two polls.
@@ -65,7 +67,7 @@ pub struct QueuePair<A: Adapter> {
     _room: Reservation,
     endpoint: Endpoint,
     port: u8,
-    gid_index: u8,
+    gid: Gid,
     traffic_class: u8,
     service_level: u8,
     inline: u32,
@@ -100,7 +102,7 @@ impl<A: Adapter> QueuePair<A> {
             shared.iter().chain([&completions.owned]).all(|it| std::ptr::eq(it.adapter(), device.adapter()))
         );
         let capabilities = device.description().capabilities;
-        let gid = port.gid_towards(options.towards).ok_or_else(|| Error::Unusable {
+        let gid = options.gid.or(port.best_gid().copied()).ok_or_else(|| Error::Unusable {
             device: device.description().name.clone(),
             reason: format!("port {} has no GID", port.number),
         })?;
@@ -109,6 +111,7 @@ impl<A: Adapter> QueuePair<A> {
             completions: completions.owned.handle,
             shared_receives: shared.as_ref().map(|queue| queue.handle),
             port: port.number,
+            partition_index: options.partition_index,
             send_depth: options.send_depth.min(capabilities.max_queue_depth),
             receive_depth: if shared.is_some() { 0 } else { options.receive_depth },
             inline: 0,
@@ -139,7 +142,7 @@ impl<A: Adapter> QueuePair<A> {
                 global: port.link_layer == LinkLayer::Ethernet || port.needs_global_route,
             },
             port: port.number,
-            gid_index: gid.index,
+            gid,
             traffic_class: options.traffic_class,
             service_level: options.service_level,
             inline: shape.inline,
@@ -191,10 +194,19 @@ impl<A: Adapter> QueuePair<A> {
     fn connect_with(&mut self, peer: &Endpoint, pause: Option<Duration>, retries: u8) -> Result<()> {
         let (ours, capabilities) = (&self.endpoint, self.owned.device.description().capabilities);
         let other_subnet = ours.gid.octets()[..8] != peer.gid.octets()[..8];
+        let gid_index =
+            self.owned.adapter().find_gid(self.port, &self.gid).ok_or_else(|| Error::Unusable {
+                device: self.owned.device.description().name.clone(),
+                reason: format!(
+                    "port {} has lost its address {}",
+                    self.port,
+                    self.gid.address.to_canonical()
+                ),
+            })?;
         let path = Path {
             port: self.port,
             lid: peer.lid,
-            global: (ours.global || peer.global || other_subnet).then_some((self.gid_index, peer.gid)),
+            global: (ours.global || peer.global || other_subnet).then_some((gid_index, peer.gid)),
             traffic_class: self.traffic_class,
             service_level: self.service_level,
             number: peer.number,

@@ -4,7 +4,7 @@ use std::ffi::{c_char, c_int, c_ulong, c_void};
 
 use crate::connections::{Connection, Ticket};
 use crate::transfers::Region;
-use portcullis::channel::Listener;
+use portcullis::channel::{Handle, Listener};
 
 /// `ncclResult_t`.
 #[derive(Clone, Copy)]
@@ -80,7 +80,7 @@ pub struct Plugin<P> {
     pub devices: unsafe extern "C" fn(*mut c_int) -> Code,
     pub get_properties: GetProperties<P>,
     pub listen: unsafe extern "C" fn(Unused, c_int, *mut [u8; HANDLE_SIZE], *mut *mut Listener) -> Code,
-    pub connect: unsafe extern "C" fn(Unused, c_int, *const [u8; 32], *mut *mut Connection, Unused) -> Code,
+    pub connect: unsafe extern "C" fn(Unused, c_int, *const [u8; Handle::SIZE], *mut *mut Connection, Unused) -> Code,
     pub accept: unsafe extern "C" fn(*const Listener, *mut *mut Connection, Unused) -> Code,
     pub register: unsafe extern "C" fn(*const Connection, *mut u8, usize, c_int, *mut *mut Region) -> Code,
     pub register_dma_buf: unsafe extern "C" fn(*const Connection, *mut u8, usize, c_int, u64, c_int, *mut *mut Region) -> Code,

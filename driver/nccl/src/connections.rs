@@ -72,7 +72,7 @@ pub unsafe extern "C" fn listen(
 pub unsafe extern "C" fn connect(
     _: Unused,
     device: c_int,
-    handle: *const [u8; 32],
+    handle: *const [u8; Handle::SIZE],
     out: *mut *mut Connection,
     _: Unused,
 ) -> Code {

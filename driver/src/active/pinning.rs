@@ -21,6 +21,8 @@ pub(super) enum Purpose {
 }
 
 struct Request {
+    /// That of the rail which the peer's link is on.
+    registrar: Option<Arc<Registrar>>,
     memory: Exposed,
     access: Access,
     purpose: Purpose,
@@ -36,15 +38,14 @@ pub(super) struct Pinning {
 
 /// Registrations to make and to end, which need no lock.
 pub(crate) struct Registrations {
-    registrar: Arc<Registrar>,
     pinning: Pinning,
 }
 
 impl Registrations {
     pub(crate) fn run(&mut self) {
         self.pinning.used.clear();
-        for Request { memory, access, .. } in &mut self.pinning.requests {
-            memory.pinned = self.registrar.pin(&memory.buffer, *access);
+        for Request { registrar, memory, access, .. } in &mut self.pinning.requests {
+            memory.pinned = registrar.as_ref().and_then(|it| it.pin(&memory.buffer, *access));
         }
     }
 }
@@ -57,12 +58,14 @@ impl Active {
         access: Access,
         (peer, purpose): (Peer, Purpose),
     ) -> Option<Exposed> {
-        let pinned = self.connections.adapter().and_then(|adapter| adapter.registrar.kept(buffer));
+        let registrar = self.connections.adapter_towards(peer).map(|adapter| &adapter.registrar);
+        let pinned = registrar.and_then(|registrar| registrar.kept(buffer));
         let memory = Exposed { pinned, buffer: buffer.clone() };
         if memory.pinned.is_some() {
             return Some(memory);
         }
         self.pinning.requests.push(Request {
+            registrar: registrar.cloned(),
             memory,
             access,
             purpose,
@@ -86,9 +89,7 @@ impl Active {
     }
 
     pub(crate) fn take_registrations(&mut self) -> Option<Registrations> {
-        let registrar =
-            Arc::clone(&self.connections.adapter().filter(|_| self.has_registrations())?.registrar);
-        Some(Registrations { registrar, pinning: std::mem::take(&mut self.pinning) })
+        self.has_registrations().then(|| Registrations { pinning: std::mem::take(&mut self.pinning) })
     }
 
     /// Goes on with what waited for registrations that have [run](Registrations::run).

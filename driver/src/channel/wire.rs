@@ -1,7 +1,7 @@
 //! What the two ends of a channel say to each other, and the handle that introduces them.
 
 use sha2::{Digest, Sha256};
-use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, transmute};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::{Id, MAX_PARTS};
 use crate::connection::Peer;
@@ -97,18 +97,23 @@ pub struct Handle {
 }
 
 impl Handle {
+    /// The length of its bytes.
+    pub const SIZE: usize = 48;
+
     /// Its bytes, which end in a checksum.
-    pub fn to_bytes(self) -> [u8; 32] {
-        let fields = [*b"portcul1", self.process.to_bits().to_le_bytes(), self.listener.to_le_bytes()];
-        let mut sum = [0; 8];
-        sum.copy_from_slice(&Sha256::digest(fields.as_bytes())[..8]);
-        transmute!([fields[0], fields[1], fields[2], sum])
+    pub fn to_bytes(self) -> [u8; Self::SIZE] {
+        let mut bytes = [*b"portcul2", self.listener.to_le_bytes()].concat();
+        self.process.write(&mut bytes);
+        bytes.resize(Self::SIZE - 8, 0);
+        bytes.extend(&Sha256::digest(&bytes)[..8]);
+        bytes.try_into().expect("it has that length")
     }
 
     /// `None` means that [`Self::to_bytes`] did not make these, so they name nobody to call.
-    pub fn from_bytes(bytes: [u8; 32]) -> Option<Self> {
-        let [_, process, listener, _] = <[[u8; 8]; 4]>::map(transmute!(bytes), u64::from_le_bytes);
-        Some(Self { process: ProcessId::from_bits(process), listener }).filter(|it| it.to_bytes() == bytes)
+    pub fn from_bytes(bytes: [u8; Self::SIZE]) -> Option<Self> {
+        let listener = u64::from_le_bytes(*bytes[8..].first_chunk()?);
+        Some(Self { process: ProcessId::read(&mut &bytes[16..])?, listener })
+            .filter(|it| it.to_bytes() == bytes)
     }
 }
 
@@ -120,7 +125,7 @@ mod tests {
     fn a_handle_with_any_bit_changed_is_refused() {
         let handle = Handle { process: "192.0.2.1:4000".parse().unwrap(), listener: 77 };
         assert_eq!(Handle::from_bytes(handle.to_bytes()), Some(handle));
-        for bit in 0..256 {
+        for bit in 0..8 * Handle::SIZE {
             let mut bytes = handle.to_bytes();
             bytes[bit / 8] ^= 1 << (bit % 8);
             assert_eq!(Handle::from_bytes(bytes), None, "bit {bit}");

@@ -2,12 +2,13 @@
 
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use nix::sys::time::TimeSpec;
 use portcullis_verbs::{AnyAdapter, Channel};
 
+use super::rails::MOST_RAILS;
 use crate::transport::Bell;
 
 /// Why a sleep ended. With neither set, its time was up.
@@ -23,46 +24,45 @@ pub(crate) struct Woken {
 #[derive(Clone)]
 pub(crate) struct Alarms {
     pub bell: Bell,
-    pub(super) channel: Option<Channel<AnyAdapter>>,
+    pub(super) channels: Vec<Channel<AnyAdapter>>,
     pub(super) side_channel: Option<RawFd>,
-    pub(super) device_events: Option<RawFd>,
+    pub(super) device_events: Vec<RawFd>,
     pub inspectors: Option<RawFd>,
-    /// A removed device's descriptors are ready for ever, so each ends one sleep and no more.
-    pub(super) are_hung_up: Arc<[AtomicBool; 5]>,
+    /// A removed device's descriptors are ready for ever, so each ends one sleep and no more. Each has a bit.
+    pub(super) hung_up: Arc<AtomicU64>,
 }
 
 impl Alarms {
     /// Sleeps until something happens, a signal arrives or `timeout` has passed.
     pub(crate) fn wait(&self, timeout: Option<Duration>) -> Woken {
-        let channel = self.channel.as_ref().and_then(Channel::descriptor);
-        let descriptors = [
-            Some(self.bell.as_fd().as_raw_fd()),
-            channel,
-            self.side_channel,
-            self.device_events,
-            self.inspectors,
-        ];
-        let mut watched: [libc::pollfd; 5] = std::array::from_fn(|index| {
-            let descriptor = descriptors[index].filter(|_| !self.are_hung_up[index].load(Relaxed));
-            libc::pollfd { fd: descriptor.unwrap_or(-1), events: libc::POLLIN, revents: 0 }
-        });
+        let own = [Some(self.bell.as_fd().as_raw_fd()), self.side_channel, self.inspectors];
+        let channels = self.channels.iter().map(Channel::descriptor);
+        let descriptors = own.into_iter().chain(channels).chain(self.device_events.iter().copied().map(Some));
+        let mut watched = [libc::pollfd { fd: -1, events: libc::POLLIN, revents: 0 }; 3 + 2 * MOST_RAILS];
+        let watched = &mut watched[..own.len() + self.channels.len() + self.device_events.len()];
+        for (index, (entry, descriptor)) in watched.iter_mut().zip(descriptors).enumerate() {
+            entry.fd = descriptor.filter(|_| self.hung_up.load(Relaxed) >> index & 1 == 0).unwrap_or(-1);
+        }
         let timeout = timeout.map(|time| TimeSpec::from(time.min(Duration::from_secs(86_400))));
         let timeout = timeout.as_ref().map_or(std::ptr::null(), |time| time.as_ref());
         // SAFETY: the array and the time-out outlive the call, which skips negative descriptors.
         unsafe { libc::ppoll(watched.as_mut_ptr(), watched.len() as _, timeout, std::ptr::null()) };
-        for (entry, is_hung_up) in watched.iter().zip(&*self.are_hung_up) {
+        let mut woken = Woken::default();
+        for (index, entry) in watched.iter().enumerate().filter(|(_, entry)| entry.revents != 0) {
             if entry.revents & (libc::POLLERR | libc::POLLHUP) != 0 {
-                is_hung_up.store(true, Relaxed);
+                self.hung_up.fetch_or(1 << index, Relaxed);
+            }
+            if index == 0 {
+                let _ = nix::unistd::read(&self.bell, &mut [0; 8]);
+                woken.traffic = true;
+            } else if let Some(channel) = index.checked_sub(own.len()).and_then(|it| self.channels.get(it)) {
+                channel.drain();
+                woken.traffic = true;
+            } else {
+                woken.contact = true;
             }
         }
-        let [bell, completion, side_channel, device, inspector] = watched.map(|entry| entry.revents != 0);
-        if bell {
-            let _ = nix::unistd::read(&self.bell, &mut [0; 8]);
-        }
-        if let Some(channel) = self.channel.as_ref().filter(|_| completion) {
-            channel.drain();
-        }
-        Woken { traffic: bell || completion, contact: side_channel || device || inspector }
+        woken
     }
 }
 
@@ -75,11 +75,11 @@ mod tests {
         let (events, device) = nix::unistd::pipe2(nix::fcntl::OFlag::O_CLOEXEC).unwrap();
         let alarms = Alarms {
             bell: Bell::new().unwrap(),
-            channel: None,
+            channels: Vec::new(),
             side_channel: None,
-            device_events: Some(events.as_raw_fd()),
+            device_events: vec![events.as_raw_fd()],
             inspectors: None,
-            are_hung_up: Arc::default(),
+            hung_up: Arc::default(),
         };
         drop(device);
         assert!(alarms.wait(None).contact);

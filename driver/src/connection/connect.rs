@@ -15,6 +15,7 @@ use portcullis_verbs::Endpoint;
 use super::contact::{Details, Handshake, Heard, Identity, Line, LineEvent, Medium, Record, Step};
 use super::neighbours::Parcel;
 use super::peer::Stage;
+use super::proving::Search;
 use super::{ConnectionEvent, Connections, Peer};
 use crate::error::error;
 use crate::transport::Bell;
@@ -32,12 +33,23 @@ pub(super) struct Call {
     pub since: Duration,
     /// Shared memory that we have offered, until the caller sends its bell.
     pub segment: Option<Arc<File>>,
+    /// Whether we dialled.
+    pub is_ours: bool,
+    pub search: Option<Box<Search>>,
+}
+
+impl Call {
+    /// It is ours if its `peer` is known already.
+    pub(super) fn new(handshake: Handshake, medium: Medium, peer: Option<Peer>, since: Duration) -> Self {
+        Self { handshake, medium, peer, since, segment: None, is_ours: peer.is_some(), search: None }
+    }
 }
 
 impl Connections {
     /// When [`Self::attend`] must next be called, even if no alarm is raised.
     pub(crate) fn deadline(&self) -> Option<Duration> {
         let redials = self.redials.iter().map(|&(due, _)| due);
+        let redials = redials.chain(self.proofs.iter().filter_map(|proof| proof.due));
         redials.chain(self.next_dismissal()).chain(self.handovers.due).chain(self.transports.deadline()).min()
     }
 
@@ -60,6 +72,7 @@ impl Connections {
         self.dismiss_strangers(now);
         self.redial_if_due(now);
         self.retry_handovers(now);
+        self.expire_proofs(now);
         self.transports.attend(Some((now, self.timeout)));
     }
 
@@ -140,8 +153,8 @@ impl Connections {
         let call = self.calls.get_mut(&line).expect("the caller has looked it up");
         call.peer = Some(peer);
         let (Medium::Local, Some(bell)) = (call.medium, self.neighbourhood.clone()) else {
-            let endpoint = self.open_queue_pair(peer)?;
-            return self.say(line, Step::Accept(self.details(Some(endpoint))), &[]);
+            self.tell_ports(line)?;
+            return self.say(line, Step::Accept(self.details(None)), &[]);
         };
         let segment = Arc::new(shm::create_segment().map_err(Error::system("create shared memory"))?);
         call.segment = Some(Arc::clone(&segment));
@@ -151,33 +164,37 @@ impl Connections {
 
     /// Acts on what a proven peer has said.
     fn follow(&mut self, line: Line, peer: Peer, step: Step, files: Vec<OwnedFd>) -> Result<()> {
+        let Call { medium, is_ours, .. } = self.calls[&line];
+        let is_joining = matches!(self.peers[peer].stage, Stage::Joining);
         match step {
+            Step::Port(note) => self.hear_port(line, note)?,
             Step::Accept(details) => {
                 self.peers[peer].stage = Stage::Joining;
-                let ours = details.endpoint.map(|_| self.open_queue_pair(peer)).transpose()?;
-                self.join(line, peer, details, files)?;
-                let ready = Step::Ready(self.details(ours));
-                // A ring is up once this is sent. A queue pair must hear that the other is ready to receive.
-                match self.neighbourhood.clone().filter(|_| ours.is_none()) {
-                    Some(bell) => self.hand_over(line, ready, vec![Arc::new(bell)]),
-                    None => self.say(line, ready, &[])?,
-                }
+                self.meet(peer, &details);
+                let (Medium::Local, Some(bell)) = (medium, self.neighbourhood.clone()) else {
+                    return self.start_search(line, peer);
+                };
+                self.join_ring(line, peer, &details, files)?;
+                // A ring is up once this is sent.
+                self.hand_over(line, Step::Ready(self.details(None)), vec![Arc::new(bell)]);
             }
-            Step::Ready(details) => {
-                let through_adapter = details.endpoint.is_some();
-                self.join(line, peer, details, files)?;
-                if through_adapter {
-                    self.say(line, Step::Go, &[])?;
+            Step::Ready(details) if is_joining && !is_ours => {
+                self.meet(peer, &details);
+                if let Some(half) = &details.endpoint {
+                    return self.hear_route(line, peer, details.route, half);
                 }
+                self.join_ring(line, peer, &details, files)?;
                 self.bring_up(peer);
             }
-            Step::Go if matches!(self.peers[peer].stage, Stage::Joining) => self.bring_up(peer),
+            Step::Answer(half) if is_joining && is_ours => self.hear_answer(line, peer, &half)?,
+            Step::Unable(cause) if is_joining && is_ours => self.give_up_route(line, peer, cause)?,
+            Step::Go if is_joining && !is_ours && self.link(peer).is_some() => self.bring_up(peer),
             Step::Parcel(label, lane) => {
                 self.parcels.push(Parcel { peer, label, file: files.into_iter().next(), lane });
                 self.tell(ConnectionEvent::Parcel);
             }
             Step::Lane(number, half) => self.hear_lane(peer, number, &half),
-            Step::LaneJoined(number) => drop(self.confirm_lane(peer, number)),
+            Step::LaneJoined(number) => self.hear_lane_joined(peer, number),
             Step::Busy => self.redial_later(peer),
             Step::Goodbye => {
                 self.hang_up(line);
@@ -193,34 +210,49 @@ impl Connections {
         Ok(())
     }
 
-    fn details(&self, endpoint: Option<Endpoint>) -> Details {
+    pub(super) fn details(&self, endpoint: Option<Endpoint>) -> Details {
+        let has_barrier = self.neighbourhood.is_some() && barrier::available();
         Details {
             identity: self.manager.identity(),
-            has_barrier: endpoint.is_none() && barrier::available(),
+            has_barrier,
             endpoint,
+            route: 0,
+            address: self.id().ipv6(),
         }
     }
 
+    fn meet(&mut self, peer: Peer, details: &Details) {
+        self.peers[peer].identity = details.identity.clone();
+        if let Some(address) = details.address {
+            self.peers[peer].id.learn(address);
+        }
+    }
+
+    /// Makes our half of a queue pair, on the peer's route. With none, it is on the direct rail.
     pub(super) fn open_queue_pair(&mut self, peer: Peer) -> Result<Endpoint> {
         let [a, b, c, ..] = self.manager.random();
-        let sequence = u32::from_le_bytes([a, b, c, 0]);
-        let (link, endpoint) = self.transports.add_queue_pair(peer, self.peers[peer].id.host, sequence)?;
+        let source = match self.route(peer) {
+            Some(route) => (route.rail, Some(route.gid)),
+            None => (0, self.rail().and_then(|rail| rail.current().best_gid().copied())),
+        };
+        let (link, endpoint) =
+            self.transports.add_queue_pair(peer, source, u32::from_le_bytes([a, b, c, 0]))?;
         self.peers[peer].link = Some(link);
         Ok(endpoint)
     }
 
     /// Connects the queue pair that we have opened for a peer to its other half, if there is one.
-    pub(super) fn connect_queue_pair(&mut self, peer: Peer, half: &Endpoint) -> Option<Result<()>> {
+    pub(super) fn connect_queue_pair(
+        &mut self,
+        peer: Peer,
+        half: &Endpoint,
+    ) -> Option<portcullis_verbs::Result<()>> {
         let (rc, index, _) = self.transports.queue_pair_mut(self.peers[peer].link)?;
         Some(rc.connect(index, half, self.timeout))
     }
 
-    /// Completes our half of the link with what the peer has said of its half.
-    fn join(&mut self, line: Line, peer: Peer, details: Details, files: Vec<OwnedFd>) -> Result<()> {
-        self.peers[peer].identity = details.identity;
-        if let Some(outcome) = details.endpoint.and_then(|half| self.connect_queue_pair(peer, &half)) {
-            return outcome;
-        }
+    /// Maps the rings that a neighbour has sent, or that we have offered it.
+    fn join_ring(&mut self, line: Line, peer: Peer, details: &Details, files: Vec<OwnedFd>) -> Result<()> {
         let mut files = files.into_iter();
         let ours = self.calls.get_mut(&line).and_then(|call| call.segment.take());
         let end = if ours.is_some() { End::Creator } else { End::Guest };
@@ -272,7 +304,11 @@ impl Connections {
     pub(super) fn bring_up(&mut self, peer: Peer) {
         self.peers[peer].stage = Stage::Up;
         self.redials.retain(|&(_, listed)| listed != peer);
+        if let Some(call) = self.peers[peer].line.and_then(|line| self.calls.get_mut(&line)) {
+            call.search = None;
+        }
         self.post_early_work(peer);
+        self.offer_direct_lane(peer);
         self.tell(ConnectionEvent::Connected(peer));
         tracing::debug!("connected to {}", self.describe(peer, 0));
     }

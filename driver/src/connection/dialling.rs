@@ -57,9 +57,11 @@ impl Connections {
         {
             if !has_adapter {
                 self.absent.insert(id);
+                let ports =
+                    String::from_iter(self.rails.notes().iter().map(|port| format!("\n  our {port}")));
                 return Err(error!(
                     PeerFailed,
-                    "no such process is on this host, and no RDMA adapter is in use to reach others"
+                    "no such process is on this host, and no RDMA adapter is in use to reach others{ports}"
                 ));
             }
             medium = Medium::Network;
@@ -69,7 +71,7 @@ impl Connections {
             Ok(line) => {
                 self.peers[peer].line = Some(line);
                 let (handshake, since) = (Handshake::dial(self.id(), id, self.manager.random()), self.now());
-                self.calls.insert(line, Call { handshake, medium, peer: Some(peer), since, segment: None });
+                self.calls.insert(line, Call::new(handshake, medium, Some(peer), since));
             }
             Err(cause) if cause.kind() == ErrorKind::WouldBlock => self.redial_later(peer),
             Err(cause) if may_pass(&cause) => {

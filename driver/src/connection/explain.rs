@@ -5,9 +5,9 @@ use super::{Connections, Peer};
 use crate::inspect::{Item, Report, Section};
 
 impl Connections {
-    /// The adapter in use, as `NAME:PORT`.
+    /// The favourite rail, as `NAME:PORT`.
     pub(crate) fn device_name(&self) -> Option<String> {
-        self.rail().map(|rail| format!("{}:{}", rail.device.description().name, rail.port.number))
+        self.rails.preferred().next().map(|(_, rail)| rail.name())
     }
 
     /// One line on the connection to a peer for which `backlog` messages wait.
@@ -42,6 +42,7 @@ impl Connections {
                     .with("id", self.id_of(peer).to_string())
                     .with("state", standing)
                     .with("fabric", self.kind_towards(peer).map(|kind| kind.to_string()))
+                    .with("device", self.adapter_towards(peer).map(|adapter| adapter.rail.name()))
                     .with("credits", self.traits(peer).and_then(|traits| traits.credits))
                     .with("backlog", backlog(peer))
             });

@@ -111,13 +111,14 @@ impl Connections {
             tracing::warn!("{}", loss.error)
         }
         self.hang_up_on(peer);
+        self.forget_proof(peer);
         self.close_ledger(peer, &loss.error);
         let state = &mut self.peers[peer];
         if let Some(link) = state.link.take() {
             self.transports.close(link, loss.orderly);
         }
         (state.stage, state.clear_link, state.is_announced) = (Stage::Lost(loss.clone()), None, false);
-        state.lanes_tried = 0;
+        (state.lanes_tried, state.direct, state.route, state.routes) = (0, None, None, Box::default());
         state.life = state.life.wrapping_add(1);
         self.take_link_events();
         self.report_loss(peer);

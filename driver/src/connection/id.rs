@@ -1,21 +1,28 @@
 //! The names of a process: its id, which is also its address, and its rank.
 
 use std::fmt;
-use std::net::{AddrParseError, Ipv4Addr, SocketAddrV4};
+use std::net::{AddrParseError, IpAddr, Ipv4Addr, SocketAddr};
 use std::str::FromStr;
 
 /// The name of a [`Node`](crate::Node): all that a peer needs to connect to it.
 ///
-/// It prints and parses as `192.0.2.1:40000`.
+/// It prints and parses as `192.0.2.1:40000`, or as `[2001:db8::1]:40000`.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ProcessId {
-    /// Its host. Portals calls this the nid.
+    /// Its host. Portals calls this the nid. An IPv6 host has a multicast address here that stands for its own,
+    /// so pass its id to another process as text, which holds the whole address.
     pub host: Ipv4Addr,
     /// Which process of the host it is. Portals calls this the pid.
     pub port: u16,
 }
 
 impl ProcessId {
+    /// Its host's address, as far as this process knows it.
+    #[doc(hidden)]
+    pub fn address(self) -> IpAddr {
+        self.ipv6().map_or(self.host.into(), IpAddr::V6)
+    }
+
     /// The host in the upper half, the port in the lower.
     #[inline]
     pub(crate) fn to_bits(self) -> u64 {
@@ -30,7 +37,7 @@ impl ProcessId {
 
 impl fmt::Display for ProcessId {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        SocketAddrV4::new(self.host, self.port).fmt(formatter)
+        SocketAddr::new(self.address(), self.port).fmt(formatter)
     }
 }
 
@@ -44,7 +51,7 @@ impl FromStr for ProcessId {
     type Err = AddrParseError;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        text.parse().map(|address: SocketAddrV4| Self { host: *address.ip(), port: address.port() })
+        text.parse().map(|address: SocketAddr| Self::at(address.ip(), address.port()))
     }
 }
 

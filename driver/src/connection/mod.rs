@@ -1,11 +1,13 @@
 //! Connections: who a worker's peers are, how a link to one is made, and how it ends.
 //!
 //! The first use of a [`Peer`] calls it over a side channel, where both ends prove the secret ([`contact`])
-//! and trade the halves of a link ([`connect`]). The side channel then stays open, because an idle link never
+//! and trade the halves of a link ([`connect`]), on ports that reach each other ([`rails`], [`routes`], [`proving`]).
+//! The side channel then stays open, because an idle link never
 //! reports a dead peer. [`failure`] ends a connection, and tells the layer above by a [`ConnectionEvent`].
 //! [`one_sided`] work uses a connection's queue pair, and needs no processor at the peer.
 
 mod alarms;
+mod alias;
 mod connect;
 pub(crate) mod contact;
 mod device;
@@ -19,6 +21,9 @@ mod neighbours;
 mod one_sided;
 mod open;
 mod peer;
+mod proving;
+mod rails;
+mod routes;
 mod strangers;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -35,8 +40,8 @@ use self::device::Flushes;
 pub use self::device::Placement;
 pub use self::id::{ProcessId, Rank};
 pub(crate) use self::one_sided::Ticket;
-pub(crate) use self::open::open_adapter;
 use self::peer::Peers;
+pub(crate) use self::rails::Rails;
 pub(crate) use crate::transport::Peer;
 use crate::transport::rc::{Adapter, Rail};
 use crate::transport::{Bell, LinkEvent, Read, Shape, Transports};
@@ -57,6 +62,12 @@ pub(crate) enum ConnectionEvent {
 pub(crate) struct Connections {
     /// Declared first, so that peers lose their access to memory before it is released.
     pub transports: Transports,
+    pub rails: Arc<Rails>,
+    /// Queue pairs that have yet to carry their first request.
+    proofs: Vec<proving::Proof>,
+    /// The pairs of ports, by name, that failed when they were last tried.
+    distrusted: FxHashSet<String>,
+    expects_several_rails: bool,
     peers: Peers,
     by_id: FxHashMap<ProcessId, Peer>,
     events: VecDeque<ConnectionEvent>,
@@ -101,9 +112,14 @@ impl Connections {
         self.timeout
     }
 
-    /// The RDMA adapter in use, if any.
+    /// The adapter of the direct rail, if there is any.
     pub(crate) fn adapter(&self) -> Option<&Arc<Adapter>> {
-        self.transports.rdma().map(|rc| &rc.adapter)
+        self.rails.adapters.first()
+    }
+
+    /// The adapter that a peer's link is on, if it is a queue pair.
+    pub(crate) fn adapter_towards(&self, peer: Peer) -> Option<&Arc<Adapter>> {
+        self.rails.adapters.get(usize::from(self.link(peer)?.rail()?))
     }
 
     pub(crate) fn rail(&self) -> Option<&Rail> {
@@ -112,7 +128,7 @@ impl Connections {
 
     /// Bytes of memory that are pinned.
     pub(crate) fn pinned(&self) -> usize {
-        self.transports.rdma().map_or(0, |rc| rc.pinned())
+        self.transports.rails().iter().map(|rc| rc.pinned()).sum()
     }
 
     /// Lets `fill` write a frame in place, if the peer's link is up, is not held, and has room.
@@ -162,7 +178,9 @@ impl Connections {
     /// set it again for theirs.
     pub(crate) fn do_pending_work(&mut self) {
         // A timer counts, for the helper thread may not know of it.
-        self.transports.events.is_pending = !self.redials.is_empty() || self.handovers.due.is_some();
+        self.transports.events.is_pending =
+            !self.redials.is_empty() || self.handovers.due.is_some() || !self.proofs.is_empty();
+        self.check_proofs();
         self.finish_partings();
         self.advance_flushes();
     }
@@ -176,6 +194,7 @@ impl Connections {
         while let Some(event) = self.transports.events.queue.pop_front() {
             match event {
                 LinkEvent::ReadEnded(read, has_come) => self.tell(ConnectionEvent::ReadEnded(read, has_come)),
+                LinkEvent::Broken(peer, cause) if self.fail_proof(peer, &cause) => {}
                 LinkEvent::Broken(peer, cause) => self.lose(peer, &cause),
             }
         }

@@ -53,7 +53,7 @@ impl Connections {
     /// Hands a file to a connected neighbour, with our half of a lane if one is wanted. The
     /// neighbour gets a parcel even if the lane cannot be made, so that it need not wait in vain.
     pub(crate) fn send_parcel(&mut self, peer: Peer, label: u64, file: &Arc<File>, lane: bool) -> Result<()> {
-        let half = lane.then(|| self.open_lane(peer, 0)).transpose();
+        let half = lane.then(|| self.open_parcel_lane(peer)).transpose();
         let step = Step::Parcel(label, half.as_ref().ok().copied().flatten());
         if let Some(line) = self.peers[peer].line {
             self.hand_over(line, step, vec![file.clone()]);
@@ -67,17 +67,11 @@ impl Connections {
             return self.failure(peer).map(Err);
         };
         let Parcel { file, lane, .. } = self.parcels.swap_remove(position);
-        let joined = lane.map_or(Ok(()), |half| self.join_lane(peer, 0, &half));
+        let joined = lane.map_or(Ok(()), |half| self.join_parcel_lane(peer, &half));
         let missing = || {
             let neighbour = &self.peers[peer];
             error!(System, "the memory of {neighbour} did not arrive; raise the limit with `ulimit -n`")
         };
         Some(joined.and_then(|()| file.ok_or_else(missing)))
-    }
-
-    /// The lane to a neighbour that is known to have joined its half, or else the peer itself.
-    #[inline]
-    pub(crate) fn lane(&mut self, peer: Peer) -> Peer {
-        if self.peers[peer].lanes.is_empty() { peer } else { self.confirm_lane(peer, 0).unwrap_or(peer) }
     }
 }

@@ -163,6 +163,10 @@ impl Connections {
 }
 
 impl Ledger {
+    pub(super) fn has_early_work(&self) -> bool {
+        !self.early.is_empty()
+    }
+
     #[cold]
     fn past_outcome(&self, ticket: Ticket, life: u32) -> Result<()> {
         let (retired, early_is_done, cause) = self.ended.as_ref().expect("a life ends with its cause");

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::contact::{Identity, Line};
 use super::one_sided::Ledger;
+use super::routes::Route;
 use super::{Connections, Peer, ProcessId, Rank};
 use crate::transport::{Link, Traits};
 use crate::{Error, FabricKind};
@@ -58,6 +59,13 @@ pub(super) struct PeerState {
     /// Its [lanes](super::lanes), by number, and how many we have asked for on this connection.
     pub lanes: Vec<Peer>,
     pub lanes_tried: u8,
+    /// Itself or its lane, once one has been chosen for one-sided work.
+    pub direct: Option<Peer>,
+    /// The pairs of ports that may reach it, and the number of the one that its queue pair is on.
+    pub routes: Box<[Route]>,
+    pub route: Option<u8>,
+    /// If it is a lane, whether its halves came with parcels.
+    pub is_from_parcel: bool,
     /// If it is a lane, the peer that it leads to.
     pub owner: Option<Peer>,
     /// Whether its latest loss has been [announced](Connections::announce_loss).
@@ -137,6 +145,10 @@ impl Connections {
             ledger: Ledger::default(),
             lanes: Vec::new(),
             lanes_tried: 0,
+            direct: None,
+            routes: Box::default(),
+            route: None,
+            is_from_parcel: false,
             owner: None,
             is_announced: false,
             is_known_dead: false,

@@ -25,7 +25,7 @@ pub(super) struct Stranger {
 impl Connections {
     pub(super) fn pick_up(&mut self, line: Line, medium: Medium) {
         let (handshake, since) = (Handshake::answer(self.id(), self.manager.random()), self.now());
-        self.calls.insert(line, Call { handshake, medium, peer: None, since, segment: None });
+        self.calls.insert(line, Call::new(handshake, medium, None, since));
         let Caller { origin, descriptors_left } = self.manager.caller(line);
         self.strangers.push_back(Stranger { line, origin });
         let room = (descriptors_left.saturating_add(self.strangers.len()) / 2).clamp(LEAST, MOST);

@@ -21,7 +21,25 @@ use crate::node::Core;
 use crate::node::Words;
 use crate::{Error, Node, ProcessId, Rank, Result};
 
-const ID: usize = size_of::<u64>();
+/// The ids in `bytes`, if there are exactly `count`.
+fn read_ids(mut bytes: &[u8], count: usize) -> Option<Arc<[ProcessId]>> {
+    let mut is_whole = true;
+    let mut next = || {
+        ProcessId::read(&mut bytes).unwrap_or_else(|| {
+            is_whole = false;
+            ProcessId::from_bits(0)
+        })
+    };
+    // An exact length lets the ids be collected in place.
+    let ids = (0..count).map(|_| next()).collect();
+    (is_whole && bytes.is_empty()).then_some(ids)
+}
+
+fn written(id: ProcessId) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    id.write(&mut bytes);
+    bytes
+}
 
 #[derive(Default)]
 pub(super) struct WireUp {
@@ -45,13 +63,13 @@ pub(super) fn run(node: &Node, launcher: &mut dyn Launcher) -> Result<Arc<[Proce
     worker.install(relay);
     drop(worker);
 
-    launcher.put("id", &node.id().to_bits().to_le_bytes())?;
+    launcher.put("id", &written(node.id()))?;
     let watch = runner.watch(Topic::Other("the launcher, until every rank has begun to join the job"));
     launcher.fence()?;
     drop(watch);
-    let mut ask = |rank| match launcher.get(rank, "id")?.try_into() {
-        Ok(bytes) => Ok((Rank(rank), ProcessId::from_bits(u64::from_le_bytes(bytes)))),
-        Err(_) => Err(error!(Launcher, "the launcher gave a malformed id for rank {rank}")),
+    let mut ask = |rank| match read_ids(&launcher.get(rank, "id")?, 1) {
+        Some(ids) => Ok((Rank(rank), ids[0])),
+        None => Err(error!(Launcher, "the launcher gave a malformed id for rank {rank}")),
     };
     let neighbours = neighbours.into_iter().map(&mut ask).collect::<Result<Vec<_>>>()?;
     runner.lock().with(|relay: &mut Relay, core| relay.start_wiring_up(core, &neighbours));
@@ -106,7 +124,7 @@ impl Relay {
 
     pub(super) fn take_ids(&mut self, core: &mut Core, child: Rank, ids: &[u8]) {
         if self.tree.parent(child.0) == Some(self.rank.0)
-            && ids.len() == ID * self.tree.subtree(child.0).len()
+            && read_ids(ids, self.tree.subtree(child.0).len()).is_some()
         {
             self.wire_up.below.insert(child, ids.to_vec());
         } else {
@@ -118,14 +136,13 @@ impl Relay {
     }
 
     pub(super) fn take_map(&mut self, core: &mut Core, map: &[u8]) {
-        let (ids, _) = map.as_chunks::<ID>();
-        let ids: Arc<[_]> = ids.iter().map(|&id| ProcessId::from_bits(u64::from_le_bytes(id))).collect();
         let (rank, size) = (self.rank, self.tree.size());
-        if ids.len() == size as usize && ids[rank.0 as usize] == core.connections().id() {
+        if let Some(ids) =
+            read_ids(map, size as usize).filter(|ids| ids[rank.0 as usize] == core.connections().id())
+        {
             core.membership.set_processes(ids);
         } else {
-            let cause =
-                error!(Launcher, "this is rank {rank} of {size}, which a map of {} ranks denies", ids.len());
+            let cause = error!(Launcher, "this is rank {rank} of {size}, which the job's map denies");
             self.fail_wire_up(core, cause);
         }
     }
@@ -133,7 +150,7 @@ impl Relay {
     pub(super) fn go_on_wiring_up(&mut self, core: &mut Core) {
         if self.wire_up.is_gathering && self.silent_child().is_none() {
             self.wire_up.is_gathering = false;
-            let mut ids = core.connections().id().to_bits().to_le_bytes().to_vec();
+            let mut ids = written(core.connections().id());
             std::mem::take(&mut self.wire_up.below).values().for_each(|below| ids.extend(below));
             if let Some(parent) = self.tree.parent(self.rank.0) {
                 return self.tell(core, Rank(parent), [kind::IDS, 0, 0], &ids);

@@ -33,11 +33,10 @@ pub(crate) use self::membership::{Membership, Witness};
 use self::progress::threads::Threads;
 use self::progress::{Machine, Runner};
 pub(crate) use self::worker::Worker;
-use crate::connection::{Connections, open_adapter};
+use crate::connection::{Connections, Rails};
 use crate::error::error;
 use crate::inspect::{Inspection, LISTED_UNASKED, Section, Topic};
 use crate::memory::Registered;
-use crate::transport::rc::Adapter;
 use crate::{Buffer, FabricKind, ProcessId, Result, Settings};
 
 /// One end of any number of connections: a process id, an adapter, and a helper thread.
@@ -72,7 +71,7 @@ struct Inner {
     runner: Runner<Worker>,
     id: ProcessId,
     settings: Settings,
-    adapter: Option<Arc<Adapter>>,
+    rails: Arc<Rails>,
     /// The nodes that were made from this one, and are aborted with it.
     workers: Mutex<Vec<Weak<Inner>>>,
 }
@@ -80,14 +79,13 @@ struct Inner {
 impl Node {
     /// A node on this host's own adapter, sockets and threads.
     pub(crate) fn open_real(settings: &Settings) -> Result<Self> {
-        Self::open_on(settings, open_adapter(settings)?)
+        Self::open_on(settings, Arc::new(Rails::open(settings)?))
     }
 
     /// Another node in this one's context, on any free port.
     pub(crate) fn open_beside(&self) -> Result<Self> {
         self.runner().enter()?.core.connections().check_open()?;
-        let node =
-            Self::open_on(&Settings { port: None, ..self.settings().clone() }, self.0.adapter.clone())?;
+        let node = Self::open_on(&Settings { port: None, ..self.settings().clone() }, self.0.rails.clone())?;
         let mut ours = Threads::default();
         self.with_threads(|threads| ours = threads.clone());
         node.with_threads(|threads| threads.merge_into(&ours));
@@ -101,8 +99,8 @@ impl Node {
         workers.push(Arc::downgrade(&worker.0));
     }
 
-    fn open_on(settings: &Settings, adapter: Option<Arc<Adapter>>) -> Result<Self> {
-        let (connections, mut alarms) = Connections::open(settings, adapter)?;
+    fn open_on(settings: &Settings, rails: Arc<Rails>) -> Result<Self> {
+        let (connections, mut alarms) = Connections::open(settings, rails)?;
         let (mut worker, inspection) = (Worker::new(connections), Inspection::open(settings));
         alarms.inspectors = inspection.socket.as_ref().map(|socket| socket.descriptor());
         worker.inspection = Some(Box::new(inspection));
@@ -123,9 +121,9 @@ impl Node {
 
     pub(crate) fn new(runner: Runner<Worker>, settings: &Settings) -> Self {
         let mut worker = runner.lock();
-        let (id, adapter) = (worker.core.connections().id(), worker.core.connections().adapter().cloned());
+        let (id, rails) = (worker.core.connections().id(), worker.core.connections().rails.clone());
         drop(worker);
-        Self(Arc::new(Inner { runner, id, settings: settings.clone(), adapter, workers: Mutex::default() }))
+        Self(Arc::new(Inner { runner, id, settings: settings.clone(), rails, workers: Mutex::default() }))
     }
 
     /// Registers a contiguous buffer under keys that open nothing else. Memory of another device may come with
@@ -137,13 +135,20 @@ impl Node {
         dma_buf: Option<(BorrowedFd<'_>, u64)>,
     ) -> Result<Registered> {
         self.runner().check_owner()?;
-        let adapter = self.0.adapter.as_ref().ok_or_else(|| error!(Device, "no RDMA adapter is in use"))?;
+        let adapter =
+            self.0.rails.adapters.first().ok_or_else(|| error!(Device, "no RDMA adapter is in use"))?;
         adapter.registrar.register_alone(buffer, access, dma_buf)
     }
 
     /// Registers a buffer for this node's own work, likewise. `None` means that it must be copied instead.
     pub(crate) fn pin(&self, buffer: &Buffer) -> Option<Registered> {
-        self.0.adapter.as_ref().filter(|_| !self.runner().is_inherited())?.registrar.pin_for_work(buffer)
+        self.0
+            .rails
+            .adapters
+            .first()
+            .filter(|_| !self.runner().is_inherited())?
+            .registrar
+            .pin_for_work(buffer)
     }
 
     #[inline]
@@ -161,7 +166,7 @@ impl Node {
         self.0.id
     }
 
-    /// The adapter in use, as `NAME:PORT`.
+    /// The adapter that it prefers, as `NAME:PORT`.
     pub fn device(&self) -> Option<String> {
         self.runner().lock().core.connections().device_name()
     }

@@ -1,5 +1,6 @@
 //! What a node is opened with. [`variables`] reads it from the environment.
 
+mod network;
 pub mod spelling;
 mod variables;
 
@@ -10,6 +11,7 @@ use std::time::Duration;
 
 use tracing::level_filters::LevelFilter;
 
+pub(crate) use self::network::Network;
 use crate::Result;
 use crate::error::error;
 
@@ -59,7 +61,8 @@ pub enum ProgressMode {
 pub struct Settings {
     /// `PORTCULLIS_FABRIC`: the only fabric to use. By default it is chosen for each peer.
     pub fabric: Option<FabricKind>,
-    /// `PORTCULLIS_DEVICE`: the adapter, as `NAME` or `NAME:PORT`. By default, the nearest that works.
+    /// `PORTCULLIS_DEVICE`: the adapters, as a list of `NAME` or `NAME:PORT`. Those after a `^` are left out.
+    /// By default, all that work.
     pub device: Option<String>,
     /// `PORTCULLIS_ADDRESS`: this host's address in process ids. By default, the adapter's.
     pub address: Option<Ipv4Addr>,
@@ -84,6 +87,12 @@ pub struct Settings {
     pub overflow_size: usize,
     /// `PORTCULLIS_SHARES`: whether each sender has a share of that room, and waits beyond it.
     pub shares: bool,
+    /// `PORTCULLIS_ADDRESS`, where it is no IPv4 address.
+    pub(crate) network: Option<Network>,
+    /// `PORTCULLIS_IPV6_HOSTS`: the names or addresses of IPv6 hosts that a bare nid may stand for.
+    pub(crate) hosts: Vec<String>,
+    /// `PORTCULLIS_PKEY`: the InfiniBand partition.
+    pub(crate) partition_key: Option<u16>,
     pub(crate) secret: Option<SecretText>,
     pub(crate) log: Option<LevelFilter>,
     /// `PORTCULLIS_FLUSH`: whether the NCCL plugin flushes what it receives into a GPU's memory.
@@ -118,6 +127,9 @@ impl Default for Settings {
             stats: false,
             overflow_size: 16 << 20,
             shares: true,
+            network: None,
+            hosts: Vec::new(),
+            partition_key: None,
             secret: None,
             log: None,
             flush: true,

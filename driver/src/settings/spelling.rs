@@ -20,12 +20,16 @@ pub(super) fn switch(text: &str) -> Option<bool> {
     one_of(text, &[(on, true), (off, false)])
 }
 
-/// Switches' manuals often give a traffic class in hexadecimal.
-pub(super) fn byte(text: &str) -> Option<u8> {
+/// Switches' manuals often give a traffic class or a partition key in hexadecimal.
+pub(super) fn number(text: &str) -> Option<u16> {
     match text.to_ascii_lowercase().strip_prefix("0x") {
-        Some(digits) => u8::from_str_radix(digits, 16).ok(),
+        Some(digits) => u16::from_str_radix(digits, 16).ok(),
         None => text.parse().ok(),
     }
+}
+
+pub(super) fn byte(text: &str) -> Option<u8> {
+    number(text)?.try_into().ok()
 }
 
 /// A time such as `90`, `90s` or `1m 30s`. A bare number is seconds.

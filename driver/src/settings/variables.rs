@@ -1,12 +1,12 @@
 //! The `PORTCULLIS_` variables: their names, and what each takes.
 
 use std::ffi::OsString;
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 
 use tracing::level_filters::LevelFilter;
 
-use super::spelling::{bare, byte, duration, one_of, switch};
-use super::{EXPLAIN_AFTER, FabricKind, ProgressMode, SOONEST_EXPLANATION, Settings};
+use super::spelling::{bare, byte, duration, number, one_of, switch};
+use super::{EXPLAIN_AFTER, FabricKind, Network, ProgressMode, SOONEST_EXPLANATION, Settings};
 use crate::Result;
 use crate::error::error;
 
@@ -24,13 +24,30 @@ const VARIABLES: &[(&str, &str, Store)] = &[
         ];
         one_of(text, &names).map(|fabric| settings.fabric = Some(fabric))
     }),
-    ("DEVICE", "a device name", |settings, text| {
+    ("DEVICE", "a list of devices", |settings, text| {
         settings.device = Some(text.to_owned());
         Some(())
     }),
-    ("ADDRESS", "an IPv4 address of this host", |settings, text| {
-        // Peers could not call 0.0.0.0, which elsewhere means any address.
-        address(text).map(|address| settings.address = Some(address).filter(|it| !it.is_unspecified()))
+    (
+        "ADDRESS",
+        "an address of this host, a subnet such as 10.1.0.0/16, or an interface",
+        |settings, text| {
+            let named = one_of(text, &[("localhost", Ipv4Addr::LOCALHOST), ("any", Ipv4Addr::UNSPECIFIED)]);
+            match named.map(|address| Network::Address(address.into())).or_else(|| Network::parse(text))? {
+                // Peers could not call 0.0.0.0, which elsewhere means any address.
+                Network::Address(address) if address.is_unspecified() => {}
+                Network::Address(IpAddr::V4(address)) => settings.address = Some(address),
+                network => settings.network = Some(network),
+            }
+            Some(())
+        },
+    ),
+    ("IPV6_HOSTS", "a list of names or addresses", |settings, text| {
+        settings.hosts = text.split([',', ' ']).filter(|name| !name.is_empty()).map(str::to_owned).collect();
+        Some(())
+    }),
+    ("PKEY", "a partition key from 0x0001 to 0xffff", |settings, text| {
+        number(text).filter(|key| key & 0x7fff != 0).map(|key| settings.partition_key = Some(key))
     }),
     ("TRAFFIC_CLASS", "a number from 0 to 255, such as 104 for DSCP 26", |settings, text| {
         byte(text).map(|class| settings.traffic_class = class)
@@ -76,13 +93,6 @@ const VARIABLES: &[(&str, &str, Store)] = &[
         log_level(text).map(|level| settings.log = Some(level))
     }),
 ];
-
-/// `ip address` prints the subnet's length after an address.
-fn address(text: &str) -> Option<Ipv4Addr> {
-    let subnet = text.split_once('/').filter(|(_, length)| length.parse::<u8>().is_ok());
-    let named = || one_of(text, &[("localhost", Ipv4Addr::LOCALHOST), ("any", Ipv4Addr::UNSPECIFIED)]);
-    subnet.map_or(text, |(address, _)| address).parse().ok().or_else(named)
-}
 
 /// It takes the names that syslog, Python, NCCL and `RUST_LOG` use.
 fn log_level(text: &str) -> Option<LevelFilter> {

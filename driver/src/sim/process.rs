@@ -10,7 +10,7 @@ use super::exchange::Extension;
 use super::scene::{Activity, SharedScene, Station};
 use super::{Adapter, Pose, scheduler};
 use crate::assembly::host::Host;
-use crate::connection::Connections;
+use crate::connection::{Connections, Rails};
 use crate::error::error;
 use crate::job::launcher::Launcher;
 use crate::node::Worker;
@@ -185,7 +185,8 @@ impl Host for Process {
         if own.secret.is_none() {
             own.set_secret("simulated");
         }
-        let connections = Connections::over(&own, extension, Rail::new(adapter.into(), None)?)?;
+        let connections =
+            Connections::over(&own, extension, Rails::of(vec![Rail::new(adapter.into(), None, settings)?])?)?;
         let bed = Box::new(Bed { process: self.clone(), station });
         Ok(Node::new(Runner::simulated(Worker::new(connections), bed), settings))
     }

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
+use super::create::CONNECTED_AT_ONCE;
 use super::members::ADDRESS_SPACE;
 use super::service::Windows;
 use crate::connection::Peer;
@@ -97,4 +98,35 @@ pub(super) fn connect(group: &Group, members: impl Iterator<Item = Rank>) -> Res
         outcome?.expect("there is no time-out")
     });
     outcomes.fold(Ok(()), Result::and)
+}
+
+/// Whether the members' direct rails reach each other, which a link between other rails does not show. In a large
+/// group, each member tries a sample. Every member must call it, and all get the same answer.
+pub(super) fn direct_rails_meet(group: &Group, what: &str) -> Result<bool> {
+    let (runner, size) = (group.node().runner(), group.size());
+    // An odd stride meets members in every place of their hosts.
+    let stride = (size / CONNECTED_AT_ONCE) | 1;
+    let sample = (1..size).step_by(stride as usize).map(|step| Rank((group.rank().0 + step) % size));
+    let tried = connect(group, sample.clone()).and_then(|()| {
+        let mut worker = runner.lock();
+        worker.core.connections().expect_several_rails();
+        let peers = Vec::from_iter(sample.map(|member| peer_of(&mut worker, group, member)));
+        let lanes = Vec::from_iter(peers.into_iter().map(|peer| worker.core.connections().lane(peer)));
+        drop(worker);
+        let topic = || Topic::Other("its queue pairs to a new window's members");
+        let met = runner.wait_on(topic, Some(group.node().settings().timeout), |worker| {
+            let connections = worker.core.connections();
+            let has_failed = lanes.iter().any(|&lane| connections.failure(lane).is_some());
+            (has_failed || lanes.iter().all(|&lane| connections.is_up(lane))).then_some(!has_failed)
+        })?;
+        Ok(u8::from(met == Some(true)))
+    });
+    let do_meet = !group.agree(what, tried)?.contains(&0);
+    if !do_meet {
+        tracing::warn!(
+            "the members' adapters for windows do not all reach each other, so their processors serve this window; \
+             leave out the ports that lead nowhere with PORTCULLIS_DEVICE"
+        );
+    }
+    Ok(do_meet)
 }

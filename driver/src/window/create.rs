@@ -12,7 +12,7 @@ use portcullis_verbs::{Access, Atomics, RemoteAddress};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::Window;
-use super::connect::{Mappings, Neighbour, Share, connect};
+use super::connect::{Mappings, Neighbour, Share, connect, direct_rails_meet};
 use super::control::{Layout, RankSet};
 use super::members::{ADDRESS_SPACE, Entry, Members, Method, Part};
 use super::service::Windows;
@@ -44,7 +44,7 @@ struct Introduction {
     /// Its [`Group::order`]. Slots, fences and locks are laid out by rank, so all must number alike.
     order: u64,
     serial: u32,
-    has_adapter: u8,
+    rails: u8,
     has_atomics: u8,
     is_mappable: u8,
     _padding: u8,
@@ -114,7 +114,14 @@ impl Window {
             Windows::install(&mut worker, group.processes())?;
             Ok(memory.introduce(&mut worker, group, neighbourhood))
         });
-        let plan = Plan::new(group, &group.agree(PART, introduction)?)?;
+        let introductions = group.agree(PART, introduction)?;
+        let mut plan = Plan::new(group, &introductions)?;
+        if plan.is_registered
+            && introductions.iter().any(|member| member.rails > 1)
+            && !direct_rails_meet(group, PART)?
+        {
+            (plan.methods, plan.is_registered) = ([Method::Portals; 2], false);
+        }
         let memory = memory?;
 
         let place = runner.lock().serve(|windows: &mut Windows, _| {
@@ -208,7 +215,7 @@ impl Memory {
             shared_data: if self.is_ours { self.data.len() as u64 } else { 0 },
             order: group.order(),
             serial,
-            has_adapter: worker.core.connections().rail().is_some().into(),
+            rails: worker.core.connections().rails.adapters.len() as u8,
             has_atomics: (worker.core.connections().atomics() != Atomics::None).into(),
             is_mappable: (self.is_ours || self.data.is_empty()).into(),
             _padding: 0,
@@ -263,7 +270,7 @@ impl Plan {
         } else if all.iter().all(|member| member.has_atomics != 0) {
             ([Method::Adapter; 2], true)
         } else {
-            ([Method::Portals; 2], all.iter().all(|member| member.has_adapter != 0))
+            ([Method::Portals; 2], all.iter().all(|member| member.rails != 0))
         };
         let members = (0..).map(Rank).zip(all.iter().copied());
         let neighbours = members

@@ -16,6 +16,8 @@ use crate::protocols::{self, until_failure};
 use crate::scarcity::exercise;
 use crate::station::Station;
 
+pub type Story = fn(&Crew) -> Result<()>;
+
 const MEETING_PLACE: &str = "198.51.100.1:5000";
 const TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -46,7 +48,7 @@ fn join(crew: &Crew) -> Result<Job> {
 }
 
 /// The rank in the same place on the other guest.
-fn opposite(crew: &Crew) -> Rank {
+pub fn opposite(crew: &Crew) -> Rank {
     Rank(crew.rank ^ 2)
 }
 
@@ -194,7 +196,6 @@ fn lines_across(listener: Option<&TcpListener>) -> Lines {
 #[test]
 #[ignore = "a part for two guests to play"]
 fn a_guest_suffers_each_fault() {
-    type Story = fn(&Crew) -> Result<()>;
     let first = if std::env::var("GUEST").expect("this runs under tools/vm --each") == "1" { 0 } else { 2 };
     let listener = (first == 0).then(|| TcpListener::bind(MEETING_PLACE).unwrap());
     let stories: [(&str, Story); _] = [
@@ -208,7 +209,9 @@ fn a_guest_suffers_each_fault() {
     let queue = Command::new("/usr/sbin/tc").args(["qdisc", "add", "dev", "eth0", "root", "netem"]).status();
     assert!(queue.unwrap().success());
     let chosen = std::env::var("TEST_FAULT").unwrap_or_default();
-    for (name, story) in stories.into_iter().filter(|(name, _)| name.contains(&chosen)) {
+    for (name, story) in
+        stories.into_iter().chain(crate::paths::STORIES).filter(|(name, _)| name.contains(&chosen))
+    {
         let (lines, start) = (lines_across(listener.as_ref()), now());
         assert_eq!(conduct(first..first + 2, 4, lines, story), []);
         eprintln!("{name}: ok, {:.1?}", now() - start);

@@ -9,6 +9,7 @@ mod churn;
 mod closing;
 mod deaths;
 mod hosts;
+mod paths;
 mod protocols;
 mod scarcity;
 mod station;

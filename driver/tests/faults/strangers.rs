@@ -24,6 +24,7 @@ const PUBLIC_PART: usize = 40;
 const CHALLENGE: u8 = 2;
 const WRONG_SECRET: u8 = 3;
 const ACCEPT: u8 = 6;
+const PORT: u8 = 15;
 
 fn abstract_name(id: ProcessId) -> SocketAddr {
     SocketAddr::from_abstract_name(format!("portcullis/{id}")).unwrap()
@@ -77,7 +78,7 @@ fn overheard(fabric: FabricKind) -> (Station, [[u8; RECORD]; 2]) {
     front.write_all(&hear(&back)).unwrap();
     let proof = hear(&front);
     back.write_all(&proof).unwrap();
-    assert_eq!(hear(&back)[STEP], ACCEPT);
+    assert_eq!(std::iter::repeat_with(|| hear(&back)[STEP]).find(|&step| step != PORT), Some(ACCEPT));
     let caller_id = caller.id();
     caller.interface.node().abort();
     drop((caller, front, back));
@@ -103,7 +104,7 @@ on_real_fabrics! {
             match seed % 3 {
                 0 => bytes = Vec::from_iter((0..random.usize(..3000)).map(|_| random.u8(..))),
                 1 => bytes[random.usize(..2) * RECORD + random.usize(..PUBLIC_PART)] = random.u8(..),
-                _ => bytes[random.usize(..2) * RECORD + STEP] = random.u8(..14),
+                _ => bytes[random.usize(..2) * RECORD + STEP] = random.u8(..20),
             }
             let mut line = call(fabric, node.id());
             let _ = line.write_all(&bytes);

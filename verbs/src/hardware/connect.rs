@@ -11,6 +11,7 @@ use crate::{Access, Atomics, Handle, Path, QueuePairShape};
 const NOT_READY_DELAY: u8 = 12;
 const NOT_READY_RETRIES_FOR_EVER: u8 = 7;
 const HOP_LIMIT: u8 = 255;
+const TRIES: u32 = 3;
 
 /// # Safety
 ///
@@ -20,8 +21,16 @@ unsafe fn modify(
     mut attributes: sys::ibv_qp_attr,
     mask: Mask,
 ) -> io::Result<()> {
+    let mask = (mask | Mask::IBV_QP_STATE).0 as i32;
     // SAFETY: the caller's promise.
-    checked(unsafe { sys::ibv_modify_qp(queue_pair, &mut attributes, (mask | Mask::IBV_QP_STATE).0 as i32) })
+    retrying(|| checked(unsafe { sys::ibv_modify_qp(queue_pair, &mut attributes, mask) }))
+}
+
+/// The kernel gives the resolution of a peer's address about a second, which a busy network can pass.
+fn retrying(mut call: impl FnMut() -> io::Result<()>) -> io::Result<()> {
+    let is_final =
+        |outcome: &io::Result<()>| !outcome.as_ref().is_err_and(|it| it.kind() == io::ErrorKind::TimedOut);
+    (1..TRIES).map(|_| call()).find(is_final).unwrap_or_else(call)
 }
 
 /// # Safety
@@ -48,6 +57,7 @@ pub(super) unsafe fn create(shape: &QueuePairShape, atomics: Atomics) -> io::Res
     let init = sys::ibv_qp_attr {
         qp_state: State::IBV_QPS_INIT,
         port_num: shape.port,
+        pkey_index: shape.partition_index,
         qp_access_flags: access.bits(),
         ..Default::default()
     };
@@ -122,4 +132,21 @@ pub(super) unsafe fn disconnect(queue_pair: *mut sys::ibv_qp) -> io::Result<()> 
     let error = sys::ibv_qp_attr { qp_state: State::IBV_QPS_ERR, ..Default::default() };
     // SAFETY: the caller's promise.
     unsafe { modify(queue_pair, error, Mask(0)) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_call_that_timed_out_is_made_again_and_not_for_ever() {
+        use libc::{EINVAL, ETIMEDOUT};
+        for (codes, expected) in
+            [([ETIMEDOUT, ETIMEDOUT, 0, 1], 0), ([EINVAL, 0, 0, 0], EINVAL), ([ETIMEDOUT; 4], ETIMEDOUT)]
+        {
+            let mut codes = codes.into_iter();
+            let outcome = retrying(|| checked(codes.next().unwrap()));
+            assert_eq!(outcome.err().and_then(|it| it.raw_os_error()).unwrap_or(0), expected);
+        }
+    }
 }

@@ -17,8 +17,8 @@ use ibverbs_sys as sys;
 pub(crate) use events::status_text;
 
 use crate::{
-    Adapter, AsyncEvent, Completion, Description, Handle, InlineSend, Keys, Object, Owner, Path, PostError,
-    QueuePairShape, ReceiveQueue, ReceiveRequest, Registration, SendRequest,
+    Adapter, AsyncEvent, Completion, Description, Gid, Handle, InlineSend, Keys, Object, Owner, Path, Port,
+    PostError, QueuePairShape, ReceiveQueue, ReceiveRequest, Registration, SendRequest,
 };
 
 /// A device that libibverbs has opened: an InfiniBand or RoCE adapter, or soft-RoCE.
@@ -78,6 +78,20 @@ impl Hardware {
 impl Adapter for Hardware {
     fn description(&self) -> &Description {
         &self.description
+    }
+
+    fn survey_port(&self, number: u8) -> Option<Port> {
+        let known = self.description.ports.iter().find(|port| port.number == number)?;
+        let fresh = self.context.port(&self.description.name, number).ok()?;
+        Some(Port { partition_keys: known.partition_keys.clone(), ..fresh })
+    }
+
+    fn find_gid(&self, port: u8, gid: &Gid) -> Option<u8> {
+        let is_it = |found: &Gid| (found.address, found.kind) == (gid.address, gid.kind);
+        if self.context.gid_entry(port, gid.index).is_some_and(|(found, _)| is_it(&found)) {
+            return Some(gid.index);
+        }
+        self.survey_port(port)?.usable_gids().into_iter().find(is_it).map(|found| found.index)
     }
 
     fn create_domain(&self) -> io::Result<Handle> {

@@ -8,7 +8,10 @@ use ibverbs_sys as sys;
 
 use super::events::{never_block, text};
 use super::{Context, Hardware, checked};
-use crate::{Atomics, Capabilities, Description, Error, Gid, GidKind, LinkLayer, Owner, Port, Result};
+use crate::{
+    Atomics, Capabilities, Description, Error, Gid, GidKind, Interface, LinkLayer, Owner, Port, Reach,
+    Result, mapped,
+};
 
 /// `IBV_QPF_GRH_REQUIRED`, a macro that the bindings lack.
 const GLOBAL_ROUTE_REQUIRED: u8 = 1;
@@ -105,12 +108,22 @@ impl Context {
                 _ => Atomics::None,
             },
         };
-        let ports = (1..=device.phys_port_cnt).map(|number| self.port(number)).collect::<Result<_>>()?;
+        let port = |number| {
+            let port = self.port(name, number)?;
+            let is_infiniband = port.link_layer == LinkLayer::InfiniBand;
+            let table = 0..if is_infiniband { device.max_pkeys.max(1) } else { 0 };
+            Ok(Port {
+                partition_keys: table.map_while(|index| self.partition_key(number, index)).collect(),
+                ..port
+            })
+        };
+        let ports = (1..=device.phys_port_cnt).map(port).collect::<Result<_>>()?;
         let (guid, is_software) = (u64::from_be(device.node_guid), device.vendor_id == SOFT_ROCE_VENDOR);
         Ok(Description { name: name.to_owned(), guid, is_software, capabilities, ports })
     }
 
-    fn port(&self, number: u8) -> Result<Port> {
+    /// A port, without its partition keys.
+    pub(super) fn port(&self, device: &str, number: u8) -> Result<Port> {
         let mut port = sys::ibv_port_attr::default();
         // SAFETY: the context is open, and the older structure that the symbol fills is a prefix of this one.
         checked(unsafe { sys::ibv_query_port(self.0.as_ptr(), number, (&raw mut port).cast()) })
@@ -118,6 +131,11 @@ impl Context {
         let ethernet = u32::from(port.link_layer) == sys::IBV_LINK_LAYER_ETHERNET;
         // An InfiniBand port's own GID is its first; the rest are aliases.
         let table = if ethernet { port.gid_tbl_len.min(GID_TABLE_LIMIT) } else { 1 };
+        let entries = (0..table).filter_map(|index| self.gid_entry(number, index as u8));
+        let interfaces = if ethernet { Interface::all() } else { Vec::new() };
+        // `active_speed` has no value for XDR and later, but the kernel's own figure does.
+        let rate = std::fs::read_to_string(format!("/sys/class/infiniband/{device}/ports/{number}/rate"));
+        let speed = rate.ok().and_then(|text| parse_rate(&text));
         Ok(Port {
             number,
             active: port.state == sys::ibv_port_state::IBV_PORT_ACTIVE,
@@ -126,12 +144,23 @@ impl Context {
             needs_global_route: ethernet || port.flags & GLOBAL_ROUTE_REQUIRED != 0,
             mtu: 128 << port.active_mtu.clamp(1, 5),
             max_message: port.max_msg_sz,
-            speed: lanes(port.active_width) * lane_speed(port.active_speed),
-            gids: (0..table).filter_map(|index| self.gid(number, index as u8)).collect(),
+            speed: speed.unwrap_or_else(|| lanes(port.active_width) * lane_speed(port.active_speed)),
+            gids: entries
+                .map(|(gid, index)| if ethernet { locate(gid, index, &interfaces) } else { gid })
+                .collect(),
+            partition_keys: Vec::new(),
         })
     }
 
-    fn gid(&self, port: u8, index: u8) -> Option<Gid> {
+    fn partition_key(&self, port: u8, index: u16) -> Option<u16> {
+        let mut key = 0;
+        // SAFETY: the context is open.
+        checked(unsafe { sys::ibv_query_pkey(self.0.as_ptr(), port, index.into(), &mut key) }).ok()?;
+        Some(u16::from_be(key))
+    }
+
+    /// A GID as InfiniBand would have it, and the index of its network interface, or 0.
+    pub(super) fn gid_entry(&self, port: u8, index: u8) -> Option<(Gid, u32)> {
         let mut entry = sys::ibv_gid_entry::default();
         // SAFETY: the context is open, the size is the entry's, and any bytes are a GID.
         let address = unsafe {
@@ -145,8 +174,34 @@ impl Context {
             sys::IBV_GID_TYPE_ROCE_V1 => GidKind::RoceV1,
             _ => GidKind::InfiniBand,
         };
-        (!address.is_unspecified()).then_some(Gid { index, address, kind })
+        let gid = Gid { index, address, kind, prefix: 64, reach: Reach::Network };
+        (!address.is_unspecified()).then_some((gid, entry.ndev_ifindex))
     }
+}
+
+/// Gives a RoCE GID the subnet of its interface. The table also has the addresses of other network namespaces.
+fn locate(gid: Gid, interface: u32, ours: &[Interface]) -> Gid {
+    let is_it = |it: &&Interface| {
+        mapped(it.address) == gid.address && (interface == 0 || it.index() == Some(interface))
+    };
+    let Some(found) = ours.iter().find(is_it) else {
+        // The GID that is made from the MAC address exists even where IPv6 is turned off.
+        let is_ours = gid.address.is_unicast_link_local() && 
+nix::net::if_::if_nameindex().is_ok_and(|all| all.iter().any(|it| it.index() == interface));
+        return Gid { reach: if is_ours { Reach::LinkLocal } else { Reach::Foreign }, ..gid };
+    };
+    let reach = match found {
+        it if it.is_link_local() => Reach::LinkLocal,
+        it if it.is_bridge() => Reach::Bridge,
+        _ => Reach::Network,
+    };
+    Gid { prefix: found.prefix + if found.address.is_ipv4() { 96 } else { 0 }, reach, ..gid }
+}
+
+/// From `800 Gb/sec (4X XDR)` to Mbit/s.
+fn parse_rate(text: &str) -> Option<u32> {
+    let gigabits: f64 = text.split_once(" Gb/sec")?.0.parse().ok()?;
+    (gigabits > 0.0).then_some((gigabits * 1000.0) as u32)
 }
 
 fn lanes(width: u8) -> u32 {
@@ -169,5 +224,16 @@ fn lane_speed(speed: u8) -> u32 {
         64 => 50_000,
         128 => 100_000,
         _ => 2_500,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_kernels_rates_are_read_up_to_xdr() {
+        let rates = ["2.5 Gb/sec (1X SDR)\n", "800 Gb/sec (4X XDR)\n", "0 GB/sec", ""].map(parse_rate);
+        assert_eq!(rates, [Some(2_500), Some(800_000), None, None]);
     }
 }

@@ -2,7 +2,7 @@
 
 use std::net::{Ipv4Addr, Ipv6Addr};
 
-use crate::{Atomics, Capabilities, Description, Gid, GidKind, LinkLayer, Port};
+use crate::{Atomics, Capabilities, Description, Gid, GidKind, LinkLayer, Port, Reach};
 
 /// What a simulated device claims to be, and is then held to.
 #[derive(Clone, Copy, Debug)]
@@ -95,6 +95,11 @@ impl Pose {
         } else {
             &[(mapped, GidKind::RoceV2)]
         };
+        // Ethernet's hosts are a router apart.
+        let gid = |(index, &(address, kind)): (u8, &(Ipv6Addr, GidKind))| {
+            let reach = if infiniband || address == mapped { Reach::Network } else { Reach::LinkLocal };
+            Gid { index, address, kind, prefix: if address == mapped { 128 } else { 64 }, reach }
+        };
         let port = Port {
             number: 1,
             active: true,
@@ -105,7 +110,8 @@ impl Pose {
             mtu: self.mtu,
             max_message: 1 << 30,
             speed: 100_000,
-            gids: (0..).zip(table).map(|(index, &(address, kind))| Gid { index, address, kind }).collect(),
+            gids: (0..).zip(table).map(gid).collect(),
+            partition_keys: vec![0xffff],
         };
         Description {
             name: "sim0".into(),

@@ -127,7 +127,8 @@ impl Host {
         let port = self.domain.device().description().choose_port(None).unwrap();
         let options = QueuePairOptions {
             port,
-            towards: None,
+            gid: None,
+            partition_index: 0,
             send_depth: DEPTH,
             receive_depth: DEPTH,
             shared_receives,

@@ -30,6 +30,7 @@ impl Bare {
                 completions,
                 shared_receives: None,
                 port: 1,
+                partition_index: 0,
                 send_depth: 4,
                 receive_depth: 1,
                 inline: 0,
@@ -41,7 +42,7 @@ impl Bare {
 
     fn path_to(&self, peer: &Self) -> Path {
         let port = &peer.adapter.description().ports[0];
-        let gid = port.gid_towards(None).unwrap();
+        let gid = port.best_gid().unwrap();
         Path {
             traffic_class: 0,
             service_level: 0,
@@ -248,7 +249,8 @@ fn a_completion_queue_that_cannot_grow_starts_as_large_as_the_memlock_limit_allo
     let port = host.domain.device().description().ports[0].clone();
     let options = QueuePairOptions {
         port: &port,
-        towards: None,
+        gid: None,
+        partition_index: 0,
         send_depth: 128,
         receive_depth: 32,
         shared_receives: None,

@@ -5,10 +5,9 @@
 //!   Hello(version, from, to, nonce) ──────────────────▶
 //!   ◀──────────────────────────────────── Challenge(nonce)
 //!   Proof* ───────────────────────────────────────────▶
-//!   ◀────────────────── Accept*(its half of the link), or Busy*
-//!   Ready*(its half of the link) ─────────────────────▶
-//!   ◀───────────────────────────── Go*, for a queue pair
-//!          ... Parcel*s, Lane*s and a Goodbye*, from either ...
+//!   ◀───────────────────────── Port*s and Accept*, or Busy*
+//!   Port*s and Ready*(its half of the link) ──────────▶
+//!     ... the steps that prove a queue pair, Parcel*s, Lane*s and a Goodbye* ...
 //! ```
 //!
 //! A starred record carries an HMAC-SHA-256, under the secret, of both nonces and of itself, which
@@ -40,7 +39,8 @@ enum Awaiting {
     Proof,
     Accept,
     Ready,
-    Go,
+    /// Any step that finishes the link, or that it needs later.
+    More,
     Goodbye,
 }
 
@@ -110,14 +110,19 @@ impl Handshake {
             (Awaiting::Proof, Step::Proof) => {
                 (Awaiting::Ready, Heard::Proven(ProcessId::from_bits(self.theirs)))
             }
-            (Awaiting::Accept, step @ Step::Accept(_)) => (Awaiting::Go, Heard::Step(step)),
-            (Awaiting::Accept, step @ Step::Busy)
-            | (Awaiting::Ready, step @ Step::Ready(_))
-            | (Awaiting::Go, step @ Step::Go) => (Awaiting::Goodbye, Heard::Step(step)),
-            (
-                Awaiting::Go | Awaiting::Goodbye,
-                step @ (Step::Parcel(..) | Step::Lane(..) | Step::LaneJoined(_)),
-            ) => (self.awaiting, Heard::Step(step)),
+            (Awaiting::Accept | Awaiting::Ready, step @ Step::Port(_)) => (self.awaiting, Heard::Step(step)),
+            (Awaiting::Accept, step @ Step::Busy) => (Awaiting::Goodbye, Heard::Step(step)),
+            (Awaiting::Accept, step @ Step::Accept(_))
+            | (Awaiting::Ready | Awaiting::More, step @ Step::Ready(_))
+            | (
+                Awaiting::More,
+                step @ (Step::Answer(_)
+                | Step::Unable(_)
+                | Step::Go
+                | Step::Parcel(..)
+                | Step::Lane(..)
+                | Step::LaneJoined(_)),
+            ) => (Awaiting::More, Heard::Step(step)),
             (_, step @ (Step::Fail(_) | Step::Goodbye)) if !unproven => {
                 (Awaiting::Goodbye, Heard::Step(step))
             }

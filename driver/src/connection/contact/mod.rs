@@ -7,6 +7,7 @@ mod address;
 #[cfg(feature = "sim")]
 pub(crate) mod fuzz;
 mod handshake;
+mod port;
 mod record;
 mod secret;
 mod sockets;
@@ -15,8 +16,9 @@ use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::Duration;
 
-pub(super) use self::address::host_address;
+pub(super) use self::address::{contact_address, stream};
 pub(super) use self::handshake::{Handshake, Heard};
+pub(super) use self::port::{PortNote, RailNote};
 pub(super) use self::record::{Details, Step};
 pub(crate) use self::record::{Identity, Record};
 pub(super) use self::secret::Secrets;

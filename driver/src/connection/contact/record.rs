@@ -6,6 +6,9 @@ use std::net::Ipv6Addr;
 use portcullis_verbs::Endpoint;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
+use super::port::{PackedPort, PortNote};
+use crate::connection::proving::Unable;
+
 /// Reads differently in the other byte order.
 const MAGIC: u32 = u32::from_be_bytes(*b"PCLS");
 
@@ -15,6 +18,7 @@ const VERSION: u16 = 3;
 const HAS_ENDPOINT: u8 = 1;
 const GLOBAL_ROUTE: u8 = 2;
 const HAS_BARRIER: u8 = 4;
+const WAS_SLOW: u8 = 8;
 
 /// One step of a handshake. Its size, its magic and its version stay put in every version.
 #[derive(Clone, FromBytes, IntoBytes, Immutable)]
@@ -32,7 +36,8 @@ pub(crate) struct Record {
     sequence: u32,
     lid: u16,
     mtu: u16,
-    reads_served: u32,
+    reads_served: u16,
+    route: u16,
     user: u32,
     process: u32,
     text: [u8; 272],
@@ -48,12 +53,15 @@ pub(crate) struct Identity {
 }
 
 /// One half of a link.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Details {
     pub identity: Identity,
     pub has_barrier: bool,
-    /// `None` for shared memory, whose descriptors travel beside the record.
+    /// Half of a queue pair, and its route. Shared memory has none: its descriptors travel beside the record.
     pub endpoint: Option<Endpoint>,
+    pub route: u8,
+    /// What the host of its id stands for, if that is an alias.
+    pub address: Option<Ipv6Addr>,
 }
 
 /// Why a call is refused before anything has been proved.
@@ -90,6 +98,11 @@ pub(crate) enum Step {
     Accept(Details),
     Busy,
     Ready(Details),
+    /// One of its ports.
+    Port(PortNote),
+    /// The callee's half of a queue pair, or why it has none on that route.
+    Answer(Endpoint),
+    Unable(Unable),
     Go,
     /// Its half of the link could not be made, and why.
     Fail(String),
@@ -120,10 +133,21 @@ impl Record {
             Step::Parcel(..) => 12,
             Step::Lane(..) => 13,
             Step::LaneJoined(_) => 14,
+            Step::Port(_) => 15,
+            Step::Answer(_) => 16,
+            Step::Unable(_) => 17,
         };
         match step {
             Step::Accept(details) | Step::Ready(details) => record.put_details(details),
-            Step::Fail(cause) => record.put_text(cause),
+            Step::Fail(cause) => put_text(&mut record.text, cause),
+            Step::Port(note) => {
+                record.text[..size_of::<PackedPort>()].copy_from_slice(note.pack().as_bytes())
+            }
+            &Step::Answer(endpoint) => record.put_labelled(0, Some(endpoint)),
+            Step::Unable(unable) => {
+                put_text(&mut record.text, &unable.cause);
+                record.flags = if unable.was_slow { WAS_SLOW } else { 0 };
+            }
             &Step::Parcel(label, endpoint) => record.put_labelled(label, endpoint),
             &Step::Lane(number, endpoint) => record.put_labelled(number.into(), Some(endpoint)),
             &Step::LaneJoined(number) => record.put_labelled(number.into(), None),
@@ -145,11 +169,17 @@ impl Record {
             7 => Step::Busy,
             8 => Step::Ready(self.details()),
             9 => Step::Go,
-            10 => Step::Fail(self.text()),
+            10 => Step::Fail(text(&self.text)),
             11 => Step::Goodbye,
             12 => Step::Parcel(u128::from_le_bytes(self.nonce) as u64, self.details().endpoint),
             13 => Step::Lane(self.nonce[0], self.details().endpoint.ok_or(Refusal::Nonsense)?),
             14 => Step::LaneJoined(self.nonce[0]),
+            15 => {
+                let packed = PackedPort::read_from_prefix(&self.text).ok();
+                Step::Port(packed.and_then(|(port, _)| PortNote::unpack(&port)).ok_or(Refusal::Nonsense)?)
+            }
+            16 => Step::Answer(self.details().endpoint.ok_or(Refusal::Nonsense)?),
+            17 => Step::Unable(Unable { cause: text(&self.text), was_slow: self.flags & WAS_SLOW != 0 }),
             _ => return Err(Refusal::Nonsense),
         })
     }
@@ -160,20 +190,13 @@ impl Record {
     }
 
     fn put_labelled(&mut self, label: u64, endpoint: Option<Endpoint>) {
+        self.put_details(&Details { endpoint, ..Details::default() });
         self.nonce = u128::from(label).to_le_bytes();
-        self.put_details(&Details { identity: Identity::default(), has_barrier: false, endpoint });
     }
 
-    fn put_text(&mut self, text: &str) {
-        self.text.iter_mut().zip(text.bytes()).for_each(|(slot, byte)| *slot = byte);
-    }
-
-    fn text(&self) -> String {
-        String::from_utf8_lossy(&self.text).chars().filter(|character| !character.is_control()).collect()
-    }
-
-    fn put_details(&mut self, Details { identity, has_barrier, endpoint }: &Details) {
-        self.put_text(&identity.host);
+    fn put_details(&mut self, Details { identity, has_barrier, endpoint, route, address }: &Details) {
+        put_text(&mut self.text, &identity.host);
+        (self.route, self.nonce) = ((*route).into(), address.map_or([0; _], |it| it.octets()));
         (self.user, self.process) = (identity.user, identity.process);
         self.flags = if *has_barrier { HAS_BARRIER } else { 0 };
         if let Some(endpoint) = endpoint {
@@ -187,7 +210,9 @@ impl Record {
 
     fn details(&self) -> Details {
         Details {
-            identity: Identity { host: self.text(), process: self.process, user: self.user },
+            identity: Identity { host: text(&self.text), process: self.process, user: self.user },
+            route: self.route as u8,
+            address: (self.nonce != [0; _]).then(|| self.nonce.into()),
             has_barrier: self.flags & HAS_BARRIER != 0,
             endpoint: (self.flags & HAS_ENDPOINT != 0).then(|| Endpoint {
                 gid: Ipv6Addr::from(self.gid),
@@ -200,4 +225,14 @@ impl Record {
             }),
         }
     }
+}
+
+/// Stores as much of a text as fits.
+pub(super) fn put_text(field: &mut [u8], text: &str) {
+    let bytes = text.bytes().map(|byte| if byte == b'\n' { b';' } else { byte });
+    field.iter_mut().zip(bytes).for_each(|(slot, byte)| *slot = byte);
+}
+
+pub(super) fn text(field: &[u8]) -> String {
+    String::from_utf8_lossy(field).chars().filter(|character| !character.is_control()).collect()
 }

@@ -1,8 +1,9 @@
 //! The side channel on real sockets.
 
 use std::collections::VecDeque;
+use std::hash::BuildHasher;
 use std::io::{self, IoSlice, IoSliceMut};
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::time::Duration;
 
@@ -10,9 +11,9 @@ use nix::errno::Errno;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::socket::{
-    self, AddressFamily, Backlog, ControlMessage, ControlMessageOwned, MsgFlags, SockaddrIn, sockopt,
+    self, AddressFamily, Backlog, ControlMessage, ControlMessageOwned, MsgFlags, SockaddrStorage, sockopt,
 };
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::address::{FLAGS, claim, is_elsewhere, local_address, network_address, stream};
@@ -28,6 +29,9 @@ const LEAST_TIMEOUT: Duration = Duration::from_secs(4);
 
 /// How many records a caller sends before it has proved the secret, or been hung up on.
 const UNPROVEN_RECORDS: u8 = 2;
+
+const UNKNOWN_ALIAS: &str = "its nid stands for an IPv6 address that is not known here; list the job's hosts in \
+                             /etc/hosts or in PORTCULLIS_IPV6_HOSTS";
 
 struct Connection {
     socket: Socket,
@@ -52,10 +56,12 @@ pub(crate) struct Sockets {
     /// Given up for a moment to turn a caller away when descriptors have run out.
     spare: Option<OwnedFd>,
     timeout: Duration,
+    /// The names of IPv6 hosts that have yet to be resolved.
+    hosts: Vec<String>,
 }
 
 impl Sockets {
-    pub fn bind(host: Ipv4Addr, settings: &Settings, local: bool, network: bool) -> Result<Self> {
+    pub fn bind(host: IpAddr, settings: &Settings, local: bool, network: bool) -> Result<Self> {
         let mut claimed = claim(host, settings.port, network);
         for _ in 0..100 {
             if settings.port.is_none()
@@ -64,7 +70,7 @@ impl Sockets {
                 claimed = claim(host, None, network);
             }
         }
-        let place = format!("listen on {host}:{}", settings.port.unwrap_or(0));
+        let place = format!("listen on {}", SocketAddr::new(host, settings.port.unwrap_or(0)));
         let (id, local_socket, network) = claimed.map_err(Error::system(&place))?;
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map_err(Error::system(&place))?;
         for (line, listener) in
@@ -85,6 +91,7 @@ impl Sockets {
             ready: VecDeque::new(),
             next_line: NETWORK_LISTENER + 1,
             timeout: settings.timeout.max(LEAST_TIMEOUT),
+            hosts: settings.hosts.clone(),
         })
     }
 
@@ -209,19 +216,23 @@ impl ConnectionManager for Sockets {
     }
 
     fn dial(&mut self, to: ProcessId, medium: Medium) -> io::Result<Line> {
-        let family = if medium == Medium::Local { AddressFamily::Unix } else { AddressFamily::Inet };
-        // Anyone on this host can take an abstract name, so none may answer for a node elsewhere.
-        if medium == Medium::Local
-            && self.network.is_some()
-            && to.host != self.id.host
-            && is_elsewhere(to.host)
-        {
-            return Err(io::ErrorKind::ConnectionRefused.into());
-        }
-        let socket = stream(family)?;
-        let connected = match medium {
-            Medium::Local => socket::connect(socket.as_raw_fd(), &local_address(to)?),
-            Medium::Network => socket::connect(socket.as_raw_fd(), &SockaddrIn::from(network_address(to))),
+        let (socket, connected) = if medium == Medium::Local {
+            // Anyone on this host can take an abstract name, so none may answer for a node elsewhere.
+            if self.network.is_some()
+                && to.host != self.id.host
+                && to.locate(&mut self.hosts).is_none_or(is_elsewhere)
+            {
+                return Err(io::ErrorKind::ConnectionRefused.into());
+            }
+            let socket = stream(AddressFamily::Unix)?;
+            let connected = socket::connect(socket.as_raw_fd(), &local_address(to)?);
+            (socket, connected)
+        } else {
+            let host = to.locate(&mut self.hosts).ok_or_else(|| io::Error::other(UNKNOWN_ALIAS))?;
+            let socket = stream(if host.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 })?;
+            let address = SockaddrStorage::from(network_address(host, to.port));
+            let connected = socket::connect(socket.as_raw_fd(), &address);
+            (socket, connected)
         };
         match connected {
             Ok(()) | Err(Errno::EINPROGRESS) => self.adopt(socket, medium, true),
@@ -241,7 +252,9 @@ impl ConnectionManager for Sockets {
             }
             Some(Credentials { process, .. }) => 2 << 32 | u64::from(process.cast_unsigned()),
             None => {
-                socket::getpeername(socket.as_raw_fd()).map_or(0, |it: SockaddrIn| it.ip().to_bits().into())
+                let name: Option<SockaddrStorage> = socket::getpeername(socket.as_raw_fd()).ok();
+                let four = name.and_then(|it| Some(it.as_sockaddr_in()?.ip().to_bits().into()));
+                four.or_else(|| Some(FxBuildHasher.hash_one(name?.as_sockaddr_in6()?.ip()))).unwrap_or(0)
             }
         };
         // A new descriptor gets the lowest number that is free.

@@ -70,7 +70,7 @@ fn start(
     aborts_when_armed: bool,
 ) -> (Runner<Scripted>, Connections) {
     let settings = Settings { fabric: Some(FabricKind::SharedMemory), ..Settings::default() };
-    let (fabric, alarms) = Connections::open(&settings, None).unwrap();
+    let (fabric, alarms) = Connections::open(&settings, Default::default()).unwrap();
     let machine = Scripted {
         polls_since_armed: None,
         has_worked: false,

@@ -19,13 +19,12 @@ mod soft_roce;
 mod stock;
 
 use std::collections::VecDeque;
-use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use portcullis_topology::Locality;
 use portcullis_verbs::{
-    AnyAdapter, Channel, Completion, CompletionQueue, Endpoint, InlineSend, QueuePair, QueuePairOptions,
+    AnyAdapter, Channel, Completion, CompletionQueue, Endpoint, Gid, InlineSend, QueuePair, QueuePairOptions,
     SendRequest,
 };
 use rustc_hash::FxHashMap;
@@ -38,7 +37,7 @@ pub(crate) use self::one_sided::{Local, ResultWord, Work};
 use self::packet::{PACKET, PREFIX};
 use self::pieces::Pieces;
 use self::pool::{Pool, Slot};
-pub(crate) use self::rail::Rail;
+pub(crate) use self::rail::{PassedOver, Rail, Survey};
 use self::sending::{Filling, Held};
 use self::soft_roce::Watchdog;
 use self::stock::Stock;
@@ -72,6 +71,8 @@ struct Link {
     /// Whether it is listed in [`Rc::deferred`].
     is_deferred: bool,
     is_broken: bool,
+    /// Whether both of its ends are on one port, so that its packets cross no network.
+    is_within_port: bool,
     /// Whether the device has said that it holds no receive of the SRQ any more.
     is_drained: bool,
     /// The longest frame that is posted inline when it is alone.
@@ -158,12 +159,13 @@ impl Rc {
     }
 
     /// Makes a link with its first receives posted.
-    pub(super) fn open(&mut self, peer: Peer, towards: Ipv4Addr, sequence: u32) -> Result<(usize, Endpoint)> {
+    pub(super) fn open(&mut self, peer: Peer, gid: Option<Gid>, sequence: u32) -> Result<(usize, Endpoint)> {
         let shared_receives = self.stock.shared_queue_with_room();
         let own_receives = shared_receives.is_none().then(VecDeque::new);
         let options = QueuePairOptions {
             port: &self.adapter.rail.port,
-            towards: Some(towards),
+            gid,
+            partition_index: self.adapter.rail.partition.0,
             send_depth: SEND_DEPTH,
             receive_depth: u32::from(self.widest_window()) + 1,
             shared_receives,
@@ -188,6 +190,7 @@ impl Rc {
             is_clear: true,
             is_deferred: false,
             is_broken: false,
+            is_within_port: false,
             is_drained: false,
             longest_packet: PACKET,
             pieces: Pieces::default(),
@@ -205,11 +208,17 @@ impl Rc {
         depth.saturating_sub(1).min(WIDEST_WINDOW.into()) as u8
     }
 
-    pub(crate) fn connect(&mut self, index: usize, peer: &Endpoint, timeout: Duration) -> Result<()> {
+    pub(crate) fn connect(
+        &mut self,
+        index: usize,
+        peer: &Endpoint,
+        timeout: Duration,
+    ) -> portcullis_verbs::Result<()> {
+        self.links[index].is_within_port = peer.gid == self.endpoint(index).gid;
         if self.adapter.rail.device.description().is_software {
             return self.connect_in_software(index, peer);
         }
-        Ok(self.links[index].queue_pair.connect(peer, timeout)?)
+        self.links[index].queue_pair.connect(peer, timeout)
     }
 
     pub(crate) fn endpoint(&self, index: usize) -> Endpoint {

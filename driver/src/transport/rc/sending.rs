@@ -209,6 +209,23 @@ impl Rc {
         events.is_pending |= !self.deferred.is_empty();
     }
 
+    /// Sends an empty request on a new link, unless that crosses no network. Its completion proves the path.
+    pub(crate) fn probe(&mut self, index: usize, events: &mut Events) -> bool {
+        let link = &mut self.links[index];
+        if link.is_within_port {
+            return false;
+        }
+        if link.watchdog.is_some() {
+            // An empty write would upset soft-RoCE's later reads.
+            self.pack(index, Shape { kind: CREDITS_ONLY, length: 0 }, false, events, |_| ());
+        } else {
+            let nothing = Operation::Write(RemoteAddress::default());
+            link.unposted.push(SendRequest::new(nothing, LocalSlice::default()).signalled());
+            self.defer(index, events);
+        }
+        true
+    }
+
     /// Whether the peer's adapter has acknowledged all that a link was given. If no completion
     /// would say so, an empty write asks for one.
     pub(super) fn confirm(&mut self, index: usize, events: &mut Events) -> bool {

@@ -23,11 +23,10 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use portcullis_verbs::{Endpoint, Operation, Port, SendRequest};
+use portcullis_verbs::{Endpoint, Operation, Port, Result, SendRequest};
 
 use super::receiving::UNANSWERED;
 use super::{Link, Rc};
-use crate::Result;
 use crate::transport::Events;
 
 const PAUSE: Duration = Duration::from_millis(35);
@@ -115,8 +114,8 @@ impl Link {
 impl Rc {
     pub(super) fn connect_in_software(&mut self, index: usize, peer: &Endpoint) -> Result<()> {
         let link = &mut self.links[index];
-        if peer.gid == link.queue_pair.endpoint().gid {
-            return Ok(link.queue_pair.connect_untimed(peer)?);
+        if link.is_within_port {
+            return link.queue_pair.connect_untimed(peer);
         }
         link.queue_pair.connect_tirelessly(peer, PAUSE)?;
         link.longest_packet = 1 << link.queue_pair.endpoint().mtu.min(peer.mtu).clamp(256, 4096).ilog2();

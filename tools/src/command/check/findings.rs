@@ -110,7 +110,7 @@ impl Host {
         });
         Self {
             name: info.host,
-            address: job.node().id().host.to_string(),
+            address: job.node().id().address().to_string(),
             ranks,
             version: Some(info.version.to_owned()),
             kernel: read_line("/proc/sys/kernel/osrelease"),

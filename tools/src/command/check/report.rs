@@ -96,7 +96,7 @@ impl Report {
         let (mut hosts, mut places) = (Vec::new(), vec![0; all.len()]);
         for ranks in &plan.hosts {
             ranks.iter().for_each(|rank| places[rank.0 as usize] = hosts.len());
-            let address = job.processes()[ranks[0].0 as usize].host.to_string();
+            let address = job.processes()[ranks[0].0 as usize].address().to_string();
             let unheard = || Host { name: address.clone(), address, ranks: ranks.len(), ..Host::default() };
             hosts.push(
                 all[ranks[0].0 as usize].as_ref().and_then(|it| it.host.clone()).unwrap_or_else(unheard),

@@ -86,7 +86,6 @@ impl Problem {
 
     fn of_port(device: &str, port: &Port) -> Option<Self> {
         let name = format!("Port {} of {device}", port.number);
-        let has_ipv4 = port.gids.iter().filter_map(|gid| gid.ipv4()).any(|address| !address.is_link_local());
         Some(match (port.link_layer, port.active) {
             (LinkLayer::InfiniBand, false) => Self::new(
                 format!("{name} is not active."),
@@ -98,9 +97,9 @@ impl Problem {
                 "Check the cable, and bring up its network interface (`rdma link` names it):",
                 &["sudo ip link set INTERFACE up"],
             ),
-            (LinkLayer::Ethernet, true) if !has_ipv4 => Self::new(
-                format!("{name} has no routable IPv4 address, so other hosts may not reach it."),
-                "Give one to its network interface (`rdma link` names it):",
+            (LinkLayer::Ethernet, true) => Self::new(
+                format!("{name} may not reach other hosts: {}.", port.doubt()?.split(';').next()?),
+                "Use another port, or give an address to its network interface (`rdma link` names it):",
                 &["sudo ip address add ADDRESS/PREFIX dev INTERFACE"],
             ),
             _ => return None,

@@ -169,7 +169,7 @@ impl From<&verbs::Port> for Port {
             megabits_per_second: port.speed,
             max_message_bytes: port.max_message,
             gids: port.gids.iter().map(Gid::from).collect(),
-            chosen_gid: port.gid_towards(None).map(|gid| gid.index),
+            chosen_gid: port.best_gid().map(|gid| gid.index),
         }
     }
 }
