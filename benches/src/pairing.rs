@@ -15,8 +15,8 @@ const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The job of two, if the options ask for one by hand. The client is rank 0.
 pub fn by_hand(options: &Options, settings: &Settings) -> Result<Option<Job>> {
-    let with_port =
-        |text: &String| match text.trim_start_matches('[').trim_end_matches(']').parse::<IpAddr>() {
+    let with_port = |text: &String| match text.trim_start_matches('[').trim_end_matches(']').parse::<IpAddr>()
+    {
         Ok(address) => SocketAddr::new(address, DEFAULT_PORT).to_string(),
         Err(_) if text.contains(':') => text.clone(),
         Err(_) => format!("{text}:{DEFAULT_PORT}"),

@@ -186,8 +186,8 @@ fn locate(gid: Gid, interface: u32, ours: &[Interface]) -> Gid {
     };
     let Some(found) = ours.iter().find(is_it) else {
         // The GID that is made from the MAC address exists even where IPv6 is turned off.
-        let is_ours = gid.address.is_unicast_link_local() && 
-nix::net::if_::if_nameindex().is_ok_and(|all| all.iter().any(|it| it.index() == interface));
+        let is_ours = gid.address.is_unicast_link_local()
+            && nix::net::if_::if_nameindex().is_ok_and(|all| all.iter().any(|it| it.index() == interface));
         return Gid { reach: if is_ours { Reach::LinkLocal } else { Reach::Foreign }, ..gid };
     };
     let reach = match found {
