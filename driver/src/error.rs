@@ -123,8 +123,7 @@ impl RefUnwindSafe for Error {}
 #[doc(hidden)]
 impl From<portcullis_verbs::Error> for Error {
     fn from(cause: portcullis_verbs::Error) -> Self {
-        use portcullis_verbs::Error::{CompletionQueueFull, Memlock};
-        let limit = matches!(cause, Memlock { .. } | CompletionQueueFull { .. });
+        let limit = matches!(cause, portcullis_verbs::Error::Memlock { .. });
         Self::new(if limit { ErrorKind::LimitReached } else { ErrorKind::Device }, cause)
     }
 }

@@ -91,6 +91,7 @@ compile_error!("Portcullis needs 64-bit Linux");
 
 mod active;
 mod assembly;
+mod background;
 mod barrier;
 #[doc(hidden)]
 #[allow(missing_debug_implementations)]
@@ -123,6 +124,8 @@ pub use connection::{ProcessId, Rank};
 pub use error::{Error, ErrorKind, Result};
 pub use job::{Broadcast, Job, Pending};
 pub use memory::Buffer;
+#[doc(hidden)]
+pub use memory::check_watching;
 pub use node::Node;
 #[doc(hidden)]
 pub use node::progress::this_thread;
@@ -130,4 +133,4 @@ pub use node::progress::this_thread;
 pub use settings::spelling;
 pub use settings::{FabricKind, ProgressMode, Settings};
 #[doc(no_inline)]
-pub use {bitflags, zerocopy};
+pub use {bitflags, bytes, zerocopy};

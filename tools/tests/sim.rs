@@ -74,9 +74,32 @@ fn connections_and_memory_stay_within_their_formulas() {
         let [connections, pinned, heap] = ["max_connections", "max_pinned_bytes", "max_heap_bytes"]
             .map(|key| report[key].as_u64().unwrap());
         assert!(connections <= 23 + u64::from(ranks.div_ceil(8).next_power_of_two().ilog2()), "{report}");
-        assert!((65 * connections..=410 + 65 * connections + 3072).contains(&(pinned >> 10)), "{report}");
+        assert!((65 * connections..=922 + 65 * connections + 3072).contains(&(pinned >> 10)), "{report}");
         // The allreduce has its vectors on the heap too.
-        let most_heap = (48 + 2 * connections) * 1024 + 40 * ranks;
+        let most_heap = (64 + 3 * connections) * 1024 + 40 * ranks;
         assert!(scenario != "barrier" || (24 * ranks..=most_heap).contains(&heap), "{report}");
     }
+}
+
+#[test]
+fn a_stream_meets_the_models_targets() {
+    let stream = |size: usize, memory: &str| {
+        let arguments = ["sim", "stream", "--json", "--size", &size.to_string(), "--memory", memory];
+        let output =
+            std::process::Command::new(env!("CARGO_BIN_EXE_portcullis")).args(arguments).output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        let report: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
+        ["latency_microseconds", "bandwidth_gb_s", "registrations"].map(|name| report[name].as_f64().unwrap())
+    };
+    for memory in ["buffer", "reused"] {
+        let [small, large] = [64 << 10, 1 << 20].map(|size| stream(size, memory));
+        assert!(small[1] >= 47.5 && large[1] >= 47.5 && large[0] <= 26.0, "{memory}: {small:?}, {large:?}");
+        assert_eq!([small[2], large[2]], [0.0; 2], "{memory}");
+        for last in [172, 8192] {
+            let [before, after] = [last, last + 1].map(|size| stream(size, memory)[0]);
+            assert!(after <= 1.5 * before, "{memory}: {before} µs at {last} bytes, and then {after}");
+        }
+    }
+    let fresh = stream(1 << 20, "fresh");
+    assert!(fresh[1] >= 10.0 && fresh[2] >= 128.0, "{fresh:?}");
 }

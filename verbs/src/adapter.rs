@@ -4,9 +4,9 @@ use std::io;
 use std::net::Ipv6Addr;
 use std::os::fd::RawFd;
 
-use crate::{
-    Completion, Description, Gid, InlineSend, Keys, Port, ReceiveRequest, Registration, SendRequest,
-};
+use ibverbs_sys::{ibv_cq, ibv_qp, ibv_recv_wr, ibv_send_wr, ibv_srq, ibv_wc};
+
+use crate::{Completion, Description, Gid, Keys, Port, ReceiveRequest, Registration, SendRequest};
 
 /// An adapter's name for one of its objects.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -19,6 +19,8 @@ pub enum Object {
     Domain,
     /// A memory region.
     Region,
+    /// A memory window.
+    Window,
     /// A completion channel.
     Channel,
     /// A completion queue.
@@ -55,8 +57,29 @@ pub struct QueuePairShape {
     pub send_depth: u32,
     /// Slots in its own receive queue.
     pub receive_depth: u32,
-    /// Bytes that it must take inline.
+    /// Bytes that it is asked to take inline.
     pub inline: u32,
+}
+
+/// A new queue pair.
+#[derive(Clone, Copy, Debug)]
+pub struct NewQueuePair {
+    /// The adapter's name for it.
+    pub handle: Handle,
+    /// Its number.
+    pub number: u32,
+    /// Bytes that it takes inline, which may be fewer than were asked for.
+    pub inline: u32,
+}
+
+/// A provider's own data-path functions. Calling them directly spares each post and poll five loads.
+#[derive(Clone, Copy, Default)]
+pub struct DataPath {
+    pub(crate) post_send:
+        Option<unsafe extern "C" fn(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr) -> i32>,
+    pub(crate) poll: Option<unsafe extern "C" fn(*mut ibv_cq, i32, *mut ibv_wc) -> i32>,
+    pub(crate) post_shared:
+        Option<unsafe extern "C" fn(*mut ibv_srq, *mut ibv_recv_wr, *mut *mut ibv_recv_wr) -> i32>,
 }
 
 /// Everything that takes a queue pair to the ready-to-send state.
@@ -152,12 +175,20 @@ pub trait Adapter: Send + Sync + 'static {
         crate::memlock_limit().filter(|_| !crate::may_pin_freely())
     }
 
+    /// The functions that take this adapter's handles as pointers, if it is one that libibverbs drives.
+    fn data_path(&self) -> DataPath {
+        DataPath::default()
+    }
+
     /// `ibv_alloc_pd`.
     fn create_domain(&self) -> io::Result<Handle>;
 
     /// `ibv_reg_mr`, or `ibv_reg_dmabuf_mr`. The memory must stay valid for the access that is
     /// granted until the region is destroyed.
     unsafe fn register(&self, domain: Handle, memory: &Registration<'_>) -> io::Result<(Handle, Keys)>;
+
+    /// `ibv_alloc_mw`, for a window of type 2. Returns its first key too.
+    unsafe fn create_window(&self, domain: Handle) -> io::Result<(Handle, u32)>;
 
     /// `ibv_create_comp_channel`, and its descriptor if it has one. Reading it never blocks.
     fn create_channel(&self) -> io::Result<(Handle, Option<RawFd>)>;
@@ -168,9 +199,6 @@ pub trait Adapter: Send + Sync + 'static {
     /// `ibv_create_cq`.
     unsafe fn create_completion_queue(&self, depth: u32, channel: Option<Handle>) -> io::Result<Handle>;
 
-    /// `ibv_resize_cq`.
-    unsafe fn resize_completion_queue(&self, queue: Handle, depth: u32) -> io::Result<()>;
-
     /// `ibv_req_notify_cq`, for the next completion of any kind.
     unsafe fn arm(&self, queue: Handle) -> io::Result<()>;
 
@@ -180,8 +208,8 @@ pub trait Adapter: Send + Sync + 'static {
     /// `ibv_create_srq`.
     unsafe fn create_shared_receive_queue(&self, domain: Handle, depth: u32) -> io::Result<Handle>;
 
-    /// `ibv_create_qp`, then the step to the init state. Returns the queue pair's number too.
-    unsafe fn create_queue_pair(&self, shape: &QueuePairShape) -> io::Result<(Handle, u32)>;
+    /// `ibv_create_qp`, then the step to the init state.
+    unsafe fn create_queue_pair(&self, shape: &QueuePairShape) -> io::Result<NewQueuePair>;
 
     /// The steps to the ready-to-receive and ready-to-send states.
     unsafe fn connect(&self, queue_pair: Handle, path: &Path) -> io::Result<()>;
@@ -191,12 +219,6 @@ pub trait Adapter: Send + Sync + 'static {
 
     /// `ibv_post_send`, of one chain. The memory must stay valid until each request is done.
     unsafe fn post_send(&self, queue_pair: Handle, chain: &[SendRequest]) -> Result<(), PostError>;
-
-    /// `ibv_post_send`, for a request that is already built.
-    unsafe fn post_inline(&self, queue_pair: Handle, send: &InlineSend) -> io::Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { self.post_send(queue_pair, &[send.to_request()]) }.map_err(|error| error.cause)
-    }
 
     /// `ibv_post_recv` or `ibv_post_srq_recv`. The memory must stay valid until each request is done.
     unsafe fn post_receive(&self, queue: ReceiveQueue, chain: &[ReceiveRequest]) -> Result<(), PostError>;

@@ -6,8 +6,9 @@ use std::os::fd::RawFd;
 #[cfg(feature = "sim")]
 use crate::sim::Simulated;
 use crate::{
-    Adapter, AsyncEvent, Completion, Description, Device, Gid, Handle, Hardware, InlineSend, Keys, Object,
-    Path, Port, PostError, QueuePairShape, ReceiveQueue, ReceiveRequest, Registration, SendRequest,
+    Adapter, AsyncEvent, Completion, DataPath, Description, Device, Gid, Handle, Hardware, Keys,
+    NewQueuePair, Object, Path, Port, PostError, QueuePairShape, ReceiveQueue, ReceiveRequest, Registration,
+    SendRequest,
 };
 
 /// A real or a simulated adapter. Without the `sim` feature it has one variant, and costs nothing.
@@ -82,6 +83,7 @@ impl Adapter for AnyAdapter {
         fn survey_port(number: u8) -> Option<Port>;
         fn find_gid(port: u8, gid: &Gid) -> Option<u8>;
         fn memlock_limit() -> Option<u64>;
+        fn data_path() -> DataPath;
         fn create_domain() -> io::Result<Handle>;
         fn create_channel() -> io::Result<(Handle, Option<RawFd>)>;
         fn event_descriptor() -> Option<RawFd>;
@@ -92,15 +94,14 @@ impl Adapter for AnyAdapter {
         unsafe fn register(domain: Handle, memory: &Registration<'_>) -> io::Result<(Handle, Keys)>;
         unsafe fn drain_channel(channel: Handle) -> bool;
         unsafe fn create_completion_queue(depth: u32, channel: Option<Handle>) -> io::Result<Handle>;
-        unsafe fn resize_completion_queue(queue: Handle, depth: u32) -> io::Result<()>;
+        unsafe fn create_window(domain: Handle) -> io::Result<(Handle, u32)>;
         unsafe fn arm(queue: Handle) -> io::Result<()>;
         unsafe fn poll(queue: Handle, completions: &mut [Completion]) -> io::Result<usize>;
         unsafe fn create_shared_receive_queue(domain: Handle, depth: u32) -> io::Result<Handle>;
-        unsafe fn create_queue_pair(shape: &QueuePairShape) -> io::Result<(Handle, u32)>;
+        unsafe fn create_queue_pair(shape: &QueuePairShape) -> io::Result<NewQueuePair>;
         unsafe fn connect(queue_pair: Handle, path: &Path) -> io::Result<()>;
         unsafe fn disconnect(queue_pair: Handle) -> io::Result<()>;
         unsafe fn post_send(queue_pair: Handle, chain: &[SendRequest]) -> Result<(), PostError>;
-        unsafe fn post_inline(queue_pair: Handle, send: &InlineSend) -> io::Result<()>;
         unsafe fn post_receive(queue: ReceiveQueue, chain: &[ReceiveRequest]) -> Result<(), PostError>;
         unsafe fn destroy(kind: Object, handle: Handle) -> ();
     }

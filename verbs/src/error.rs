@@ -41,12 +41,6 @@ pub enum Error {
         /// The limit, in bytes.
         limit: u64,
     },
-    /// The device's largest completion queue cannot serve one more queue.
-    #[error("too many connections: the device's completion queue holds at most {limit} entries")]
-    CompletionQueueFull {
-        /// The device's limit.
-        limit: u32,
-    },
     /// More requests were posted than the queue has free slots.
     #[error("the work queue is full")]
     QueueFull,

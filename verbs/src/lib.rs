@@ -9,10 +9,10 @@
 //! - A send-queue slot is free only once a later signalled completion has been polled.
 //!   [`QueuePair`] counts slots, and signals often enough that they always come back.
 //! - A completion queue that overruns is dead. Every queue reserves its depth in its
-//!   [`CompletionQueue`], which grows or refuses.
+//!   [`CompletionQueue`], which adds room without resizing.
 //! - A request may overtake an earlier read or atomic unless it is [fenced](SendRequest::fenced).
 //! - The bytes of one message land in any order, so only a completion says that they have.
-//! - Relaxed ordering is never asked for: it would let one write pass another.
+//! - With [relaxed ordering](Access::RELAXED_ORDERING), one write may pass another.
 //! - Inline size, read depth, path MTU and GID are probed or negotiated, never assumed.
 //!
 //! A forked child may drop any of them: it destroys nothing of its parent's.
@@ -22,14 +22,15 @@
 mod adapter;
 mod any;
 mod completion;
+mod completion_queue;
 mod description;
 mod device;
 mod error;
 mod hardware;
-mod inline;
 mod interface;
 mod memlock;
 mod owner;
+mod prebuilt;
 mod queue_pair;
 mod region;
 mod request;
@@ -37,18 +38,22 @@ mod shared_queue;
 #[cfg(feature = "sim")]
 pub mod sim;
 
-pub use adapter::{Adapter, AsyncEvent, Handle, Object, Path, PostError, QueuePairShape, ReceiveQueue};
+pub use adapter::{
+    Adapter, AsyncEvent, DataPath, Handle, NewQueuePair, Object, Path, PostError, QueuePairShape,
+    ReceiveQueue,
+};
 pub use any::AnyAdapter;
-pub use completion::{Channel, Completion, CompletionQueue, Status};
+pub use completion::{Completion, Status};
+pub use completion_queue::{Channel, CompletionQueue};
 pub use description::{Atomics, Capabilities, Description, Gid, GidKind, LinkLayer, Port, Reach};
 pub use device::{Device, Domain};
 pub use error::{Error, Result};
 pub use hardware::Hardware;
-pub use inline::InlineSend;
 pub use interface::{Interface, mapped};
 pub use memlock::{may_pin_freely, memlock_limit};
 pub use owner::Owner;
+pub use prebuilt::PrebuiltReceive;
 pub use queue_pair::{Endpoint, QueuePair, QueuePairOptions};
-pub use region::{Access, Keys, Region, Registration};
+pub use region::{Access, Keys, MemoryWindow, Region, Registration};
 pub use request::{LocalSlice, Operation, ReceiveRequest, RemoteAddress, SendRequest};
-pub use shared_queue::SharedReceiveQueue;
+pub use shared_queue::{ReceiveChain, SharedReceiveQueue};

@@ -4,14 +4,17 @@ use std::net::Ipv6Addr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::completion::Reservation;
+use crate::completion_queue::Reservation;
 use crate::device::Owned;
+use crate::hardware::{pointer, refusal};
+use crate::prebuilt::InlineSend;
 use crate::{
-    Adapter, Completion, CompletionQueue, Domain, Error, Gid, InlineSend, LinkLayer, Object, Path, Port,
-    QueuePairShape, ReceiveQueue, ReceiveRequest, Result, SendRequest, SharedReceiveQueue,
+    Adapter, Completion, CompletionQueue, DataPath, Domain, Error, Gid, LinkLayer, NewQueuePair, Object,
+    Path, Port, QueuePairShape, ReceiveQueue, ReceiveRequest, Result, SendRequest, SharedReceiveQueue,
 };
 
-/// No call reports the inline limit, and asking for too much fails, so these are tried in turn.
+/// No call reports the inline limit, and asking for too much fails, so these are tried in turn. A provider may
+/// also grant less than it was asked for, with no error.
 const INLINE_SIZES: [u32; 6] = [220, 128, 96, 64, 48, 0];
 
 /// Seven would mean "for ever" on soft-RoCE.
@@ -64,7 +67,8 @@ pub struct Endpoint {
 /// completion retires all the unsignalled requests before it.
 pub struct QueuePair<A: Adapter> {
     owned: Owned<A>,
-    _room: Reservation,
+    _room: Reservation<A>,
+    data_path: DataPath,
     endpoint: Endpoint,
     port: u8,
     gid: Gid,
@@ -98,25 +102,24 @@ impl<A: Adapter> QueuePair<A> {
     ) -> Result<Self> {
         let (device, port) = (domain.device(), options.port);
         let shared = options.shared_receives.map(|queue| Arc::clone(&queue.owned));
-        assert!(
-            shared.iter().chain([&completions.owned]).all(|it| std::ptr::eq(it.adapter(), device.adapter()))
-        );
         let capabilities = device.description().capabilities;
         let gid = options.gid.or(port.best_gid().copied()).ok_or_else(|| Error::Unusable {
             device: device.description().name.clone(),
             reason: format!("port {} has no GID", port.number),
         })?;
+        let send_depth = options.send_depth.min(capabilities.max_queue_depth);
+        let room = completions.reserve(send_depth + options.receive_depth)?;
+        assert!(shared.iter().chain([&room.queue]).all(|it| std::ptr::eq(it.adapter(), device.adapter())));
         let mut shape = QueuePairShape {
             domain: domain.0.handle,
-            completions: completions.owned.handle,
+            completions: room.queue.handle,
             shared_receives: shared.as_ref().map(|queue| queue.handle),
             port: port.number,
             partition_index: options.partition_index,
-            send_depth: options.send_depth.min(capabilities.max_queue_depth),
+            send_depth,
             receive_depth: if shared.is_some() { 0 } else { options.receive_depth },
             inline: 0,
         };
-        let room = completions.reserve(shape.send_depth + options.receive_depth)?;
         let mut created = Err(std::io::ErrorKind::InvalidInput.into());
         for inline in INLINE_SIZES {
             shape.inline = inline;
@@ -126,12 +129,13 @@ impl<A: Adapter> QueuePair<A> {
                 break;
             }
         }
-        let (handle, number) =
+        let NewQueuePair { handle, number, inline } =
             created.map_err(|cause| Error::pinning("ibv_create_qp", cause, device.memlock_limit()))?;
-        let parents = (domain.clone(), Arc::clone(&completions.owned), shared);
+        let parents = (domain.clone(), shared);
         Ok(Self {
             owned: device.own(Object::QueuePair, handle, parents),
             _room: room,
+            data_path: device.adapter().data_path(),
             endpoint: Endpoint {
                 gid: gid.address,
                 number,
@@ -145,7 +149,7 @@ impl<A: Adapter> QueuePair<A> {
             gid,
             traffic_class: options.traffic_class,
             service_level: options.service_level,
-            inline: shape.inline,
+            inline,
             prebuilt: InlineSend::new(),
             depth: shape.send_depth.into(),
             posted: 0,
@@ -292,22 +296,44 @@ impl<A: Adapter> QueuePair<A> {
         })
     }
 
-    /// Posts a send of `length` bytes, which `fill` writes, and which are copied during the post. They must be
-    /// at least one, and at most [`Self::max_inline`] and [`InlineSend::CAPACITY`].
+    /// How many requests can have been posted before one finds no room, or has to be signalled.
+    #[inline]
+    pub fn unsignalled_limit(&self) -> u64 {
+        (self.retired + self.depth).min(self.signalled + self.signal_every - 1)
+    }
+
+    /// The place of the bytes for [`Self::post_inline`]: at least one, and at most [`Self::max_inline`].
+    #[inline(always)]
+    pub fn prepare_inline(&mut self, length: u8) -> &mut [u8] {
+        self.prebuilt.prepare(length)
+    }
+
+    /// Posts the prepared bytes as an unsignalled send. [`Self::posted`] must be below [`Self::unsignalled_limit`].
     ///
     /// # Errors
     ///
     /// As for [`Self::post`].
     #[inline(always)]
-    pub fn post_inline(&mut self, length: usize, fill: impl FnOnce(&mut [u8])) -> Result<()> {
-        if self.room() == 0 {
-            return Err(Error::QueueFull);
+    pub fn post_inline(&mut self) -> std::result::Result<(), Box<Error>> {
+        #[cold]
+        fn refused(code: i32) -> Box<Error> {
+            Box::new(Error::call("ibv_post_send", refusal(Some(code))))
         }
-        let (id, signalled) = self.number(false);
-        fill(self.prebuilt.prepare(length, id, signalled));
+        debug_assert!(self.posted < self.unsignalled_limit());
+        let Some(post) = self.data_path.post_send else { return self.post_inline_by_adapter() };
+        self.posted += 1;
+        let mut failed = std::mem::MaybeUninit::uninit();
         // SAFETY: the queue pair is alive and ours alone, and inline data is not used after the post.
-        unsafe { self.owned.adapter().post_inline(self.owned.handle, &self.prebuilt) }
-            .map_err(|cause| Error::call("ibv_post_send", cause))
+        match unsafe { post(pointer(self.owned.handle), self.prebuilt.work(), failed.as_mut_ptr()) } {
+            0 => Ok(()),
+            code => Err(refused(code)),
+        }
+    }
+
+    #[cold]
+    fn post_inline_by_adapter(&mut self) -> std::result::Result<(), Box<Error>> {
+        // SAFETY: inline data is not used after the post.
+        Ok(unsafe { self.post(&mut [self.prebuilt.to_request()]) }?)
     }
 
     /// Counts a request, and returns its id and whether it is signalled.
@@ -325,7 +351,7 @@ impl<A: Adapter> QueuePair<A> {
     /// It must be a send-side completion of this queue pair.
     #[inline]
     pub fn retire(&mut self, completion: &Completion) {
-        self.retired = completion.id().clamp(self.retired, self.posted);
+        self.retired = completion.id().min(self.posted).max(self.retired);
     }
 
     /// Posts receives on a queue pair that has a receive queue of its own.

@@ -1,9 +1,9 @@
-//! Registered memory.
+//! Registered memory, and windows onto it.
 
 use std::os::fd::BorrowedFd;
 
 use crate::device::Owned;
-use crate::{Adapter, Domain, Error, LocalSlice, Object, RemoteAddress, Result};
+use crate::{Adapter, Domain, Error, LocalSlice, Object, Operation, RemoteAddress, Result, SendRequest};
 
 bitflags::bitflags! {
     /// What may be done to a region besides reading it locally. The bits are those of verbs.
@@ -17,6 +17,10 @@ bitflags::bitflags! {
         const REMOTE_READ = 4;
         /// A peer with the key may run atomics on it. Needs `LOCAL_WRITE`.
         const REMOTE_ATOMIC = 8;
+        /// A [`MemoryWindow`] may be bound to it.
+        const BIND = 16;
+        /// The adapter's writes to it may pass each other. A completion still comes after them all.
+        const RELAXED_ORDERING = 1 << 20;
     }
 }
 
@@ -51,7 +55,7 @@ pub struct Keys {
 
 /// Pinned memory that the adapter may use. Dropping it revokes both keys.
 pub struct Region<A: Adapter> {
-    _owned: Owned<A>,
+    owned: Owned<A>,
     keys: Keys,
 }
 
@@ -60,7 +64,7 @@ impl<A: Adapter> Region<A> {
     ///
     /// # Safety
     ///
-    /// Until the region is dropped, the memory must stay mapped, and if it is remotely writable no
+    /// The region must not be used once the memory has been unmapped, and if it is remotely writable no
     /// reference may point into it.
     ///
     /// # Errors
@@ -72,7 +76,7 @@ impl<A: Adapter> Region<A> {
         let registered = unsafe { domain.0.adapter().register(domain.0.handle, memory) };
         let (handle, keys) = registered
             .map_err(|cause| Error::pinning("ibv_reg_mr", cause, domain.device().memlock_limit()))?;
-        Ok(Self { _owned: domain.device().own(Object::Region, handle, domain.clone()), keys })
+        Ok(Self { owned: domain.device().own(Object::Region, handle, domain.clone()), keys })
     }
 
     /// Names a part of the region in a request.
@@ -84,5 +88,41 @@ impl<A: Adapter> Region<A> {
     /// What a peer needs to reach the region from `start` on.
     pub fn remote(&self, start: *const u8) -> RemoteAddress {
         RemoteAddress { address: start.expose_provenance() as u64, key: self.keys.remote }
+    }
+}
+
+/// A memory window of type 2: a key that a work request opens and another closes, with no system call.
+///
+/// While it is bound, it must be dropped before its region and its queue pair.
+pub struct MemoryWindow<A: Adapter> {
+    owned: Owned<A>,
+    key: u32,
+}
+
+impl<A: Adapter> MemoryWindow<A> {
+    /// Allocates a window, which opens nothing.
+    ///
+    /// # Errors
+    ///
+    /// If the device has no such windows, or no more.
+    pub fn new(domain: &Domain<A>) -> Result<Self> {
+        // SAFETY: the domain is alive, and is kept so below.
+        let created = unsafe { domain.0.adapter().create_window(domain.0.handle) };
+        let (handle, key) = created.map_err(|cause| Error::call("ibv_alloc_mw", cause))?;
+        Ok(Self { owned: domain.device().own(Object::Window, handle, domain.clone()), key })
+    }
+
+    /// Takes a new key, and returns the request that lets it read `length` bytes of `region` from `address` on.
+    pub fn bind(&mut self, region: &Region<A>, address: u64, length: u64) -> (SendRequest, u32) {
+        // The low byte is ours to change, and the rest names the window.
+        self.key = self.key & !0xff | self.key.wrapping_add(1) & 0xff;
+        let bind =
+            Operation::Bind { window: self.owned.handle, key: self.key, region: region.owned.handle, length };
+        (SendRequest::new(bind, LocalSlice { address, ..LocalSlice::default() }), self.key)
+    }
+
+    /// The request that ends its key.
+    pub fn invalidate(&self) -> SendRequest {
+        SendRequest::new(Operation::Invalidate(self.key), LocalSlice::default())
     }
 }

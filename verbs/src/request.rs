@@ -1,5 +1,7 @@
 //! Work requests: plain descriptions of what the adapter is to do.
 
+use crate::Handle;
+
 /// Registered memory of this process.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct LocalSlice {
@@ -42,6 +44,19 @@ pub enum Operation {
         /// The value that it then gets.
         new: u64,
     },
+    /// Opens a [`MemoryWindow`](crate::MemoryWindow) to this queue pair's peer, for reading from the local address on.
+    Bind {
+        /// The window.
+        window: Handle,
+        /// Its new key.
+        key: u32,
+        /// The region that holds the memory.
+        region: Handle,
+        /// How many bytes it opens.
+        length: u64,
+    },
+    /// Closes the window that has this key.
+    Invalidate(u32),
 }
 
 /// A request for a send queue.

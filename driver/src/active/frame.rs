@@ -5,7 +5,7 @@
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::transport::{MAX_FRAME, Shape};
+use crate::transport::{MAX_FRAME, Shape, Span};
 
 /// Names the handler of a message. It means the same on every node, and is below [`HANDLERS`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,9 +35,9 @@ pub(super) mod kind {
     pub const MORE: u8 = 3;
     /// A control header, and the last or only piece of its data.
     pub const CONTROL: u8 = 4;
-    /// A control header, and an earlier piece of its data.
-    pub const CONTROL_PIECE: u8 = 5;
-    /// [`ReadyToSend`](super::ReadyToSend), and the payload if it is [confirmed](crate::active::Protocol::Confirmed).
+    /// An earlier piece of the data of the next `CONTROL` or `READY_TO_SEND`.
+    pub const PIECE: u8 = 5;
+    /// [`ReadyToSend`](super::ReadyToSend), and its further spans, or the payload if it is [confirmed](crate::active::Protocol::Confirmed).
     pub const READY_TO_SEND: u8 = 6;
     /// An [`Answer`](super::Answer) that ends a rendezvous.
     pub const FINISHED: u8 = 7;
@@ -69,10 +69,10 @@ pub(super) struct First {
 pub(super) struct ReadyToSend {
     pub header: Header,
     pub length: u64,
-    /// Where the payload can be read, or 0 if it cannot.
-    pub address: u64,
-    pub key: u32,
     pub ticket: u32,
+    /// In how many spans the payload can be read. With 0, it cannot be.
+    pub spans: u32,
+    pub first: Span,
 }
 
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]

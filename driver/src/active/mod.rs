@@ -8,7 +8,7 @@
 //!
 //! medium   First(header, length, piece), More(piece), ... ───────▶ it lands where the handler says
 //!
-//! long     ReadyToSend(header, length, address, key, ticket) ────▶ the handler may keep it for later
+//! long     ReadyToSend(header, length, ticket, spans) ───────────▶ the handler may keep it for later
 //!                  ◀═══════════ RDMA read, or cross-memory attach ═══════════
 //!          ◀──────────────────────────────────────── Finished(ticket)
 //!
@@ -18,7 +18,7 @@
 //! ```
 //!
 //! The long way is the one *rendezvous*, which every layer uses: [`offers`] is its sender's side, and [`reads`]
-//! its receiver's. This layer guarantees that:
+//! its receiver's. A *span* is the address and the key of one contiguous piece of the payload. This layer guarantees that:
 //!
 //! - Messages arrive once, and in the order in which they were sent to that peer.
 //! - A short or medium payload has landed before the next message is handled. A long one may land later.
@@ -90,10 +90,12 @@ pub(crate) trait Dispatch {
 
 /// What a worker has moved since it was opened.
 #[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
 pub(crate) struct Totals {
+    // Side by side, the two of one direction would be added as a vector, which takes three times the instructions.
     pub messages_sent: u64,
-    pub bytes_sent: u64,
     pub messages_received: u64,
+    pub bytes_sent: u64,
     pub bytes_received: u64,
 }
 
@@ -103,7 +105,7 @@ struct Traffic {
     backlog: VecDeque<Outgoing>,
     /// The payload whose frames are arriving.
     landing: Option<Landing>,
-    /// The first pieces of a control message's data.
+    /// The first pieces of a control message's data, or of a list of spans.
     pieces: Vec<u8>,
     /// Reads with fragments yet to start, in order; the fragments in flight; and their bytes.
     reads: VecDeque<ReadKey>,

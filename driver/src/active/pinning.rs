@@ -5,79 +5,98 @@
 
 use std::sync::Arc;
 
-use portcullis_verbs::Access;
-
 use super::Active;
 use crate::Buffer;
 use crate::connection::Peer;
-use crate::memory::{Exposed, Registrar};
+use crate::memory::{Exposed, Registrar, Role};
 
 /// What waits for a registration.
-#[derive(Clone, Copy)]
-pub(super) enum Purpose {
-    /// The first message of the peer's backlog.
-    Offer,
-    Fragment(usize),
+enum Need {
+    /// The first message of the peer's backlog, and the least that is worth registering for it alone.
+    Source(Vec<Exposed>, usize),
+    /// A fragment, its memory, and the block around that.
+    Target(usize, Exposed, Buffer),
 }
 
 struct Request {
-    /// That of the rail which the peer's link is on.
-    registrar: Option<Arc<Registrar>>,
-    memory: Exposed,
-    access: Access,
-    purpose: Purpose,
+    need: Need,
+    registrar: Arc<Registrar>,
     peer: Peer,
     life: u32,
 }
 
+/// Registrations to make and to end, which need no lock.
 #[derive(Default)]
-pub(super) struct Pinning {
+pub(crate) struct Pinning {
     requests: Vec<Request>,
     used: Vec<Exposed>,
 }
 
-/// Registrations to make and to end, which need no lock.
-pub(crate) struct Registrations {
-    pinning: Pinning,
-}
-
-impl Registrations {
+impl Pinning {
     pub(crate) fn run(&mut self) {
-        self.pinning.used.clear();
-        for Request { registrar, memory, access, .. } in &mut self.pinning.requests {
-            memory.pinned = registrar.as_ref().and_then(|it| it.pin(&memory.buffer, *access));
+        self.used.clear();
+        for Request { need, registrar, .. } in &mut self.requests {
+            match need {
+                Need::Target(_, memory, block) => registrar.expose(memory, Role::Local, block, 0),
+                Need::Source(pieces, once_from) => {
+                    let is_pinned = |piece: &mut Exposed| {
+                        registrar.expose(piece, Role::Source, &piece.buffer.clone(), *once_from);
+                        piece.pinned.is_some()
+                    };
+                    if !pieces.iter_mut().all(is_pinned) {
+                        pieces.clear();
+                    }
+                }
+            }
         }
     }
 }
 
 impl Active {
-    /// The registration that `buffer` keeps. If it has none, one is asked for on behalf of `purpose`.
-    pub(super) fn pin(
-        &mut self,
-        buffer: &Buffer,
-        access: Access,
-        (peer, purpose): (Peer, Purpose),
-    ) -> Option<Exposed> {
-        let registrar = self.connections.adapter_towards(peer).map(|adapter| &adapter.registrar);
-        let pinned = registrar.and_then(|registrar| registrar.kept(buffer));
-        let memory = Exposed { pinned, buffer: buffer.clone() };
-        if memory.pinned.is_some() {
-            return Some(memory);
-        }
-        self.pinning.requests.push(Request {
-            registrar: registrar.cloned(),
-            memory,
-            access,
-            purpose,
-            peer,
-            life: self.connections.life(peer),
-        });
+    fn registrar(&self, peer: Peer) -> Option<Arc<Registrar>> {
+        self.connections.adapter_towards(peer).map(|adapter| Arc::clone(&adapter.registrar))
+    }
+
+    fn ask(&mut self, peer: Peer, registrar: Arc<Registrar>, need: Need) {
+        self.pinning.requests.push(Request { need, registrar, peer, life: self.connections.life(peer) });
         self.connections.mark_pending();
+    }
+
+    /// The pieces of a payload, if they are registered already. Otherwise they go to [`Self::offer_pinned`] once they are.
+    pub(super) fn pin_source(
+        &mut self,
+        peer: Peer,
+        mut pieces: Vec<Exposed>,
+        once_from: usize,
+    ) -> Option<Vec<Exposed>> {
+        let registrar = self.registrar(peer)?;
+        if pieces.iter_mut().all(|piece| registrar.try_expose(piece, Role::Source)) {
+            return Some(pieces);
+        }
+        self.ask(peer, registrar, Need::Source(pieces, once_from));
         None
     }
 
-    pub(super) fn unpin(&mut self, memory: Exposed) {
-        if memory.holds_last_pin() {
+    /// Likewise for a fragment's target, which goes to [`Self::read_fragment`].
+    pub(super) fn pin_target(
+        &mut self,
+        peer: Peer,
+        fragment: usize,
+        mut target: Exposed,
+        block: Buffer,
+    ) -> Option<Exposed> {
+        let registrar = self.registrar(peer)?;
+        if registrar.try_expose(&mut target, Role::Local) {
+            return Some(target);
+        }
+        self.ask(peer, registrar, Need::Target(fragment, target, block));
+        None
+    }
+
+    /// Lets go of memory whose window, if it has one, is closed.
+    pub(super) fn unpin(&mut self, mut memory: Exposed) {
+        self.connections.rails.adapters.iter().for_each(|adapter| adapter.registrar.recycle(&mut memory));
+        if memory.pinned.as_ref().is_some_and(|pinned| pinned.is_sole()) {
             self.pinning.used.push(memory);
             self.connections.mark_pending();
         }
@@ -88,17 +107,26 @@ impl Active {
         !(self.pinning.requests.is_empty() && self.pinning.used.is_empty())
     }
 
-    pub(crate) fn take_registrations(&mut self) -> Option<Registrations> {
-        self.has_registrations().then(|| Registrations { pinning: std::mem::take(&mut self.pinning) })
+    /// One request at a time, so that its transfer moves while the next is registered.
+    pub(crate) fn take_registrations(&mut self) -> Option<Pinning> {
+        self.has_registrations().then(|| {
+            let Pinning { requests, used } = &mut self.pinning;
+            Pinning {
+                requests: requests.drain(..requests.len().min(1)).collect(),
+                used: std::mem::take(used),
+            }
+        })
     }
 
-    /// Goes on with what waited for registrations that have [run](Registrations::run).
-    pub(crate) fn use_registrations(&mut self, registrations: Registrations) {
-        for Request { memory, purpose, peer, life, .. } in registrations.pinning.requests {
-            match purpose {
-                _ if life != self.connections.life(peer) => self.unpin(memory),
-                Purpose::Offer => self.offer_pinned(peer, memory),
-                Purpose::Fragment(fragment) => self.read_fragment(fragment, memory),
+    /// Goes on with what waited for registrations that have [run](Pinning::run).
+    pub(crate) fn use_registrations(&mut self, done: Pinning) {
+        for Request { need, peer, life, .. } in done.requests {
+            let is_current = life == self.connections.life(peer);
+            match need {
+                Need::Source(pieces, _) if is_current => self.offer_pinned(peer, pieces),
+                Need::Target(fragment, memory, _) if is_current => self.read_fragment(fragment, memory),
+                Need::Source(pieces, _) => pieces.into_iter().for_each(|piece| self.unpin(piece)),
+                Need::Target(_, memory, _) => self.unpin(memory),
             }
         }
         self.drain_backlogs();

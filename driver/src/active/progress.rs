@@ -47,6 +47,7 @@ fn do_pending_work(dispatch: &mut impl Dispatch) -> bool {
                 dispatch.active().connections.transports.hold();
                 dispatch.active().on_fragment_ended(read, has_come);
             }
+            ConnectionEvent::Revoked(memory) => dispatch.active().unpin(memory),
             ConnectionEvent::Lost(peer) => on_lost(dispatch, peer),
             ConnectionEvent::Parcel => {}
         }
@@ -89,7 +90,6 @@ impl Active {
         self.readable.retain(|&listed| listed != peer);
         for key in Vec::from_iter(self.offers.iter().filter(|(_, it)| it.peer == peer).map(|(key, _)| key)) {
             let offer = self.offers.remove(key);
-            self.unpin(offer.payload);
             self.end(peer, offer.token, Outcome::Lost);
         }
         traffic.backlog.into_iter().for_each(|outgoing| self.end(peer, outgoing.token, Outcome::Lost));

@@ -1,20 +1,20 @@
 //! The receiver's side of a rendezvous: reading the payload, in fragments.
 //!
-//! A fragment is registered, read and deregistered by itself, so a payload of any length fits the memlock
-//! limit, and one fragment is registered while another moves. If one cannot be read (ptrace rules, the
-//! limit, an I/O vector), the sender is asked to send the rest in frames.
+//! A fragment lies in one span of the source and one piece of the target. The target is registered a block at a time,
+//! so a payload of any length fits the memlock limit, and one block is registered while another moves. If a fragment
+//! cannot be read (ptrace rules, the limit), the sender is asked to send the rest in frames.
 
-use portcullis_verbs::{Access, RemoteAddress};
+use portcullis_verbs::RemoteAddress;
 use zerocopy::IntoBytes;
 
 use super::frame::{Answer, kind};
-use super::pinning::Purpose;
+use super::offers::is_worth_reading;
 use super::sending::{Outgoing, Step};
 use super::{Active, HandlerId, Outcome, Token};
 use crate::Buffer;
 use crate::connection::Peer;
 use crate::memory::Exposed;
-use crate::transport::Read;
+use crate::transport::{Read, Span};
 
 /// The usual length of a fragment.
 pub(crate) const FRAGMENT: usize = 2 << 20;
@@ -25,12 +25,50 @@ const MOST_FRAGMENTS: usize = 64;
 
 /// A payload that waits at its sender. It must be [read](Active::read) or [finished](Active::finish).
 pub(crate) struct Rendezvous {
-    pub peer: Peer,
+    pub(super) sender: Sender,
     pub length: usize,
+    pub(super) sources: Option<Sources>,
+}
+
+impl Rendezvous {
+    pub(crate) fn peer(&self) -> Peer {
+        self.sender.peer
+    }
+}
+
+/// Where the answer to a rendezvous goes.
+#[derive(Clone, Copy)]
+pub(super) struct Sender {
+    pub peer: Peer,
     /// The [life](crate::connection::Connections::life) of the connection that it came by.
-    pub(super) life: u32,
-    pub(super) ticket: u32,
-    pub(super) source: Option<RemoteAddress>,
+    pub life: u32,
+    pub ticket: u32,
+}
+
+/// What is left to read of a payload.
+pub(super) struct Sources {
+    next: Span,
+    later: std::vec::IntoIter<Span>,
+}
+
+impl Sources {
+    /// `None` unless the spans add up to `length`, and none is empty.
+    pub(super) fn new(next: Span, later: Vec<Span>, length: usize) -> Option<Self> {
+        let add = |sum: u64, span: &Span| sum.checked_add(span.length).filter(|_| span.length > 0);
+        let sum = later.iter().chain([&next]).try_fold(0, add)?;
+        (sum == length as u64).then(|| Self { next, later: later.into_iter() })
+    }
+
+    /// Takes at most so many contiguous bytes.
+    fn take(&mut self, most: usize) -> (RemoteAddress, usize) {
+        let Span { address, length, key, .. } = self.next;
+        let taken = length.min(most as u64);
+        (self.next.address, self.next.length) = (address.wrapping_add(taken), length - taken);
+        if taken == length {
+            self.next = self.later.next().unwrap_or_default();
+        }
+        (RemoteAddress { address, key }, taken as usize)
+    }
 }
 
 /// Names a read until its token comes back.
@@ -51,15 +89,16 @@ pub(super) struct Reading {
 pub(super) struct Fragment {
     read: ReadKey,
     offset: usize,
+    source: RemoteAddress,
 }
 
 impl Active {
     /// Ends a rendezvous without reading. A `reason` of 0 tells the sender that its payload has been taken.
     pub(crate) fn finish(&mut self, rendezvous: Rendezvous, reason: u32) {
-        self.answer(&rendezvous, kind::FINISHED, Answer { reason, ..Answer::default() });
+        self.answer(rendezvous.sender, kind::FINISHED, Answer { reason, ..Answer::default() });
     }
 
-    fn answer(&mut self, &Rendezvous { peer, life, ticket, .. }: &Rendezvous, kind: u8, answer: Answer) {
+    fn answer(&mut self, Sender { peer, life, ticket }: Sender, kind: u8, answer: Answer) {
         if self.connections.life(peer) == life {
             let answer = Answer { ticket, ..answer };
             self.enqueue(
@@ -78,8 +117,9 @@ impl Active {
         fragment_size: usize,
         token: Token,
     ) -> ReadKey {
-        let (peer, is_current) = (rendezvous.peer, self.connections.life(rendezvous.peer) == rendezvous.life);
-        let unreadable_from = (rendezvous.source.is_none() || target.contiguous().is_none()).then_some(0);
+        let peer = rendezvous.peer();
+        let is_current = self.connections.life(peer) == rendezvous.sender.life;
+        let unreadable_from = (rendezvous.sources.is_none() || !is_worth_reading(&target)).then_some(0);
         let is_readable = unreadable_from.is_none() && !target.is_empty();
         let key = self.reads.insert(Reading {
             rendezvous,
@@ -137,19 +177,22 @@ impl Active {
         if traffic.fragments >= MOST_FRAGMENTS || traffic.bytes_in_flight >= PIPELINE * read.fragment_size {
             return None;
         }
-        let (offset, length) = (read.started, read.fragment_size.min(read.target.len() - read.started));
+        let (offset, block_start) = (read.started, read.started / read.fragment_size * read.fragment_size);
+        let block = read.target.part(block_start, read.fragment_size.min(read.target.len() - block_start));
+        let (piece, skipped) = block.piece_at(offset - block_start);
+        let (source, length) = read.rendezvous.sources.as_mut()?.take(piece.len() - skipped);
         (read.started, read.in_flight) = (offset + length, read.in_flight + 1);
         (traffic.fragments, traffic.bytes_in_flight) =
             (traffic.fragments + 1, traffic.bytes_in_flight + length);
         if read.started == read.target.len() {
             traffic.reads.pop_front();
         }
-        let (buffer, fragment) =
-            (read.target.part(offset, length), self.fragments.insert(Fragment { read: key, offset }));
-        let target = match needs_registration {
-            true => self.pin(&buffer, Access::LOCAL_WRITE, (peer, Purpose::Fragment(fragment))),
-            false => Some(Exposed { pinned: None, buffer }),
-        };
+        let (target, fragment) = (
+            piece.part(skipped, length).into(),
+            self.fragments.insert(Fragment { read: key, offset, source }),
+        );
+        let target =
+            if needs_registration { self.pin_target(peer, fragment, target, piece) } else { Some(target) };
         if let Some(target) = target {
             self.read_fragment(fragment, target);
         }
@@ -158,18 +201,16 @@ impl Active {
 
     /// Hands a fragment to its link. Its target has been registered if it needs to be and can be.
     pub(super) fn read_fragment(&mut self, fragment: usize, target: Exposed) {
-        let Fragment { read, offset } = self.fragments[fragment];
-        let Rendezvous { peer, source, .. } = self.reads[read].rendezvous;
-        if let (Some(link), Some(source)) = (self.connections.link(peer), source) {
-            let source = RemoteAddress { address: source.address.wrapping_add(offset as u64), ..source };
+        let Fragment { read, source, .. } = self.fragments[fragment];
+        if let Some(link) = self.connections.link(self.reads[read].rendezvous.peer()) {
             self.connections.transports.read(link, Read { id: fragment as u32, source, target });
         }
     }
 
     pub(super) fn on_fragment_ended(&mut self, Read { id, target, .. }: Read, has_come: bool) {
-        let Fragment { read: key, offset } = self.fragments.remove(id as usize);
+        let Fragment { read: key, offset, .. } = self.fragments.remove(id as usize);
         let read = &mut self.reads[key];
-        let (peer, traffic) = (read.rendezvous.peer, &mut self.traffic[read.rendezvous.peer.0 as usize]);
+        let (peer, traffic) = (read.rendezvous.peer(), &mut self.traffic[read.rendezvous.peer().0 as usize]);
         read.in_flight -= 1;
         (traffic.fragments, traffic.bytes_in_flight) =
             (traffic.fragments - 1, traffic.bytes_in_flight - target.buffer.len());
@@ -192,7 +233,7 @@ impl Active {
     /// Nothing more of a payload can be read: it is finished, or its rest is asked for again.
     fn conclude(&mut self, key: ReadKey) {
         let read = &self.reads[key];
-        let rendezvous = Rendezvous { ..read.rendezvous };
+        let sender = read.rendezvous.sender;
         match read.unreadable_from.filter(|&offset| offset < read.target.len()) {
             Some(offset) => {
                 let range = Answer {
@@ -200,25 +241,25 @@ impl Active {
                     length: (read.target.len() - offset) as u64,
                     ..Answer::default()
                 };
-                self.traffic(rendezvous.peer).asked_again.push_back(key);
-                self.answer(&rendezvous, kind::RESEND, range);
+                self.traffic(sender.peer).asked_again.push_back(key);
+                self.answer(sender, kind::RESEND, range);
             }
             None => {
                 self.end_read(key, Outcome::Done);
-                self.finish(rendezvous, 0);
+                self.answer(sender, kind::FINISHED, Answer::default());
             }
         }
     }
 
     pub(super) fn end_read(&mut self, key: ReadKey, outcome: Outcome) {
         let Reading { rendezvous, token, .. } = self.reads.remove(key);
-        self.end(rendezvous.peer, Some(token), outcome);
+        self.end(rendezvous.peer(), Some(token), outcome);
     }
 
     pub(super) fn fail_reads_from(&mut self, peer: Peer) {
-        self.fragments.retain(|_, fragment| self.reads[fragment.read].rendezvous.peer != peer);
+        self.fragments.retain(|_, fragment| self.reads[fragment.read].rendezvous.peer() != peer);
         let keys = Vec::from_iter(
-            self.reads.iter().filter(|(_, it)| it.rendezvous.peer == peer).map(|(key, _)| key),
+            self.reads.iter().filter(|(_, it)| it.rendezvous.peer() == peer).map(|(key, _)| key),
         );
         keys.into_iter().for_each(|key| self.end_read(key, Outcome::Lost));
     }

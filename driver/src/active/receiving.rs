@@ -1,14 +1,17 @@
 //! Receiving: each frame goes to its handler, and payloads land where that says.
 
-use portcullis_verbs::RemoteAddress;
+use std::borrow::Cow;
+
 use zerocopy::FromBytes;
 
 use super::frame::{Answer, ControlHeader, First, HEADER, ReadyToSend, kind, split_kind};
 use super::progress::return_tokens;
+use super::reads::{Sender, Sources};
 use super::{Active, Dispatch, FRAGMENT, HandlerId, Outcome, ReadKey, Rendezvous, Token};
 use crate::Buffer;
 use crate::connection::Peer;
 use crate::memory::order_stores;
+use crate::transport::Span;
 
 /// The most data in a control message. Its memory is taken only as the pieces arrive.
 const LONGEST_CONTROL: usize = (1 << 30) + (1 << 20);
@@ -25,8 +28,10 @@ pub(crate) enum Body {
 
 impl Body {
     pub(crate) fn peer(&self) -> Peer {
-        let (Self::Stream { peer, .. } | Self::Rendezvous(Rendezvous { peer, .. })) = self;
-        *peer
+        match self {
+            Self::Stream { peer, .. } => *peer,
+            Self::Rendezvous(rendezvous) => rendezvous.peer(),
+        }
     }
 
     pub(crate) fn length(&self) -> usize {
@@ -52,23 +57,31 @@ pub(super) enum Place {
 /// Hands a frame to its handler. This is the path of every short message.
 #[inline(always)]
 pub(super) fn on_frame(dispatch: &mut impl Dispatch, peer: Peer, kind: u8, frame: &[u8]) {
-    if !dispatch.active().ended.is_empty() {
-        return_tokens(dispatch);
-    }
-    let (handler, kind) = split_kind(kind);
     match frame.split_first_chunk::<HEADER>() {
-        Some((header, payload)) if kind == kind::WHOLE => {
+        Some((header, payload))
+            if split_kind(kind).1 == kind::WHOLE && dispatch.active().ended.is_empty() =>
+        {
             dispatch.active().count_received(payload.len());
-            dispatch.on_message(handler, peer, header, payload);
+            dispatch.on_message(split_kind(kind).0, peer, header, payload);
         }
-        _ => on_other_frame(dispatch, (handler, kind), peer, frame),
+        _ => on_other_frame(dispatch, peer, kind, frame),
     }
 }
 
 #[inline(never)]
-fn on_other_frame(dispatch: &mut impl Dispatch, (handler, kind): (HandlerId, u8), peer: Peer, frame: &[u8]) {
+fn on_other_frame(dispatch: &mut impl Dispatch, peer: Peer, kind: u8, frame: &[u8]) {
+    if !dispatch.active().ended.is_empty() {
+        return_tokens(dispatch);
+        return on_frame(dispatch, peer, kind, frame);
+    }
+    let (handler, kind) = split_kind(kind);
     let handled = match kind {
-        kind::CONTROL | kind::CONTROL_PIECE => on_control(dispatch, (handler, kind), peer, frame),
+        kind::CONTROL => on_control(dispatch, handler, peer, frame),
+        kind::PIECE => {
+            let pieces = &mut dispatch.active().traffic(peer).pieces;
+            pieces.extend_from_slice(frame);
+            (pieces.len() <= LONGEST_CONTROL).then_some(())
+        }
         _ if dispatch.active().traffic(peer).landing.is_some() != (kind == kind::MORE) => None,
         kind::FIRST => on_first(dispatch, handler, peer, frame),
         kind::MORE => dispatch.active().absorb(peer, frame),
@@ -85,27 +98,11 @@ fn on_other_frame(dispatch: &mut impl Dispatch, (handler, kind): (HandlerId, u8)
 }
 
 #[inline(always)]
-fn on_control(
-    dispatch: &mut impl Dispatch,
-    (handler, kind): (HandlerId, u8),
-    peer: Peer,
-    frame: &[u8],
-) -> Option<()> {
-    let ((header, mut data), active) = (ControlHeader::read_from_prefix(frame).ok()?, dispatch.active());
-    let whole;
-    if kind == kind::CONTROL_PIECE
-        || active.traffic.get(peer.0 as usize).is_some_and(|it| !it.pieces.is_empty())
-    {
-        let pieces = &mut active.traffic(peer).pieces;
-        pieces.extend_from_slice(data);
-        if kind == kind::CONTROL_PIECE {
-            return (pieces.len() <= LONGEST_CONTROL).then_some(());
-        }
-        whole = std::mem::take(pieces);
-        data = &whole;
-    }
+fn on_control(dispatch: &mut impl Dispatch, handler: HandlerId, peer: Peer, frame: &[u8]) -> Option<()> {
+    let ((header, data), active) = (ControlHeader::read_from_prefix(frame).ok()?, dispatch.active());
+    let data = active.with_earlier_pieces(peer, data);
     active.count_received(data.len());
-    dispatch.on_control(handler, peer, header, data);
+    dispatch.on_control(handler, peer, header, &data);
     Some(())
 }
 
@@ -126,12 +123,22 @@ fn on_ready_to_send(
     peer: Peer,
     frame: &[u8],
 ) -> Option<()> {
-    let (ReadyToSend { header, length, address, key, ticket }, start) =
+    let (ReadyToSend { header, length, ticket, spans, first }, data) =
         ReadyToSend::read_from_prefix(frame).ok()?;
     let (active, length) = (dispatch.active(), length as usize);
-    (start.is_empty() || start.len() == length).then(|| active.count_received(length))?;
-    let source = (address != 0).then_some(RemoteAddress { address, key });
-    let rendezvous = Rendezvous { peer, length, life: active.connections.life(peer), ticket, source };
+    let data = active.with_earlier_pieces(peer, data);
+    let (sources, start) = if spans == 0 {
+        (data.is_empty() || data.len() == length).then_some((None, &data[..]))?
+    } else {
+        let rest = data
+            .chunks(size_of::<Span>())
+            .map(|span| Span::read_from_bytes(span).ok())
+            .collect::<Option<_>>()?;
+        (Some(Sources::new(first, rest, length)?), &[][..])
+    };
+    active.count_received(length);
+    let rendezvous =
+        Rendezvous { sender: Sender { peer, life: active.connections.life(peer), ticket }, length, sources };
     dispatch.on_long_message(handler, &header, Body::Rendezvous(rendezvous), start);
     Some(())
 }
@@ -142,6 +149,17 @@ impl Active {
         order_stores();
         self.totals.messages_received += 1;
         self.totals.bytes_received = self.totals.bytes_received.wrapping_add(length as u64);
+    }
+
+    #[inline(always)]
+    fn with_earlier_pieces<'a>(&mut self, peer: Peer, last: &'a [u8]) -> Cow<'a, [u8]> {
+        match self.traffic.get_mut(peer.0 as usize).filter(|traffic| !traffic.pieces.is_empty()) {
+            Some(traffic) => {
+                traffic.pieces.extend_from_slice(last);
+                Cow::Owned(std::mem::take(&mut traffic.pieces))
+            }
+            None => Cow::Borrowed(last),
+        }
     }
 
     /// Puts the start of a payload into `target`, which is no longer than it. `token` comes back once it is there.

@@ -77,9 +77,11 @@ impl Outgoing {
     /// Writes frames while there is room, and says whether that was all of them.
     fn write(&mut self, connections: &mut Connections, peer: Peer) -> bool {
         while let Step::Frame(first) = self.step {
-            let (lead, left) = (&self.lead[..self.lead_length.into()], self.payload.len() - self.sent);
-            let piece = left.min(WHOLE_PAYLOAD);
-            let kind = if first == kind::CONTROL && piece < left { kind::CONTROL_PIECE } else { first };
+            let left = self.payload.len() - self.sent;
+            let (piece, lead) = (left.min(WHOLE_PAYLOAD), &self.lead[..self.lead_length.into()]);
+            // A payload follows its lead. Data that the receiver needs whole goes ahead of it.
+            let is_ahead = piece < left && matches!(first, kind::CONTROL | kind::READY_TO_SEND);
+            let (kind, lead) = if is_ahead { (kind::PIECE, &[][..]) } else { (first, lead) };
             let fill = |frame: &mut [u8]| {
                 let (front, back) = frame.split_at_mut(lead.len());
                 front.copy_from_slice(lead);
@@ -89,7 +91,7 @@ impl Outgoing {
                 break;
             } else if piece == left {
                 return true;
-            } else if first != kind::CONTROL {
+            } else if !is_ahead {
                 (self.step, self.lead_length) = (Step::Frame(kind::MORE), 0);
             }
             self.sent += piece;
@@ -120,18 +122,23 @@ impl Active {
     }
 
     /// Sends a data message whose `length` bytes `fill` writes in place, if it fits one frame and there is room
-    /// now. Otherwise nothing happens, and the caller turns to [`Self::send`].
+    /// now. Otherwise nothing happens, and the caller turns to [`Self::send`]. The header is made only once it has
+    /// a place, so that it goes there from its sources and is kept nowhere.
     #[inline(always)]
     pub(crate) fn try_send(
         &mut self,
         (peer, handler): (Peer, HandlerId),
-        header: Header,
+        header: impl FnOnce() -> Header,
         length: usize,
         fill: impl FnOnce(&mut [u8]),
     ) -> bool {
-        let fill = lead_with::<5>(zerocopy::transmute!(header), fill);
         let is_sent = length <= WHOLE_PAYLOAD
-            && self.connections.try_send(peer, shape(handler, kind::WHOLE, HEADER + length), fill);
+            && self.connections.try_send(
+                peer,
+                shape(handler, kind::WHOLE, HEADER + length),
+                #[inline(always)]
+                move |frame| lead_with::<5>(zerocopy::transmute!(header()), fill)(frame),
+            );
         if is_sent {
             self.count_sent(length);
         }

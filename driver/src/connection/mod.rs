@@ -52,6 +52,7 @@ pub(crate) enum ConnectionEvent {
     Connected(Peer),
     /// A read has ended, and says whether its data has come.
     ReadEnded(Read, bool),
+    Revoked(crate::memory::Exposed),
     /// The peer is gone, and all its reads have ended. [`Connections::failure`] says why. It may come twice.
     Lost(Peer),
     /// Something has come that a thread may be waiting for.
@@ -194,6 +195,7 @@ impl Connections {
         while let Some(event) = self.transports.events.queue.pop_front() {
             match event {
                 LinkEvent::ReadEnded(read, has_come) => self.tell(ConnectionEvent::ReadEnded(read, has_come)),
+                LinkEvent::Revoked(memory) => self.tell(ConnectionEvent::Revoked(memory)),
                 LinkEvent::Broken(peer, cause) if self.fail_proof(peer, &cause) => {}
                 LinkEvent::Broken(peer, cause) => self.lose(peer, &cause),
             }

@@ -109,6 +109,11 @@ impl Rails {
         Ok(Self { adapters, preference, ..Self::default() })
     }
 
+    /// How often users' memory has been registered.
+    pub(crate) fn registrations(&self) -> usize {
+        self.adapters.iter().map(|adapter| adapter.registrar.registrations()).sum()
+    }
+
     /// The rails with their numbers, the favourite first.
     pub(super) fn preferred(&self) -> impl Iterator<Item = (u8, &Rail)> {
         self.preference.iter().map(|&number| (number, &self.adapters[usize::from(number)].rail))

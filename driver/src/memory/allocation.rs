@@ -1,11 +1,12 @@
 //! Memory that a buffer owns.
 
+use std::ops::Range;
 use std::sync::atomic::AtomicU64;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
 
-use super::Pinned;
+use super::cache::Cache;
 use crate::{Error, Result};
 
 /// From this size on, memory gets pages of its own, which the kernel zeroes as they are touched.
@@ -13,8 +14,8 @@ const OWN_PAGES: usize = 16 << 10;
 const HUGE_PAGE: usize = 2 << 20;
 
 pub(super) struct Allocation {
-    /// One for each domain that has used it. Declared first, so that it is unpinned before it is freed.
-    registrations: Mutex<Vec<Pinned>>,
+    /// The caches that may have registrations of it.
+    caches: Mutex<Vec<Weak<Cache>>>,
     storage: Storage,
 }
 
@@ -42,20 +43,18 @@ impl Allocation {
     }
 
     pub(super) fn of(pages: MmapRaw) -> Self {
-        Self { registrations: Mutex::default(), storage: Storage::Pages(pages) }
+        Self { caches: Mutex::default(), storage: Storage::Pages(pages) }
     }
 
     pub(super) fn on_heap(length: usize) -> Self {
         let lines = std::iter::repeat_with(Line::default).take(length.div_ceil(size_of::<Line>()));
-        Self { registrations: Mutex::default(), storage: Storage::Heap(lines.collect()) }
+        Self { caches: Mutex::default(), storage: Storage::Heap(lines.collect()) }
     }
 
-    pub(super) fn registrations(&self) -> MutexGuard<'_, Vec<Pinned>> {
-        self.registrations.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub(super) fn try_registrations(&self) -> Option<MutexGuard<'_, Vec<Pinned>>> {
-        self.registrations.try_lock().ok()
+    pub(super) fn add_cache(&self, cache: &Arc<Cache>) {
+        let mut caches = self.caches.lock().unwrap_or_else(PoisonError::into_inner);
+        caches.retain(|known| known.strong_count() > 0 && known.as_ptr() != Arc::as_ptr(cache));
+        caches.push(Arc::downgrade(cache));
     }
 
     pub(super) fn address(&self) -> usize {
@@ -65,10 +64,18 @@ impl Allocation {
         }
     }
 
-    pub(super) fn len(&self) -> usize {
-        match &self.storage {
+    pub(super) fn range(&self) -> Range<usize> {
+        let length = match &self.storage {
             Storage::Heap(lines) => size_of_val(&**lines),
             Storage::Pages(pages) => pages.len(),
-        }
+        };
+        self.address()..self.address() + length
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        let caches = std::mem::take(self.caches.get_mut().unwrap_or_else(PoisonError::into_inner));
+        caches.iter().filter_map(Weak::upgrade).for_each(|cache| cache.forget(&self.range()));
     }
 }

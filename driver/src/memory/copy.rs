@@ -1,10 +1,11 @@
-//! Every access to a buffer's bytes. Each is a copy: no reference into a buffer is ever made.
+//! Every access to a buffer's bytes. Each is a copy: no reference is made into a buffer that anything else can reach.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::fence;
 
-use super::Buffer;
 use super::racing::transfer;
+use super::{Backing, Buffer};
 
 /// Whether the processor may reorder stores with stores, and loads with loads. A program that has
 /// seen a put's flag in memory must see the puts before it, which another core may have stored.
@@ -50,6 +51,30 @@ impl Buffer {
             Some(start) => unsafe { transfer(source.as_ptr(), start.wrapping_add(offset), source.len()) },
             None => self.scatter_in(offset, source),
         }
+    }
+
+    /// Stores as much of `source` as fits from `offset` on, and returns how much that is.
+    #[inline(always)]
+    pub(crate) fn copy_in_truncated(&self, offset: usize, source: &[u8]) -> usize {
+        let source = &source[..source.len().min(self.length.saturating_sub(offset))];
+        match self.contiguous() {
+            // SAFETY: the range is inside the buffer, or else it is empty.
+            Some(start) => unsafe { transfer(source.as_ptr(), start.wrapping_add(offset), source.len()) },
+            None => self.scatter_in(offset.min(self.length), source),
+        }
+        source.len()
+    }
+
+    /// Lets `change` have its first `length` bytes. Panics unless the library has allocated it, and no clone is left.
+    pub(crate) fn modify(&mut self, length: usize, change: impl FnOnce(&mut [u8])) {
+        let is_alone = matches!(self.hold.backing(), Backing::Allocated(it) if Arc::strong_count(it) == 1);
+        assert!(is_alone && self.covers(0, length));
+        fence(Acquire);
+        super::note_copy(length);
+        // SAFETY: whatever is in flight holds a clone, so nothing else touches the memory.
+        change(unsafe {
+            std::slice::from_raw_parts_mut(std::ptr::with_exposed_provenance_mut(self.start), length)
+        });
     }
 
     /// Stores `length` bytes of `source`, from `from` on, at `offset`. Panics if either is out of bounds.

@@ -6,10 +6,13 @@
 
 mod allocation;
 mod backing;
+mod cache;
 mod copy;
 mod file;
 mod mapping;
+mod monitor;
 mod racing;
+mod registrar;
 mod registration;
 
 use std::sync::Arc;
@@ -21,7 +24,13 @@ use self::allocation::Allocation;
 use self::backing::{Backing, Hold};
 pub(crate) use self::copy::order_stores;
 pub(crate) use self::file::create_file;
-pub(crate) use self::registration::{Exposed, Pinned, Registered, Registrar};
+pub use self::monitor::check_watching;
+pub(crate) use self::monitor::is_monitor;
+#[cfg(feature = "sim")]
+pub(crate) use self::racing::ON_COPY;
+pub(crate) use self::racing::note_copy;
+pub(crate) use self::registrar::{Registrar, Role};
+pub(crate) use self::registration::{Exposed, Pinned, Registered};
 use crate::Result;
 use crate::error::error;
 
@@ -81,8 +90,8 @@ impl Buffer {
         Ok(buffer)
     }
 
-    /// Wraps memory that the caller owns. It is pinned only during a transfer, so it may be
-    /// remapped between transfers. A null `start` and a length of `usize::MAX` cover all of memory,
+    /// Wraps memory that the caller owns. It may be unmapped or remapped between
+    /// transfers. A null `start` and a length of `usize::MAX` cover all of memory,
     /// with addresses as offsets.
     ///
     /// # Safety
@@ -241,6 +250,35 @@ impl Buffer {
     pub(crate) fn contiguous(&self) -> Option<*mut u8> {
         (!matches!(self.hold.backing(), Backing::Gathered(_)))
             .then(|| ptr::with_exposed_provenance_mut(self.start))
+    }
+
+    /// Whether the library has allocated its memory, in one piece.
+    #[inline]
+    pub(crate) fn is_allocated(&self) -> bool {
+        matches!(self.hold.backing(), Backing::Allocated(_))
+    }
+
+    /// Its contiguous pieces, in order.
+    pub(crate) fn pieces(&self) -> Vec<Self> {
+        let mut pieces = Vec::new();
+        self.each_part(0, self.length, |part, offset, _, count| pieces.push(part.part(offset, count)));
+        pieces
+    }
+
+    /// The contiguous piece that holds the byte at `offset`, and that byte's offset there.
+    pub(crate) fn piece_at(&self, offset: usize) -> (Self, usize) {
+        let Backing::Gathered(parts) = self.hold.backing() else { return (self.clone(), offset) };
+        let (end, part) = &parts.0[parts.0.partition_point(|(end, _)| *end <= self.start + offset)];
+        let start = end - part.length;
+        let (from, to) = (start.max(self.start), (*end).min(self.start + self.length));
+        (part.part(from - start, to - from), self.start + offset - from)
+    }
+
+    /// How many contiguous pieces it has.
+    pub(crate) fn piece_count(&self) -> usize {
+        let Backing::Gathered(parts) = self.hold.backing() else { return 1 };
+        let ending_before = |offset| parts.0.partition_point(|(end, _)| *end < offset);
+        ending_before(self.start + self.length.max(1)) + 1 - ending_before(self.start + 1)
     }
 
     /// How many contiguous pieces it was gathered from.

@@ -7,6 +7,19 @@
 use std::ffi::c_void;
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering::Relaxed};
 
+/// The simulator's clock charges for copies, once it has been started.
+#[cfg(feature = "sim")]
+pub(crate) static ON_COPY: std::sync::OnceLock<fn(usize)> = std::sync::OnceLock::new();
+
+/// The processor is copying a payload that is longer than a word.
+#[inline(always)]
+pub(crate) fn note_copy(_length: usize) {
+    #[cfg(feature = "sim")]
+    if let Some(charge) = ON_COPY.get() {
+        std::hint::black_box(charge)(_length);
+    }
+}
+
 /// # Safety
 ///
 /// As for [`transfer`].
@@ -30,10 +43,8 @@ pub(super) unsafe fn transfer(source: *const u8, target: *mut u8, length: usize)
         if length == 8 && (source.addr() | target.addr()).is_multiple_of(8) {
             let value = AtomicU64::from_ptr(source.cast_mut().cast()).load(Relaxed);
             AtomicU64::from_ptr(target.cast()).store(value, Relaxed);
-        } else if length > 8 {
-            move_unseen(source, target, length);
-        } else if length > 0 {
-            transfer_short(source, target, length);
+        } else {
+            transfer_other(source, target, length);
         }
     }
 }
@@ -42,7 +53,7 @@ pub(super) unsafe fn transfer(source: *const u8, target: *mut u8, length: usize)
 ///
 /// As for [`transfer`].
 #[inline(never)]
-unsafe fn transfer_short(source: *const u8, target: *mut u8, length: usize) {
+unsafe fn transfer_other(source: *const u8, target: *mut u8, length: usize) {
     macro_rules! word {
         ($atomic:ty, $plain:ty) => {{
             let (from, to) = (source.cast::<$plain>().cast_mut(), target.cast::<$plain>());
@@ -63,6 +74,11 @@ unsafe fn transfer_short(source: *const u8, target: *mut u8, length: usize) {
     // SAFETY: as in `transfer`.
     unsafe {
         match length {
+            9.. => {
+                note_copy(length);
+                move_unseen(source, target, length);
+            }
+            0 => {}
             8 => word!(AtomicU64, u64),
             4 => word!(AtomicU32, u32),
             2 => word!(AtomicU16, u16),

@@ -6,7 +6,7 @@ use std::time::Duration;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::memory::sealed::{Lend, Seal};
-use super::memory::{Borrowed, Memory, Tenure};
+use super::memory::{Borrowed, Held, Memory, Source, Tenure};
 use super::receiving::Destination;
 use super::service::{Key, Messages};
 use super::{Messenger, Request, Status, Tag};
@@ -63,7 +63,17 @@ impl Messenger {
     /// [`InvalidArgument`](ErrorKind::InvalidArgument) for a rank or a tag out of range; those of a wait,
     /// if it blocks. Other errors come from the request.
     #[inline(always)]
-    pub fn start_send<M: Memory>(&self, mut memory: M, target: Rank, tag: Tag) -> Result<Request<'_, M>> {
+    pub fn start_send<M: Source>(&self, memory: M, target: Rank, tag: Tag) -> Result<Request<'_, M>> {
+        self.start_sending(memory, target, tag)
+    }
+
+    #[inline(always)]
+    pub(super) fn start_sending<M: Held>(
+        &self,
+        mut memory: M,
+        target: Rank,
+        tag: Tag,
+    ) -> Result<Request<'_, M>> {
         let (target, bits) = self.address(target, tag)?;
         if self.try_send(target, bits, &mut memory)? {
             let status = Status { source: self.rank(), tag, length: memory.byte_length() };
@@ -79,7 +89,7 @@ impl Messenger {
     /// # Errors
     ///
     /// As for [`Self::start_send`].
-    pub fn start_send_synchronous<M: Memory>(
+    pub fn start_send_synchronous<M: Source>(
         &self,
         mut memory: M,
         target: Rank,
@@ -131,11 +141,21 @@ impl Messenger {
     #[inline(always)]
     pub fn start_receive<M: Memory>(
         &self,
-        mut memory: M,
+        memory: M,
         source: impl Into<Option<Rank>>,
         tag: impl Into<Option<Tag>>,
     ) -> Result<Request<'_, M>> {
-        let pattern = self.pattern(source.into(), tag.into())?;
+        self.start_receiving(memory, source.into(), tag.into())
+    }
+
+    #[inline(always)]
+    pub(super) fn start_receiving<M: Held>(
+        &self,
+        mut memory: M,
+        source: Option<Rank>,
+        tag: Option<Tag>,
+    ) -> Result<Request<'_, M>> {
+        let pattern = self.pattern(source, tag)?;
         let into = Destination { buffer: memory.view(Seal(())), may_return: M::TENURE != Tenure::Borrowed };
         let started = self.try_serve(
             #[inline(always)]
@@ -145,7 +165,7 @@ impl Messenger {
     }
 
     #[inline(always)]
-    fn try_send(&self, target: u32, bits: u64, memory: &mut impl Memory) -> Result<bool> {
+    fn try_send(&self, target: u32, bits: u64, memory: &mut impl Held) -> Result<bool> {
         let Some(view) = memory.short_view(Seal(())).map(ManuallyDrop::new) else { return Ok(false) };
         self.try_serve(
             #[inline(always)]

@@ -64,7 +64,9 @@ impl Messenger {
     pub fn with_options(job: &Job, options: Options) -> Result<Self> {
         job.node().runner().check_owner()?;
         let world = job.world();
-        let installed = options.check().and_then(|()| {
+        let checked = options.check();
+        let options = if checked.is_ok() { options.for_ranks(job.size()) } else { options };
+        let installed = checked.and_then(|()| {
             let mut worker = job.node().runner().lock();
             if !worker.has_service::<Messages>() {
                 worker.start_service(Limits::default(), |portals| Messages::new(portals, options))?;

@@ -4,12 +4,18 @@
 //! memory lies in the operation's [`Request`](super::Request), where nobody can reach it until the
 //! operation has ended. If the request is dropped first, the service keeps the memory, and if it is
 //! forgotten, so is the memory. A [`Borrowed`] slice can be neither kept nor leaked, so its request
-//! never leaves the blocking call, and dropping it takes the operation off the memory by force.
+//! never leaves the blocking call, and dropping it takes the operation off the memory by force. A slice that is
+//! lent to a [scope](super::scope) is listed there, and the scope does not end before its operation.
 
 #![allow(unsafe_code)]
 
+use std::fmt;
 use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+use std::ptr::NonNull;
+use std::sync::Arc;
 
+use bytes::Bytes;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub(super) use self::sealed::Tenure;
@@ -17,12 +23,17 @@ use self::sealed::{Lend, Seal};
 use crate::Buffer;
 use crate::active::WHOLE_PAYLOAD;
 
-/// What a request can own while its operation runs: a [`Buffer`], or a `Vec` of plain values.
+/// What a [`Request`](super::Request) can hold: a [`Source`], or a slice that is lent to a [`Scope`](super::Scope).
+/// Like the two below, it cannot be implemented outside this crate.
+pub trait Held: Lend {}
+
+/// What a send can own while it runs: any [`Memory`], or shared data in an `Arc<[T]>` or a [`Bytes`].
+pub trait Source: Held {}
+
+/// What a receive can own while it runs: a [`Buffer`], or a `Vec` of plain values.
 ///
-/// A `Vec` stands for its elements, not its spare capacity, and keeps its length. A `Buffer` is
-/// registered with the adapter once, and a `Vec` for each long message. It cannot be implemented
-/// outside this crate.
-pub trait Memory: Lend {}
+/// A `Vec` stands for its elements, not its spare capacity, and keeps its length.
+pub trait Memory: Source {}
 
 pub(super) mod sealed {
     use super::Buffer;
@@ -40,6 +51,8 @@ pub(super) mod sealed {
         Shared,
         /// The program, once its blocking call has returned.
         Borrowed,
+        /// The program, once its scope has ended.
+        Scoped,
     }
 
     pub trait Lend {
@@ -61,6 +74,8 @@ pub(super) mod sealed {
     }
 }
 
+impl Held for Buffer {}
+impl Source for Buffer {}
 impl Memory for Buffer {}
 
 impl Lend for Buffer {
@@ -89,6 +104,8 @@ impl Lend for Buffer {
     }
 }
 
+impl<T: FromBytes + IntoBytes + Copy + Send + 'static> Held for Vec<T> {}
+impl<T: FromBytes + IntoBytes + Copy + Send + 'static> Source for Vec<T> {}
 impl<T: FromBytes + IntoBytes + Copy + Send + 'static> Memory for Vec<T> {}
 
 impl<T: FromBytes + IntoBytes + Copy + Send + 'static> Lend for Vec<T> {
@@ -109,6 +126,102 @@ impl<T: FromBytes + IntoBytes + Copy + Send + 'static> Lend for Vec<T> {
 
     fn keep(self, _: Seal) -> Option<Box<dyn Send>> {
         Some(Box::new(self))
+    }
+}
+
+/// Lends bytes that stay where they are while their holder is moved, and that only a send is given.
+macro_rules! lend_to_read {
+    ([$($generics:tt)*] $holder:ty, $tenure:ident, $keep:expr) => {
+        impl<$($generics)*> Held for $holder {}
+
+        impl<$($generics)*> Lend for $holder {
+            const TENURE: Tenure = Tenure::$tenure;
+
+            #[inline(always)]
+            fn view(&mut self, _: Seal) -> Buffer {
+                // SAFETY: the request, its orphan or its scope keeps the bytes until the send has ended, which only reads.
+                unsafe { Buffer::from_raw_parts(self.as_ptr().cast_mut().cast(), self.byte_length()) }
+            }
+
+            #[inline(always)]
+            fn byte_length(&self) -> usize {
+                size_of_val(&**self)
+            }
+
+            fn keep(self, _: Seal) -> Option<Box<dyn Send>> {
+                $keep(self)
+            }
+        }
+    };
+}
+
+fn boxed(holder: impl Send + 'static) -> Option<Box<dyn Send>> {
+    Some(Box::new(holder))
+}
+
+lend_to_read!([T: IntoBytes + Immutable + Send + Sync + 'static] Arc<[T]>, Owned, boxed);
+lend_to_read!([] Bytes, Owned, boxed);
+lend_to_read!([T: IntoBytes + Immutable] &[T], Scoped, |_| None);
+
+impl<T: IntoBytes + Immutable + Send + Sync + 'static> Source for Arc<[T]> {}
+impl Source for Bytes {}
+
+/// A slice that a [`Scope`](super::Scope) receives into. It is used like the slice, once its request has given it back.
+///
+/// A request cannot hold the reference itself: moving that would assert that nothing else writes the slice.
+pub struct Lent<'scope, T>(NonNull<[T]>, PhantomData<&'scope mut [T]>);
+
+// SAFETY: it stands for a mutable reference.
+unsafe impl<T: Send> Send for Lent<'_, T> {}
+// SAFETY: as above.
+unsafe impl<T: Sync> Sync for Lent<'_, T> {}
+
+impl<'scope, T> Lent<'scope, T> {
+    pub(super) fn new(values: &'scope mut [T]) -> Self {
+        Self(values.into(), PhantomData)
+    }
+}
+
+impl<T> Deref for Lent<'_, T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        // SAFETY: the program has it only after its operation has ended.
+        unsafe { self.0.as_ref() }
+    }
+}
+
+impl<T> DerefMut for Lent<'_, T> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        // SAFETY: as above.
+        unsafe { self.0.as_mut() }
+    }
+}
+
+impl<T: fmt::Debug> fmt::Debug for Lent<'_, T> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (**self).fmt(formatter)
+    }
+}
+
+impl<T: FromBytes + IntoBytes> Held for Lent<'_, T> {}
+
+impl<T: FromBytes + IntoBytes> Lend for Lent<'_, T> {
+    const TENURE: Tenure = Tenure::Scoped;
+
+    #[inline(always)]
+    fn view(&mut self, _: Seal) -> Buffer {
+        // SAFETY: the slice is lent for the whole scope, which outlasts the operation. Any bytes are a valid `T`.
+        unsafe { Buffer::from_raw_parts(self.0.as_ptr().cast(), self.byte_length()) }
+    }
+
+    #[inline(always)]
+    fn byte_length(&self) -> usize {
+        self.0.len() * size_of::<T>()
+    }
+
+    fn keep(self, _: Seal) -> Option<Box<dyn Send>> {
+        None
     }
 }
 
@@ -133,6 +246,8 @@ impl<'a> Borrowed<'a> {
     }
 }
 
+impl Held for Borrowed<'_> {}
+impl Source for Borrowed<'_> {}
 impl Memory for Borrowed<'_> {}
 
 impl Lend for Borrowed<'_> {

@@ -35,7 +35,7 @@
 //! # }
 //! ```
 //!
-//! Nor can it be a slice, whose borrow would end if the request were forgotten:
+//! A slice's borrow would end if the request were forgotten, so it takes a [scope](Messenger::scope):
 //!
 //! ```compile_fail,E0277
 //! # use portcullis::{Rank, message::{Messenger, Tag}};
@@ -48,7 +48,7 @@
 //! Values are plain data, in the sense of the [`zerocopy`] traits: numbers, arrays of them, and
 //! structs that derive those traits. They travel as bytes.
 
-// The layout, for readers of the source: `context`, `calls`, `probing`, `request` and `waiting` are
+// The layout, for readers of the source: `context`, `calls`, `probing`, `request`, `scope`, `several` and `waiting` are
 // the public calls. They take the worker, and call the `service`, whose protocols are `sending`,
 // `receiving`, `reading`, `overflow`, `recovery` and `stall`. `cancelling`, `dropping`, `unreceived`, `sources` and
 // `closing` end operations early. `wire` is what the protocols exchange.
@@ -71,8 +71,10 @@ mod reading;
 mod receiving;
 mod recovery;
 mod request;
+mod scope;
 mod sending;
 mod service;
+mod several;
 mod sources;
 mod stall;
 mod status;
@@ -81,10 +83,12 @@ mod waiting;
 mod wire;
 
 pub use context::Messenger;
-pub use memory::Memory;
+pub use memory::{Held, Lent, Memory, Source};
 pub use options::Options;
 pub use probing::Claimed;
-pub use request::{Request, wait_all, wait_any};
+pub use request::Request;
+pub use scope::Scope;
+pub use several::{AnyRequest, wait_all, wait_all_of, wait_any, wait_any_of};
 #[doc(hidden)]
 pub use status::Statistics;
 pub use status::{ANY_SOURCE, ANY_TAG, Status, Tag};

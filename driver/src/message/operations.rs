@@ -23,6 +23,8 @@ pub(super) struct Summary {
 /// The sequence of a send.
 pub(super) const SENT: u64 = u64::MAX;
 
+/// Its tag is a byte of its own, which takes one comparison.
+#[repr(u8)]
 pub(super) enum Operation {
     Posted(Posted),
     /// A receive whose message is being read, and the place of that [read](super::reading).
@@ -45,7 +47,10 @@ impl Messages {
 
     /// The outcome of an operation that has ended, whose place is then free.
     #[inline(always)]
-    pub(super) fn collect(&mut self, key: Key) -> Option<Result<Summary>> {
+    pub(super) fn collect(&mut self, key: Key, is_lent: bool) -> Option<Result<Summary>> {
+        if is_lent && self.has_ended(key) {
+            self.loans.remove(&key);
+        }
         match self.operations[key] {
             Operation::Done(summary) => {
                 std::mem::forget(self.operations.remove(key));

@@ -37,6 +37,17 @@ impl Options {
         }
     }
 
+    /// The default overflow space grows with the job, so that each sender's share holds two of the longest eager messages.
+    pub(super) fn for_ranks(self, ranks: u32) -> Self {
+        let enough =
+            (2 * (HEADER_COST + self.eager_size) * ranks as usize).min(*Settings::OVERFLOW_SIZES.end());
+        let is_default = self.overflow_size == Settings::default().overflow_size;
+        Self {
+            overflow_size: if is_default { self.overflow_size.max(enough) } else { self.overflow_size },
+            ..self
+        }
+    }
+
     /// Each option's name, value and bounds.
     pub(super) fn table(&self) -> [(&'static str, usize, usize, usize); 5] {
         let overflow = Settings::OVERFLOW_SIZES;
@@ -79,5 +90,20 @@ impl Options {
     /// such senders to overrun a receiver.
     pub(super) fn headers_beyond_share(&self) -> usize {
         if self.shares { (self.overflow_size / HEADER_COST / 32).max(1) } else { usize::MAX }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn by_default_the_longest_eager_message_fits_a_share_in_any_job() {
+        for ranks in [1, 2048, 16_384, 65_536] {
+            let options = Options::new(&Settings::default()).for_ranks(ranks);
+            // A quarter of a share may wait to be given back.
+            assert!(options.share(ranks as usize) * 3 / 4 >= HEADER_COST + WHOLE_PAYLOAD, "{ranks}");
+            assert!(options.check().is_ok() && options.for_ranks(ranks) == options);
+        }
     }
 }

@@ -38,11 +38,14 @@ impl Messages {
     pub(super) fn on_unexpected(
         &mut self,
         portals: &mut Portals<'_>,
-        (message, summary): (&Message, Summary),
+        message: &Message,
         eager: &[u8],
         rendezvous: Option<Rendezvous>,
     ) {
         let (bits, ticket) = (message.match_bits, message.data);
+        let length = rendezvous.as_ref().map_or(eager.len(), |rendezvous| rendezvous.length);
+        let summary =
+            Summary { source: message.rank, tag: wire::tag_of(bits), length, sequence: self.next_sequence() };
         if bits & CHARGED == 0 {
             let has_room = self.unreceived.len() < self.options.headers()
                 && (eager.is_empty() || self.unreceived.bytes + eager.len() <= self.options.overflow_size);

@@ -13,6 +13,7 @@ use crate::connection::Peer;
 use crate::inspect::Topic;
 use crate::portals::EntryHandle;
 use crate::portals::admission::Arrival;
+use crate::portals::matching::Key as MatchKey;
 use crate::portals::state::Portals;
 use crate::portals::wire::Message;
 use crate::{Buffer, Error, Result};
@@ -79,24 +80,24 @@ impl Messages {
         eager: &[u8],
         rendezvous: Option<Rendezvous>,
     ) {
-        let (bits, source, ticket) = (message.match_bits, message.rank, message.data);
+        let (bits, source) = (message.match_bits, message.rank);
         let is_charged = bits & CHARGED != 0;
         if source as usize >= self.lanes.len() {
             return portals.connections().lose(peer, "it sent a message that makes no sense");
         } else if !is_charged && self.overflow.is_barred(source, bits) {
             return self.refuse(portals, message, eager.len(), rendezvous);
         }
-        self.arrivals += 1;
-        let length = rendezvous.as_ref().map_or(eager.len(), |rendezvous| rendezvous.length);
-        let summary = Summary { source, tag: wire::tag_of(bits), length, sequence: self.arrivals };
         let admitted = portals.admit(
-            Arrival::put(peer, message, eager.len()),
+            (Arrival::put(peer, message, eager.len()), MatchKey { bits, source: source.into() }),
             #[inline(always)]
-            |buffer, offset, length| buffer.copy_in(offset, &eager[..length]),
+            |buffer, _| buffer.copy_in_truncated(0, eager),
         );
-        let Ok(admitted) = admitted else {
-            return self.on_unexpected(portals, (message, summary), eager, rendezvous);
+        let Ok((admitted, _)) = admitted else {
+            return self.on_unexpected(portals, message, eager, rendezvous);
         };
+        let (length, sequence) =
+            (rendezvous.as_ref().map_or(eager.len(), |rendezvous| rendezvous.length), self.next_sequence());
+        let summary = Summary { source, tag: wire::tag_of(bits), length, sequence };
         let (key, buffer) = portals.take_posted(admitted);
         if admitted.length < eager.len() {
             self.keep_overlong(summary.sequence, eager);
@@ -104,7 +105,7 @@ impl Messages {
         if is_charged {
             self.repay(portals, source, HEADER_COST + eager.len());
         } else {
-            self.tell(portals, source, ControlKind::Accepted, ticket);
+            self.tell(portals, source, ControlKind::Accepted, message.data);
         }
         let key = key as Key;
         if let Some(rendezvous) = rendezvous {
@@ -114,6 +115,13 @@ impl Messages {
         // A posted receive has nothing to drop.
         std::mem::forget(std::mem::replace(&mut self.operations[key], Operation::Done(summary)));
         portals.core.tasks.wake(Topic::Message(key));
+    }
+
+    /// Counts a message that has arrived.
+    #[inline(always)]
+    pub(super) fn next_sequence(&mut self) -> u64 {
+        self.arrivals += 1;
+        self.arrivals
     }
 
     #[cold]

@@ -7,16 +7,15 @@ use std::time::Duration;
 
 use super::dropping::{Dropped, note_failed_send};
 use super::memory::sealed::Seal;
-use super::memory::{Memory, Tenure};
+use super::memory::{Held, Tenure};
 use super::operations::SENT;
 use super::service::{Key, Messages, Started, Summary};
-use super::waiting::BRIEF;
+use super::several::sealed::{Locked, Stage, Waited};
 use super::{Messenger, Status, Tag};
 use crate::error::error;
 use crate::inspect::Topic;
 use crate::node::Worker;
 use crate::node::progress::Listing;
-use crate::portals::state::Portals;
 use crate::{Error, ErrorKind, Rank, Result};
 
 /// A send or a receive that has been started. It owns its memory, and gives it back at the end.
@@ -32,8 +31,8 @@ use crate::{Error, ErrorKind, Rank, Result};
 ///
 /// If it is polled or waited for after it has been awaited to its end, and so has given its memory back.
 #[must_use = "dropping a receive cancels it, and dropping a send leaves its failure for closing to report"]
-pub struct Request<'a, M: Memory> {
-    messenger: &'a Messenger,
+pub struct Request<'a, M: Held> {
+    pub(super) messenger: &'a Messenger,
     /// `None` once it has been given back.
     memory: Option<M>,
     /// Or else [`ENDED`] or [`REPORTED`]. Plain words, unlike an enum, let a request move in registers.
@@ -61,7 +60,14 @@ fn truncated(source: Rank, tag: Tag, length: usize, room: usize) -> Error {
     .with_detail(Status { source, tag, length })
 }
 
-impl<'a, M: Memory> Request<'a, M> {
+impl<'a, M: Held> Request<'a, M> {
+    const IS_LENT: bool = matches!(M::TENURE, Tenure::Scoped);
+
+    /// Its key and its memory, unless it has ended.
+    pub(super) fn pending_view(&mut self) -> Option<(Key, crate::Buffer)> {
+        Some((self.key()?, self.memory.as_mut()?.view(Seal(()))))
+    }
+
     #[inline(always)]
     pub(super) fn sent(messenger: &'a Messenger, memory: M, status: Status) -> Self {
         Self {
@@ -134,25 +140,19 @@ impl<'a, M: Memory> Request<'a, M> {
     /// Waits for the end, and fails only if the wait does.
     #[inline(always)]
     fn settle(&mut self, timeout: Option<Duration>) -> Result<()> {
-        self.key().map_or(Ok(()), |key| self.await_end(key, timeout))
-    }
-
-    #[inline(never)]
-    fn await_end(&mut self, key: Key, timeout: Option<Duration>) -> Result<()> {
-        self.messenger
-            .wait_until(
-                timeout,
-                move || Topic::Message(key),
-                #[inline(always)]
-                |messages, _| self.collect(messages).then_some(()),
-            )
-            .map(drop)
+        if let Some(key) = self.key()
+            && let Some(outcome) = self.messenger.await_outcome(key, timeout, Self::IS_LENT)?
+        {
+            self.end(outcome);
+        }
+        Ok(())
     }
 
     /// Takes the outcome if the operation has ended, and says whether it has.
     #[inline(always)]
     fn collect(&mut self, messages: &mut Messages) -> bool {
-        self.key().is_none_or(|key| messages.collect(key).map(|outcome| self.end(outcome)).is_some())
+        self.key()
+            .is_none_or(|key| messages.collect(key, Self::IS_LENT).map(|outcome| self.end(outcome)).is_some())
     }
 
     /// Makes progress once, and returns the status if the operation has ended.
@@ -172,7 +172,7 @@ impl<'a, M: Memory> Request<'a, M> {
     /// # Errors
     ///
     /// As for [`Self::test`]. To keep the memory after an error, use [`Self::wait_timeout`].
-    #[inline]
+    #[inline(always)]
     pub fn wait(mut self) -> Result<(Status, M)> {
         let status = self.wait_timeout(None)?;
         let Ok(memory) = self.into_memory() else { panic!("a request gives its memory back once") };
@@ -185,7 +185,7 @@ impl<'a, M: Memory> Request<'a, M> {
     ///
     /// As for [`Self::test`], or [`TimedOut`](ErrorKind::TimedOut), which says what the operation waits
     /// for. After that, and after [`LimitReached`](ErrorKind::LimitReached), the operation goes on.
-    #[inline]
+    #[inline(always)]
     pub fn wait_timeout(&mut self, timeout: impl Into<Option<Duration>>) -> Result<Status> {
         let timeout = timeout.into();
         self.settle(timeout)?;
@@ -263,7 +263,7 @@ struct Remains<M> {
 }
 
 #[inline(never)]
-fn let_go<M: Memory>(messenger: &Messenger, remains: Remains<M>) {
+fn let_go<M: Held>(messenger: &Messenger, remains: Remains<M>) {
     let Remains { memory, key, status, sequence, failure, .. } = remains;
     let is_send = sequence == SENT;
     if (failure.is_none() && (key == REPORTED || (key == ENDED && is_send)))
@@ -274,6 +274,12 @@ fn let_go<M: Memory>(messenger: &Messenger, remains: Remains<M>) {
     let (view, keeper) = memory.map(|mut it| (it.view(Seal(())), it.keep(Seal(())))).unwrap_or_default();
     let dropped = Dropped { context: messenger.context(), is_send, view, tenure: M::TENURE, keeper };
     if key < ENDED {
+        match M::TENURE {
+            // Its scope waits for it.
+            Tenure::Scoped if is_send => return,
+            Tenure::Scoped => drop(messenger.serve(|messages, _| messages.loans.remove(&key))),
+            _ => {}
+        }
         return messenger.detach(key, dropped);
     }
     messenger.serve(|messages, portals| match (key, failure) {
@@ -286,7 +292,7 @@ fn let_go<M: Memory>(messenger: &Messenger, remains: Remains<M>) {
 
 impl Messenger {
     #[cold]
-    fn detach(&self, key: Key, mut dropped: Dropped) {
+    pub(super) fn detach(&self, key: Key, mut dropped: Dropped) {
         let topic = || Topic::Message(key);
         let detach = |worker: &mut Worker| {
             worker.serve(|messages: &mut Messages, portals| {
@@ -300,90 +306,48 @@ impl Messenger {
     }
 }
 
-/// Waits until every request has ended, with `timeout` for each in turn.
-///
-/// # Errors
-///
-/// That of a wait, as for [`Request::wait_timeout`]; or else, once all have ended, the first request's that failed.
-#[inline]
-pub fn wait_all<M: Memory>(
-    requests: &mut [Request<'_, M>],
-    timeout: impl Into<Option<Duration>>,
-) -> Result<()> {
-    let (timeout, mut first_failure) = (timeout.into(), None);
-    // Most end soon, and are collected in one visit to the worker.
-    if let Some(first) = requests.iter().position(|request| request.key().is_some()) {
-        let (messenger, mut next) = (requests[first].messenger, first);
-        let collect = |messages: &mut Messages, _: &mut Portals<'_>| {
-            while let Some(request) =
-                requests.get_mut(next).filter(|it| it.messenger.shares_a_job_with(messenger))
-            {
-                request.collect(messages).then(|| next += 1)?;
-            }
-            Some(())
-        };
-        messenger.wait_until(
-            Some(timeout.map_or(BRIEF, |_| Duration::ZERO)),
-            || Topic::Other("all of several messages"),
-            collect,
-        )?;
+impl<M: Held> Waited for Request<'_, M> {
+    #[inline(always)]
+    fn messenger(&self) -> &Messenger {
+        self.messenger
     }
-    for request in requests.iter_mut().filter(|request| request.key < ENDED) {
-        request.settle(timeout)?;
-        if let Some(key) = request.key() {
-            return Err(request.messenger.timed_out(timeout, Topic::Message(key)));
+
+    #[inline(always)]
+    fn stage(&self) -> Stage {
+        match self.key {
+            REPORTED => Stage::Reported,
+            ENDED => Stage::Ended,
+            key => Stage::Pending(key),
         }
     }
-    for request in requests {
-        request.key = REPORTED;
-        first_failure = first_failure.or_else(|| request.failure.clone());
-    }
-    first_failure.map_or(Ok(()), Err)
-}
 
-/// Waits until one of the requests has ended, well or badly, and returns its index. Its own
-/// [`Request::wait`] then returns at once.
-///
-/// Each is reported once: one whose end this call, a test or a wait has already reported is passed over.
-///
-/// # Errors
-///
-/// [`InvalidArgument`](ErrorKind::InvalidArgument) if no request is left to report, or they belong to several
-/// jobs; and those of a wait, as for [`Request::wait_timeout`].
-pub fn wait_any<M: Memory>(
-    requests: &mut [Request<'_, M>],
-    timeout: impl Into<Option<Duration>>,
-) -> Result<usize> {
-    let first = requests.iter().find(|request| request.key != REPORTED);
-    let first = first.ok_or_else(|| error!(InvalidArgument, "there is no request left to wait for"))?;
-    let (messenger, timeout) = (first.messenger, timeout.into());
-    if !requests.iter().all(|request| request.messenger.shares_a_job_with(messenger)) {
-        return Err(error!(InvalidArgument, "the requests of one wait must belong to one job"));
+    #[inline(always)]
+    fn collect_from(&mut self, Locked(messages): Locked<'_>) -> bool {
+        self.collect(messages)
     }
-    let has_ended = |messages: &Messages, key: Key| key == ENDED || (key < ENDED && messages.has_ended(key));
-    let found = messenger.wait_until(
-        timeout,
-        || Topic::Other("any of several messages"),
-        |messages, _| requests.iter().position(|request| has_ended(messages, request.key)),
-    )?;
-    let index = found
-        .ok_or_else(|| messenger.timed_out(timeout, first.key().map_or(Topic::UNNAMED, Topic::Message)))?;
-    requests[index].settle(None)?;
-    requests[index].key = REPORTED;
-    Ok(index)
+
+    fn await_end(&mut self, timeout: Option<Duration>, _: Seal) -> Result<()> {
+        self.settle(timeout)
+    }
+
+    #[inline(always)]
+    fn report_failure(&mut self, _: Seal) -> Option<Error> {
+        self.key = REPORTED;
+        self.failure.clone()
+    }
 }
 
 /// Nothing points into a request, so it may move while it is awaited.
-impl<M: Memory> Unpin for Request<'_, M> {}
+impl<M: Held> Unpin for Request<'_, M> {}
 
-impl<M: Memory> Future for Request<'_, M> {
+impl<M: Held> Future for Request<'_, M> {
     type Output = Result<(Status, M)>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         if let Some(key) = self.key() {
             let runner = self.messenger.node().runner();
             let polled = runner.poll(context, (Topic::Message(key), &mut self.listing), |worker| {
-                worker.serve(|messages: &mut Messages, _| messages.collect(key))
+                worker.serve(|messages: &mut Messages, _| messages.collect(key, Self::IS_LENT))
             });
             self.end(std::task::ready!(polled)?);
         }
@@ -392,7 +356,7 @@ impl<M: Memory> Future for Request<'_, M> {
     }
 }
 
-impl<M: Memory> Drop for Request<'_, M> {
+impl<M: Held> Drop for Request<'_, M> {
     #[inline(always)]
     fn drop(&mut self) {
         let &mut Self { messenger, key, status, sequence, .. } = self;
@@ -401,7 +365,7 @@ impl<M: Memory> Drop for Request<'_, M> {
     }
 }
 
-impl<M: Memory> fmt::Debug for Request<'_, M> {
+impl<M: Held> fmt::Debug for Request<'_, M> {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.outcome() {
             None => formatter.write_str("Request(pending)"),

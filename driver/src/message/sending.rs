@@ -84,6 +84,7 @@ impl Messages {
         };
         let cost = (HEADER_COST + data.len()) as u32;
         let header = portals.put_message(MESSAGES, bits | CHARGED, 0).header();
+        let header = move || header;
         let sent = lane.standing == Standing::Clear
             && cost <= lane.credit
             && portals.core.active.try_send(
@@ -200,7 +201,7 @@ impl Messages {
         if send.is_offered {
             let protocol = if is_eager { Protocol::Confirmed } else { Protocol::Rendezvous };
             active.send(to, &header, (payload.clone(), protocol), Some(Purpose::Send.token(key)));
-        } else if !active.try_send(to, header, payload.len(), |frame| payload.copy_out(0, frame)) {
+        } else if !active.try_send(to, || header, payload.len(), |frame| payload.copy_out(0, frame)) {
             let token = (flags == CHARGED).then(|| Purpose::Copy.token(0));
             active.send(to, &header, (payload.snapshot(&[]), Protocol::InOrder), token);
         }

@@ -13,6 +13,7 @@ use super::overflow::Overflow;
 use super::peers::{Lane, Pair};
 use super::reading::Read;
 use super::recovery::Recovery;
+use super::scope::Loan;
 use super::sending::Slots;
 use super::sources::Context;
 use super::stall::Watch;
@@ -70,6 +71,7 @@ pub(super) struct Messages {
     pub overflow: Overflow,
     pub reads: Slab<Read>,
     pub orphans: Orphans,
+    pub loans: FxHashMap<Key, Loan>,
     pub closing: Closing,
     pub lanes: Vec<Lane>,
     pub pairs: FxHashMap<u32, Pair>,
@@ -101,6 +103,7 @@ impl Messages {
             overflow: Overflow::default(),
             reads: Slab::new(),
             orphans: Orphans::default(),
+            loans: FxHashMap::default(),
             closing: Closing::default(),
             lanes: vec![Lane::new(share); processes.len()],
             pairs: FxHashMap::default(),
@@ -149,7 +152,7 @@ impl Service for Messages {
     fn on_long_message(&mut self, portals: &mut Portals<'_>, message: &Message, body: Body, start: &[u8]) {
         match body {
             Body::Rendezvous(rendezvous) if message.portal == MESSAGES.0 => {
-                self.on_arrival(portals, rendezvous.peer, message, start, Some(rendezvous));
+                self.on_arrival(portals, rendezvous.peer(), message, start, Some(rendezvous));
             }
             _ => portals.connections().lose(body.peer(), "it sent a message that makes no sense"),
         }

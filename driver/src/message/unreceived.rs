@@ -110,6 +110,7 @@ impl Store {
         let mut copy = self.spare.pop_if(|_| !payload.is_empty()).unwrap_or_default();
         // A share counts a message's length, so it must not take much more memory than that.
         copy.shrink_to(payload.len().max(64) * 2);
+        crate::memory::note_copy(payload.len());
         copy.extend_from_slice(payload);
         copy
     }
@@ -221,7 +222,7 @@ impl Messages {
         let envelope @ Envelope { context, summary, .. } = message.envelope;
         let put = Message { rank: summary.source, ..portals.put_message(MESSAGES, envelope.key().bits, 0) };
         let arrival = Arrival::put(self.lanes[summary.source as usize].peer, &put, 0);
-        if let Ok(admitted) = portals.admit(arrival, |_, _, _| ()) {
+        if let Ok((admitted, _)) = portals.admit((arrival, envelope.key()), |_, _| 0) {
             let (key, buffer) = portals.take_posted(admitted);
             let into = self.destination(key as Key, buffer);
             self.land(portals, key as Key, message, into);

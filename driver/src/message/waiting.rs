@@ -3,9 +3,11 @@
 use std::time::Duration;
 
 use super::Messenger;
-use super::service::{Messages, Operation};
+use super::service::{Key, Messages, Operation, Summary};
 use crate::error::error;
 use crate::inspect::{Section, Topic};
+use crate::node::Worker;
+use crate::node::progress::Guard;
 use crate::portals::state::Portals;
 use crate::{Error, Result};
 
@@ -38,17 +40,59 @@ impl Messenger {
         topic: impl Fn() -> Topic,
         mut ready: impl FnMut(&mut Messages, &mut Portals<'_>) -> Option<T>,
     ) -> Result<Option<T>> {
-        match self.node().runner().wait_on(
-            &topic,
-            timeout.or(Some(BRIEF)),
+        let mut worker = self.node().runner().enter()?;
+        match worker.try_once(|worker| worker.serve(&mut ready)) {
+            None => self.wait_further(worker, timeout, topic, ready),
+            found => Ok(found),
+        }
+    }
+
+    /// Waits for an operation to end, and frees its place.
+    #[inline(always)]
+    pub(super) fn await_outcome(
+        &self,
+        key: Key,
+        timeout: Option<Duration>,
+        is_lent: bool,
+    ) -> Result<Option<Result<Summary>>> {
+        let mut worker = self.node().runner().enter()?;
+        match worker.try_once(
             #[inline(always)]
-            |worker| {
-                worker.serve(
-                    #[inline(always)]
-                    |messages, portals| ready(messages, portals),
-                )
-            },
-        )? {
+            |worker| worker.service::<Messages>().collect(key, is_lent),
+        ) {
+            None => self.await_outcome_further(worker, key, timeout, is_lent),
+            found => Ok(found),
+        }
+    }
+
+    #[inline(never)]
+    fn await_outcome_further(
+        &self,
+        worker: Guard<'_, Worker>,
+        key: Key,
+        timeout: Option<Duration>,
+        is_lent: bool,
+    ) -> Result<Option<Result<Summary>>> {
+        self.wait_further(
+            worker,
+            timeout,
+            || Topic::Message(key),
+            |messages, _| messages.collect(key, is_lent),
+        )
+    }
+
+    fn wait_further<T>(
+        &self,
+        worker: Guard<'_, Worker>,
+        timeout: Option<Duration>,
+        topic: impl Fn() -> Topic,
+        mut ready: impl FnMut(&mut Messages, &mut Portals<'_>) -> Option<T>,
+    ) -> Result<Option<T>> {
+        match self
+            .node()
+            .runner()
+            .wait_further(worker, &topic, timeout.or(Some(BRIEF)), |worker| worker.serve(&mut ready))?
+        {
             None if timeout.is_none() => self.block(topic(), &mut ready),
             value => Ok(value),
         }

@@ -116,8 +116,10 @@ impl Worker {
 
     fn sum_up(&self, recoveries: u64) -> Item {
         let (totals, pinned) = (self.core.active.totals, self.core.active.connections.pinned());
+        let registrations = self.core.active.connections.rails.registrations();
         Item::new(format_args!(
-            "sent {} messages of {} bytes, and received {} of {} bytes; {recoveries} recoveries; {pinned} bytes pinned",
+            "sent {} messages of {} bytes, and received {} of {} bytes; {recoveries} recoveries; \
+             {pinned} bytes pinned; {registrations} registrations",
             totals.messages_sent, totals.bytes_sent, totals.messages_received, totals.bytes_received
         ))
         .with("messages_sent", totals.messages_sent)
@@ -126,6 +128,7 @@ impl Worker {
         .with("bytes_received", totals.bytes_received)
         .with("recoveries", recoveries)
         .with("pinned_bytes", pinned)
+        .with("registrations", registrations)
     }
 }
 

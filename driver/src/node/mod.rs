@@ -141,14 +141,9 @@ impl Node {
     }
 
     /// Registers a buffer for this node's own work, likewise. `None` means that it must be copied instead.
-    pub(crate) fn pin(&self, buffer: &Buffer) -> Option<Registered> {
-        self.0
-            .rails
-            .adapters
-            .first()
-            .filter(|_| !self.runner().is_inherited())?
-            .registrar
-            .pin_for_work(buffer)
+    pub(crate) fn pin(&self, buffer: &Buffer, once_from: usize) -> Option<Registered> {
+        let adapter = self.0.rails.adapters.first().filter(|_| !self.runner().is_inherited())?;
+        adapter.registrar.pin_for_work(buffer, once_from)
     }
 
     #[inline]
@@ -182,6 +177,12 @@ impl Node {
     #[doc(hidden)]
     pub fn pinned_bytes(&self) -> usize {
         self.runner().lock().core.connections().pinned()
+    }
+
+    /// How often users' memory has been registered in its context.
+    #[doc(hidden)]
+    pub fn registrations(&self) -> usize {
+        self.0.rails.registrations()
     }
 
     /// A line for a person on each thread that has long been waiting.

@@ -3,7 +3,7 @@
 //! Admission happens in the order of arrival. It finds the entry, checks what that permits, and truncates, all
 //! before any memory is touched. What it admits then ends in an event, a count or a service's request.
 
-use super::entry::{Listed, Stage};
+use super::entry::{EventSink, Listed, Stage};
 use super::matching::Key;
 use super::state::Portals;
 use super::table::Id;
@@ -29,6 +29,15 @@ impl<'a> Arrival<'a> {
         Self { peer, message, kind: EventKind::Put, requested, arithmetic: None }
     }
 
+    fn element(self) -> usize {
+        self.arithmetic.map_or(1, |(_, datatype)| datatype.size())
+    }
+
+    /// The bytes of its whole elements that fit `buffer` from `offset` on.
+    pub(super) fn length_in(self, buffer: &Buffer, offset: usize) -> usize {
+        self.requested.min(buffer.len().saturating_sub(offset)) & !(self.element() - 1)
+    }
+
     /// What its entry must permit.
     #[inline(always)]
     fn needs(self) -> EntryOptions {
@@ -47,6 +56,7 @@ pub(crate) struct Match {
     pub(super) offset: usize,
     /// The bytes that it moves.
     pub length: usize,
+    pub(super) list: List,
     /// Its unexpected header, if it left one.
     pub(super) header: Option<Id>,
 }
@@ -63,35 +73,81 @@ impl Portals<'_> {
         (source, if kind.is_matching() { message.match_bits } else { 0 })
     }
 
-    /// Finds the entry for an operation, and gives `access` its buffer, and the offset and the length there.
+    /// What an operation on any interface is matched by.
+    #[inline(always)]
+    pub(super) fn key_of(&self, arrival: Arrival<'_>) -> Key {
+        let (source, bits) = self.origin(arrival);
+        Key { bits, source: source.to_bits() }
+    }
+
+    /// Finds the entry for an operation. `access` gets its buffer and the offset there, and returns how many bytes fit.
+    ///
+    /// Most operations match the head of the priority list, and most entries ask nothing more. So the search
+    /// and the demands are steps of their own, which such an operation passes by.
     #[inline(always)]
     pub(crate) fn admit(
         &mut self,
-        arrival: Arrival<'_>,
-        access: impl FnOnce(&Buffer, usize, usize),
+        (arrival, key): (Arrival<'_>, Key),
+        access: impl FnOnce(&Buffer, usize) -> usize,
+    ) -> Result<(Match, EventSink), Failure> {
+        let index = usize::from(arrival.message.portal);
+        let state = &mut *self.state;
+        let Some(Some(portal)) = state.portals.get_mut(index) else { return Err(Failure::Dropped) };
+        if let Some(id) = portal.priority.head()
+            && let Some(entry) = state.entries.get_mut(id)
+            && entry.place.pattern.matches(key)
+            && !entry.is_demanding
+            && entry.options.contains(arrival.needs())
+            && portal.is_enabled
+            && state.is_open
+        {
+            let offset = arrival.message.offset as usize;
+            let (length, mut sink) = (access(&entry.buffer, offset), entry.sink());
+            sink.is_linked = !entry.options.contains(EntryOptions::USE_ONCE);
+            if !sink.is_linked {
+                entry.stage = Stage::Spent;
+                let position = entry.place.position();
+                portal.priority.remove_at(&mut state.entries, id, position);
+            }
+            return Ok((Match { entry: id, offset, length, list: List::Priority, header: None }, sink));
+        }
+        let Arrival { peer, message, kind, requested, arithmetic } = arrival;
+        let admitted = self.search_lists(peer, message, requested, (kind, arithmetic))?;
+        let entry = &self.state.entries[admitted.entry];
+        access(&entry.buffer, admitted.offset);
+        Ok((admitted, entry.sink()))
+    }
+
+    /// Searches both lists, and holds an operation to all that its portal and its entry demand.
+    #[inline(never)]
+    fn search_lists(
+        &mut self,
+        peer: Peer,
+        message: &Message,
+        requested: usize,
+        (kind, arithmetic): (EventKind, Option<(Operation, Datatype)>),
     ) -> Result<Match, Failure> {
-        let (source, bits) = self.origin(arrival);
-        let (key, state) = (Key { bits, source: source.to_bits() }, &mut *self.state);
-        let (index, asked) = (Portal(arrival.message.portal), arrival.message.offset as usize);
+        let arrival = Arrival { peer, message, kind, requested, arithmetic };
+        let (key, state) = (self.key_of(arrival), &mut *self.state);
+        let (index, asked) = (Portal(message.portal), message.offset as usize);
         let portal = state.portals.get_mut(usize::from(index.0)).and_then(Option::as_mut);
         let portal = portal.filter(|_| state.is_open).ok_or(Failure::Dropped)?;
         if !portal.is_enabled {
             return Err(Failure::PortalDisabled);
         }
-        let fits = move |entry: &Listed| entry.has_room_for(asked, arrival.requested);
-        let found = match portal.priority.find(&mut state.entries, key, fits) {
-            None => portal.overflow.find_out_of_line(&mut state.entries, key, fits),
-            found => found,
-        };
+        let fits = move |entry: &Listed| entry.has_room_for(asked, requested);
+        let found = [&mut portal.priority, &mut portal.overflow]
+            .into_iter()
+            .find_map(|list| list.find(&mut state.entries, key, fits));
         let Some(id) = found else { return Err(state.run_out(index, true)) };
 
         let entry = &mut state.entries[id];
-        if entry.user.is_some_and(|user| user != self.core.active.connections.user_of(arrival.peer)) {
+        if entry.user.is_some_and(|user| user != self.core.active.connections.user_of(peer)) {
             return Err(Failure::PermissionViolation);
         } else if !entry.options.contains(arrival.needs()) {
             return Err(Failure::OperationViolation);
         }
-        let keeps_header = entry.keeps_headers;
+        let (keeps_header, list) = (entry.keeps_headers(), entry.list);
         if (portal.lacks_event_space(&state.event_queues) && entry.posts_operations())
             || (keeps_header && state.unexpected.len() >= state.limits.unexpected_headers)
         {
@@ -99,17 +155,14 @@ impl Portals<'_> {
             return Err(state.run_out(index, announce));
         }
 
-        let element = arrival.arithmetic.map_or(1, |(_, datatype)| datatype.size());
-        let (offset, length) = entry.place(asked, arrival.requested, element);
-        if length > 0 {
-            access(&entry.buffer, offset, length);
-        }
+        let offset = entry.place(asked, requested, arrival.element());
+        let length = arrival.length_in(&entry.buffer, offset);
         if entry.is_used_up() {
             entry.stage = Stage::Spent;
-            let list = entry.list;
-            portal.list(list).remove(&mut state.entries, id);
+            let position = entry.place.position();
+            portal.list(list).remove_at(&mut state.entries, id, position);
         }
-        let admitted = Match { entry: id, offset, length, header: None };
+        let admitted = Match { entry: id, offset, length, list, header: None };
         let header = keeps_header.then(|| self.keep_header(key, self.event_of(arrival, Ok(admitted)), id));
         Ok(Match { header, ..admitted })
     }

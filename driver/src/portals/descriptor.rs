@@ -2,6 +2,7 @@
 
 use super::limits::{check_room, check_size};
 use super::state::{Portals, State};
+use super::table::Table;
 use super::{Counter, DescriptorHandle, Event, EventKind, EventQueue};
 use crate::error::error;
 use crate::{Buffer, Result};
@@ -132,21 +133,21 @@ impl State {
             );
         }
     }
+}
 
-    /// A descriptor that holds `length` bytes from `offset` on.
-    #[inline(always)]
-    pub(super) fn descriptor(
-        &self,
-        handle: DescriptorHandle,
-        offset: usize,
-        length: usize,
-    ) -> Result<&Bound> {
-        let bound = self.descriptors.get(handle.0).ok_or_else(|| handle.stale())?;
-        if bound.holds(offset, length) {
-            Ok(bound)
-        } else {
-            Err(bound.buffer.check(offset, length).err().unwrap_or_else(null_address))
-        }
+/// A descriptor that holds `length` bytes from `offset` on.
+#[inline(always)]
+pub(super) fn holding(
+    descriptors: &Table<Bound>,
+    handle: DescriptorHandle,
+    offset: usize,
+    length: usize,
+) -> Result<&Bound> {
+    let bound = descriptors.get(handle.0).ok_or_else(|| handle.stale())?;
+    if bound.holds(offset, length) {
+        Ok(bound)
+    } else {
+        Err(bound.buffer.check(offset, length).err().unwrap_or_else(null_address))
     }
 }
 

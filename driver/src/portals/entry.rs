@@ -30,8 +30,8 @@ pub(super) struct Listed {
     pub options: EntryOptions,
     pub list: List,
     pub stage: Stage,
-    /// Whether what it takes leaves an unexpected header.
-    pub keeps_headers: bool,
+    /// Whether it asks more of an operation than its bits and its kind, or keeps more of one than its data.
+    pub is_demanding: bool,
     pub portal: Portal,
     /// Its portal's queue, and whether the portal has flow control.
     pub events: Option<EventQueue>,
@@ -49,14 +49,20 @@ pub(super) struct Listed {
 
 /// Where an entry's events go.
 #[derive(Clone, Copy)]
-pub(super) struct EventSink {
+pub(crate) struct EventSink {
     options: EntryOptions,
     events: Option<EventQueue>,
     pub has_flow_control: bool,
     counter: Option<Counter>,
+    pub is_linked: bool,
 }
 
 impl EventSink {
+    #[inline(always)]
+    pub fn takes_acks(self) -> bool {
+        !self.options.contains(EntryOptions::NO_ACKS)
+    }
+
     /// The queue for an event, unless the option `silenced` or its success keeps it out.
     #[inline(always)]
     pub fn queue(self, silenced: EntryOptions, failure: Option<Failure>) -> Option<EventQueue> {
@@ -84,6 +90,7 @@ impl Listed {
             events: self.events,
             has_flow_control: self.has_flow_control,
             counter: self.counter,
+            is_linked: self.stage == Stage::Linked,
         }
     }
 
@@ -98,15 +105,13 @@ impl Listed {
             || self.buffer.covers(self.offset_for(offset), length)
     }
 
-    /// The offset and length of an operation, truncated to whole elements, whose size is a power of two.
-    #[inline(always)]
-    pub fn place(&mut self, offset: usize, length: usize, element: usize) -> (usize, usize) {
+    /// The offset of an operation, which moves a local offset on. `element` is a power of two.
+    pub fn place(&mut self, offset: usize, length: usize, element: usize) -> usize {
         let offset = self.offset_for(offset);
-        let length = length.min(self.buffer.len().saturating_sub(offset)) & !(element - 1);
         if self.options.contains(EntryOptions::MANAGE_LOCAL) {
-            self.local_offset += length;
+            self.local_offset += length.min(self.buffer.len().saturating_sub(offset)) & !(element - 1);
         }
-        (offset, length)
+        offset
     }
 
     /// Whether the operation that has just matched is its last.
@@ -114,6 +119,11 @@ impl Listed {
     pub fn is_used_up(&self) -> bool {
         self.options.contains(EntryOptions::USE_ONCE)
             || self.buffer.len().saturating_sub(self.local_offset) < self.min_free
+    }
+
+    /// Whether what it takes leaves an unexpected header.
+    pub fn keeps_headers(&self) -> bool {
+        self.list == List::Overflow && !self.options.contains(EntryOptions::NO_UNEXPECTED_HEADERS)
     }
 
     #[inline]
@@ -164,7 +174,10 @@ impl State {
             options,
             list,
             stage,
-            keeps_headers: list == List::Overflow && !options.contains(EntryOptions::NO_UNEXPECTED_HEADERS),
+            is_demanding: list == List::Overflow
+                || has_flow_control
+                || user.is_some()
+                || options.intersects(EntryOptions::MANAGE_LOCAL | EntryOptions::NO_TRUNCATE),
             portal: index,
             events,
             has_flow_control,
@@ -287,7 +300,7 @@ impl Portals<'_> {
             options: EntryOptions::PUT | EntryOptions::USE_ONCE,
             list: List::Priority,
             stage: Stage::Linked,
-            keeps_headers: false,
+            is_demanding: false,
             portal,
             events: None,
             has_flow_control: false,

@@ -3,15 +3,15 @@
 //! A small operation is written straight into the link, and leaves no state behind unless it wants
 //! a response. Anything else becomes a [`Transit`], which ends when its token comes back.
 
-use super::descriptor::Reporting;
+use super::descriptor::{Bound, Reporting, holding};
 use super::limits::check_size;
 use super::state::{Portals, State};
-use super::table::Id;
+use super::table::{Id, Table};
 use super::target::Parked;
 use super::transfer::{Request, operand_size};
 use super::wire::{Message, kind};
 use super::{
-    Ack, Address, Datatype, DescriptorHandle, DescriptorOptions, Event, EventKind, Operation, Portal,
+    Ack, Address, Datatype, DescriptorHandle, DescriptorOptions, Event, EventKind, Limits, Operation, Portal,
     Transfer,
 };
 use crate::Result;
@@ -84,6 +84,53 @@ impl State {
         let (interface, rank) = (self.kind as u8, self.map.own.0);
         Message { kind: kind::PUT, interface, portal: portal.0, rank, match_bits, data, ..Message::default() }
     }
+
+    #[inline(always)]
+    fn message(&self, transfer: &Transfer, request: Request<'_>, ticket: u32) -> Message {
+        let put = self.put_message(transfer.portal, transfer.match_bits, transfer.header_data);
+        let put = Message { ticket, offset: transfer.remote_offset as u64, ..put };
+        let arithmetic = |kind, operation: Operation, datatype: Datatype| Message {
+            kind,
+            operation: operation as u8,
+            datatype: datatype as u8,
+            ..put
+        };
+        match request {
+            Request::Put => put,
+            Request::Get => Message { kind: kind::GET, data: transfer.length as u64, ..put },
+            Request::Atomic(operation, datatype) => arithmetic(kind::ATOMIC, operation, datatype),
+            Request::Fetch(fetch) => arithmetic(kind::FETCH, fetch.operation, fetch.datatype),
+        }
+    }
+}
+
+/// Checks an operation against the limits, and returns its descriptor.
+#[inline(always)]
+fn check<'a>(
+    descriptors: &'a Table<Bound>,
+    limits: &Limits,
+    transfer: &Transfer,
+    request: Request<'_>,
+) -> Result<&'a Bound> {
+    let (bound, length) =
+        (holding(descriptors, transfer.descriptor, transfer.local_offset, transfer.length)?, transfer.length);
+    match request {
+        Request::Put if length <= bound.longest_plain_put => {}
+        Request::Put if length <= limits.message_size => {
+            check_size(length, limits.volatile_size, "volatile_size")?
+        }
+        Request::Put | Request::Get => check_size(length, limits.message_size, "message_size")?,
+        Request::Atomic(operation, datatype) => {
+            check_size(length, limits.atomic_size, "atomic_size")?;
+            check_arithmetic(operation, datatype, length, false)?;
+        }
+        Request::Fetch(fetch) => {
+            check_size(length, limits.fetch_size, "fetch_size")?;
+            check_arithmetic(fetch.operation, fetch.datatype, length, true)?;
+            holding(descriptors, fetch.into, fetch.into_offset, length)?;
+        }
+    }
+    Ok(bound)
 }
 
 impl Portals<'_> {
@@ -101,24 +148,7 @@ impl Portals<'_> {
 
     #[inline(always)]
     pub(super) fn check(&mut self, transfer: &Transfer, request: Request<'_>) -> Result<Peer> {
-        let (limits, length) = (&self.state.limits, transfer.length);
-        let bound = self.state.descriptor(transfer.descriptor, transfer.local_offset, length)?;
-        match request {
-            Request::Put if length <= bound.longest_plain_put => {}
-            Request::Put if length <= limits.message_size => {
-                check_size(length, limits.volatile_size, "volatile_size")?
-            }
-            Request::Put | Request::Get => check_size(length, limits.message_size, "message_size")?,
-            Request::Atomic(operation, datatype) => {
-                check_size(length, limits.atomic_size, "atomic_size")?;
-                check_arithmetic(operation, datatype, length, false)?;
-            }
-            Request::Fetch(fetch) => {
-                check_size(length, limits.fetch_size, "fetch_size")?;
-                check_arithmetic(fetch.operation, fetch.datatype, length, true)?;
-                self.state.descriptor(fetch.into, fetch.into_offset, length)?;
-            }
-        }
+        check(&self.state.descriptors, &self.state.limits, transfer, request)?;
         self.resolve(transfer.target)
     }
 
@@ -126,40 +156,31 @@ impl Portals<'_> {
     /// peer if it has left state behind, of which there may be too much.
     #[inline(always)]
     pub(super) fn start(&mut self, transfer: &Transfer, request: Request<'_>) -> Result<Option<Peer>> {
-        let peer = self.check(transfer, request)?;
-        let mut message = self.state.put_message(transfer.portal, transfer.match_bits, transfer.header_data);
-        message.offset = transfer.remote_offset as u64;
         let (mut operand, mut reply_to): (&[u8], _) = (&[], None);
         match request {
-            Request::Put => {}
-            Request::Get => {
-                (message.kind, message.data) = (kind::GET, transfer.length as u64);
-                reply_to = Some((transfer.descriptor, transfer.local_offset));
-            }
-            Request::Atomic(operation, datatype) => {
-                (message.kind, message.operation, message.datatype) =
-                    (kind::ATOMIC, operation as u8, datatype as u8);
-            }
+            Request::Put | Request::Atomic(..) => {}
+            Request::Get => reply_to = Some((transfer.descriptor, transfer.local_offset)),
             Request::Fetch(fetch) => {
-                (message.kind, message.operation, message.datatype) =
-                    (kind::FETCH, fetch.operation as u8, fetch.datatype as u8);
                 operand = &fetch.operand[..operand_size(fetch.operation, fetch.datatype)];
                 reply_to = Some((fetch.into, fetch.into_offset));
             }
         }
+        let (peer, mut ticket) = (self.resolve(transfer.target)?, 0);
         if reply_to.is_some() || transfer.ack != Ack::None {
-            message.ticket = self.await_response(peer, transfer, reply_to).map_or(0, Id::get);
+            check(&self.state.descriptors, &self.state.limits, transfer, request)?;
+            ticket = self.await_response(peer, transfer, reply_to).map_or(0, Id::get);
         }
-        let to = (peer, self.state.handler);
+        let state = &*self.state;
+        let bound = check(&state.descriptors, &state.limits, transfer, request)?;
+        let (to, message) = ((peer, state.handler), move || state.message(transfer, request, ticket));
         if let Request::Get = request {
             super::responses::send_bytes(self.core, to, message, &[]);
             return Ok(Some(peer));
         }
-
-        let bound = &self.state.descriptors[transfer.descriptor.0];
         let is_sent = self.core.active.try_send(
             to,
-            message.header(),
+            #[inline(always)]
+            move || message().header(),
             operand.len() + transfer.length,
             #[inline(always)]
             move |payload| {
@@ -169,11 +190,11 @@ impl Portals<'_> {
             },
         );
         if !is_sent {
-            self.send_later(peer, message, transfer, operand);
+            self.send_later(peer, message(), transfer, operand);
         } else if !bound.is_silent_on_sending {
             self.state.report(bound.reporting, send_event(transfer));
         }
-        Ok(Some(peer).filter(|_| !is_sent || message.ticket != 0))
+        Ok(Some(peer).filter(|_| !is_sent || ticket != 0))
     }
 
     /// Returns the ticket for the response, unless nobody would hear of it.
@@ -205,7 +226,7 @@ impl Portals<'_> {
         Some(self.state.awaited.insert(Awaited { peer, target, portal, context, requested, wanted }))
     }
 
-    #[inline(never)]
+    #[cold]
     fn send_later(&mut self, peer: Peer, message: Message, transfer: &Transfer, operand: &[u8]) {
         let (bound, limits) = (&mut self.state.descriptors[transfer.descriptor.0], &self.state.limits);
         let mut payload = bound.buffer.part(transfer.local_offset, transfer.length);

@@ -17,7 +17,7 @@
 //! Matching and triggers run on the host's processor, in whichever thread is making progress.
 //! Everything starts from an [`Interface`].
 
-// The layout, for readers of the source: `interface`, `opening`, `starting`, `waiting` and `awaiting` are the
+// The layout, for readers of the source: `interface`, `interfaces`, `starting`, `waiting` and `awaiting` are the
 // public calls. They take the worker, and call methods of `Portals`, one file for each kind of object.
 // `initiator` and `responses` are one half of the protocol, `admission` and `target` the other, and `wire`
 // is what they exchange. `service` gives the layers above an interface of their own.
@@ -50,6 +50,7 @@ mod responses;
 pub(crate) mod service;
 mod starting;
 pub(crate) mod state;
+#[allow(unsafe_code, reason = "it spares each look-up two checks")]
 pub(crate) mod table;
 mod target;
 pub(crate) mod transfer;

@@ -12,14 +12,23 @@ use crate::node::Core;
 
 /// Sends a message whose payload is copied now, and whose fate nobody waits for.
 #[inline(always)]
-pub(super) fn send_bytes(core: &mut Core, to: (Peer, HandlerId), message: Message, bytes: &[u8]) {
+pub(super) fn send_bytes(
+    core: &mut Core,
+    to: (Peer, HandlerId),
+    message: impl Fn() -> Message + Copy,
+    bytes: &[u8],
+) {
     #[cold]
     fn send_copy(core: &mut Core, to: (Peer, HandlerId), header: Header, bytes: &[u8]) {
         core.active.send(to, &header, (Buffer::empty().snapshot(bytes), Protocol::InOrder), None);
     }
-    if !core.active.try_send(to, message.header(), bytes.len(), move |payload| payload.copy_from_slice(bytes))
-    {
-        send_copy(core, to, message.header(), bytes);
+    if !core.active.try_send(
+        to,
+        move || message().header(),
+        bytes.len(),
+        move |payload| payload.copy_from_slice(bytes),
+    ) {
+        send_copy(core, to, message().header(), bytes);
     }
 }
 

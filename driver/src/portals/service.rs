@@ -138,6 +138,12 @@ impl Worker {
         self.has::<Hosted<S>>()
     }
 
+    /// A service, for what needs no interface.
+    #[inline(always)]
+    pub(crate) fn service<S: Service>(&mut self) -> &mut S {
+        &mut self.handler::<Hosted<S>>().0.service
+    }
+
     /// Lets `call` use a service and its interface, and then runs the service if that changed anything.
     #[inline(always)]
     pub(crate) fn serve<S: Service, T>(&mut self, call: impl FnOnce(&mut S, &mut Portals<'_>) -> T) -> T {

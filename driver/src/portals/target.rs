@@ -9,7 +9,7 @@
 
 use super::admission::{Arrival, Match};
 use super::atomics::decode_atomic;
-use super::entry::Stage;
+use super::entry::EventSink;
 use super::initiator::Transit;
 use super::state::Portals;
 use super::wire::{Message, kind, outcome};
@@ -30,6 +30,24 @@ pub(super) struct Parked {
     staged: Option<Buffer>,
 }
 
+#[inline(always)]
+fn response(request: &Message, admitted: Result<Match, Failure>, is_heard: bool) -> Message {
+    let response = Message {
+        kind: kind::RESPONSE,
+        interface: request.interface,
+        ticket: request.ticket,
+        ..Message::default()
+    };
+    match admitted {
+        Ok(Match { offset, length, list, .. }) => {
+            let outcome = if list == List::Overflow { outcome::OVERFLOW } else { 0 }
+                | if is_heard { 0 } else { outcome::SILENT };
+            Message { outcome, data: length as u64, offset: offset as u64, ..response }
+        }
+        Err(failure) => Message { failure: failure as u8, ..response },
+    }
+}
+
 impl Portals<'_> {
     /// A message has come whole.
     #[inline(always)]
@@ -37,13 +55,13 @@ impl Portals<'_> {
         if message.kind == kind::PUT {
             let arrival = Arrival::put(peer, message, payload.len());
             let admitted = self.admit(
-                arrival,
+                (arrival, self.key_of(arrival)),
                 #[inline(always)]
-                |buffer, offset, length| buffer.copy_in(offset, &payload[..length]),
+                |buffer, offset| buffer.copy_in_truncated(offset, payload),
             );
             match admitted {
-                Ok(admitted) => self.finish(arrival, admitted, None),
-                Err(failure) => self.refuse(arrival, failure),
+                Ok((admitted, sink)) => self.finish(arrival, (admitted, sink), None),
+                Err(failure) => self.refuse_put(peer, message, payload.len(), failure),
             }
         } else {
             self.on_other_message(peer, message, payload);
@@ -93,8 +111,11 @@ impl Portals<'_> {
     #[inline(never)]
     fn admit_out_of_line(&mut self, arrival: Arrival<'_>) -> (Result<Match, Failure>, Buffer) {
         let mut memory = Buffer::empty();
-        let admitted = self.admit(arrival, |buffer, offset, length| memory = buffer.part(offset, length));
-        (admitted, memory)
+        let admitted = self.admit((arrival, self.key_of(arrival)), |buffer, offset| {
+            memory = buffer.part(offset.min(buffer.len()), arrival.length_in(buffer, offset));
+            memory.len()
+        });
+        (admitted.map(|(admitted, _)| admitted), memory)
     }
 
     fn atomic_of<'a>(&mut self, peer: Peer, message: &'a Message, length: usize) -> Option<Arrival<'a>> {
@@ -109,35 +130,16 @@ impl Portals<'_> {
     fn take_get(&mut self, peer: Peer, message: &Message) {
         let arrival = Arrival { kind: EventKind::Get, ..Arrival::put(peer, message, message.data as usize) };
         let (admitted, memory) = self.admit_out_of_line(arrival);
-        let (to, header) = ((peer, self.state.handler), self.response(message, admitted).header());
+        let (to, header) = ((peer, self.state.handler), response(message, admitted, true).header());
         if memory.len() > self.state.limits.ordered_read_size {
             let token = self.park_arrival(arrival, admitted, None);
             return self.core.active.send(to, &header, (memory, Protocol::Fastest), Some(token));
         }
-        if !self.core.active.try_send(to, header, memory.len(), |payload| memory.copy_out(0, payload)) {
+        if !self.core.active.try_send(to, || header, memory.len(), |payload| memory.copy_out(0, payload)) {
             // A later put must not show in the reply, however long that waits for room.
             self.core.active.send(to, &header, (memory.snapshot(&[]), Protocol::InOrder), None);
         }
         self.conclude(arrival, admitted, None);
-    }
-
-    #[inline(always)]
-    fn response(&self, request: &Message, admitted: Result<Match, Failure>) -> Message {
-        let response = Message {
-            kind: kind::RESPONSE,
-            interface: request.interface,
-            ticket: request.ticket,
-            ..Message::default()
-        };
-        match admitted {
-            Ok(Match { entry, offset, length, .. }) => {
-                let entry = &self.state.entries[entry];
-                let outcome = if entry.list == List::Overflow { outcome::OVERFLOW } else { 0 }
-                    | if entry.options.contains(EntryOptions::NO_ACKS) { outcome::SILENT } else { 0 };
-                Message { outcome, data: length as u64, offset: offset as u64, ..response }
-            }
-            Err(failure) => Message { failure: failure as u8, ..response },
-        }
     }
 
     fn park_arrival(
@@ -174,17 +176,25 @@ impl Portals<'_> {
     #[inline(never)]
     fn conclude(&mut self, arrival: Arrival<'_>, admitted: Result<Match, Failure>, failure: Option<Failure>) {
         match admitted {
-            Ok(admitted) => self.finish(arrival, admitted, failure),
+            Ok(admitted) => {
+                self.finish(arrival, (admitted, self.state.entries[admitted.entry].sink()), failure)
+            }
             Err(failure) => self.refuse(arrival, failure),
         }
     }
 
     /// Answers an operation whose data has moved, and tells its entry's queue and counter.
     #[inline(always)]
-    fn finish(&mut self, arrival: Arrival<'_>, admitted: Match, failure: Option<Failure>) {
+    fn finish(
+        &mut self,
+        arrival: Arrival<'_>,
+        (admitted, sink): (Match, EventSink),
+        failure: Option<Failure>,
+    ) {
         // A get has been answered with its data.
         if arrival.message.ticket != 0 && arrival.kind != EventKind::Get {
-            let response = self.response(arrival.message, failure.map_or(Ok(admitted), Err));
+            let response =
+                move || response(arrival.message, failure.map_or(Ok(admitted), Err), sink.takes_acks());
             let old = if arrival.kind == EventKind::Fetch && failure.is_none() {
                 &self.state.scratch[..]
             } else {
@@ -192,8 +202,6 @@ impl Portals<'_> {
             };
             super::responses::send_bytes(self.core, (arrival.peer, self.state.handler), response, old);
         }
-        let entry = &self.state.entries[admitted.entry];
-        let (sink, is_linked) = (entry.sink(), entry.stage == Stage::Linked);
         if let Some(queue) = sink.queue(EntryOptions::NO_OPERATION_EVENTS, failure) {
             let event = Event { failure, ..self.event_of(arrival, Ok(admitted)) };
             self.state.post(queue, sink.has_flow_control, event);
@@ -210,9 +218,15 @@ impl Portals<'_> {
             self.state.header_has_landed(header, failure);
         }
         // Handing a claimed header over may have been the end of the entry.
-        if !is_linked && self.state.entries.get(admitted.entry).is_some() {
+        if !sink.is_linked && self.state.entries.get(admitted.entry).is_some() {
             self.state.settle(admitted.entry);
         }
+    }
+
+    /// Its arguments come apart, so that no [`Arrival`] is stored for a call that seldom happens.
+    #[cold]
+    fn refuse_put(&mut self, peer: Peer, message: &Message, length: usize, failure: Failure) {
+        self.refuse(Arrival::put(peer, message, length), failure);
     }
 
     #[cold]
@@ -229,7 +243,7 @@ impl Portals<'_> {
             "refused a {kind:?} from {peer} on portal {portal} with match bits {match_bits:#x}: {failure}"
         );
         if arrival.message.ticket != 0 && kind != EventKind::Get {
-            let response = self.response(arrival.message, Err(failure));
+            let response = || response(arrival.message, Err(failure), true);
             super::responses::send_bytes(self.core, (arrival.peer, self.state.handler), response, &[]);
         }
     }

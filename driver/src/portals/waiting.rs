@@ -10,6 +10,7 @@ use crate::ErrorKind::{Aborted, InvalidArgument, OperationFailed, PeerFailed, St
 use crate::error::error;
 use crate::inspect::Topic;
 use crate::node::Worker;
+use crate::node::progress::Guard;
 use crate::{Error, Node, Result};
 
 const BLANK: Event = Event::new(EventKind::Put, Portal(0), 0);
@@ -60,8 +61,24 @@ impl Interface {
         (timeout, fails_early): (Option<Duration>, bool),
         mut ready: impl FnMut(&mut Worker) -> Option<Result<T>>,
     ) -> Result<Option<T>> {
+        let mut worker = self.node.runner().enter()?;
+        if let Some(found) = worker.try_once(&mut ready) {
+            return found.map(Some);
+        }
+        self.wait_on_longer(worker, (topic, ids), (timeout, fails_early), ready)
+    }
+
+    #[inline(never)]
+    fn wait_on_longer<T>(
+        &self,
+        worker: Guard<'_, Worker>,
+        (topic, ids): (impl Fn() -> Topic, impl Iterator<Item = Id>),
+        (timeout, fails_early): (Option<Duration>, bool),
+        mut ready: impl FnMut(&mut Worker) -> Option<Result<T>>,
+    ) -> Result<Option<T>> {
         let lingers = timeout.is_none_or(|timeout| fails_early && timeout > LINGERING);
-        match self.node.runner().wait_on(
+        match self.node.runner().wait_further(
+            worker,
             &topic,
             if lingers { Some(LINGERING) } else { timeout },
             &mut ready,
@@ -106,7 +123,7 @@ impl Interface {
     fn next_count(
         &self,
         counters: &[(Counter, u64)],
-        limit: (Option<Duration>, bool),
+        timeout: Option<Duration>,
     ) -> Result<Option<(usize, Count)>> {
         let topic = || {
             counters.first().map_or(Topic::NOTHING, |&(counter, threshold)| Topic::Count {
@@ -117,7 +134,7 @@ impl Interface {
         };
         self.wait_on_objects(
             (topic, counters.iter().map(|(counter, _)| counter.0)),
-            limit,
+            (timeout, false),
             #[inline(always)]
             |worker| self.first_reached(worker, counters),
         )
@@ -178,7 +195,7 @@ impl Interface {
         counters: &[(Counter, u64)],
         timeout: impl Into<Option<Duration>>,
     ) -> Result<Option<(usize, Count)>> {
-        self.next_count(counters, (timeout.into(), false))
+        self.next_count(counters, timeout.into())
     }
 
     /// Waits until a counter has `threshold` successes, and returns its value.
@@ -196,9 +213,23 @@ impl Interface {
         timeout: impl Into<Option<Duration>>,
     ) -> Result<Count> {
         let timeout = timeout.into();
-        match self.next_count(&[(counter, threshold)], (timeout, true))? {
-            Some((_, count @ Count { failure: 0, .. })) => Ok(count),
-            Some((_, count)) => Err(self.failure_of(counter, count)),
+        let (kind, topic) = (self.kind, move || Topic::Count {
+            counter: counter.to_bits(),
+            threshold: Some(threshold),
+            others: 0,
+        });
+        let found = self.wait_on_objects(
+            (topic, std::iter::once(counter.0)),
+            (timeout, true),
+            #[inline(always)]
+            move |worker| {
+                Some(worker.portals(kind).count(counter))
+                    .filter(|it| !matches!(it, Ok(count) if !count.ends_wait_for(threshold)))
+            },
+        );
+        match found? {
+            Some(count @ Count { failure: 0, .. }) => Ok(count),
+            Some(count) => Err(self.failure_of(counter, count)),
             None => self.give_up_counting(counter, threshold, timeout.unwrap_or_default()),
         }
     }

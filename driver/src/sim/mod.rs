@@ -25,7 +25,7 @@ mod scheduler;
 mod world;
 
 pub use portcullis_verbs::Status;
-pub use portcullis_verbs::sim::{Counts, Meter, Node as Adapter, Pose, Rule};
+pub use portcullis_verbs::sim::{Costs, Counts, Meter, Node as Adapter, Pose, Rule};
 
 pub use self::failure::{Cause, Failure};
 pub use self::process::Process;

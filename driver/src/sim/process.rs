@@ -127,6 +127,11 @@ impl Process {
         self.scene.lock().rank(self.rank).pose = pose;
     }
 
+    /// Says that other pages now lie under this memory. A region that is older than that breaks a rule if it is used.
+    pub fn note_new_pages(&self, memory: &[u8]) {
+        self.scene.lock().network.replace_pages(memory.as_ptr(), memory.len());
+    }
+
     /// Replaces some bytes of a packet that its next node sends. They are numbered from 0.
     pub fn damage_packet(&self, packet: u64, offset: usize, bytes: Vec<u8>) {
         self.scene
@@ -185,8 +190,11 @@ impl Host for Process {
         if own.secret.is_none() {
             own.set_secret("simulated");
         }
-        let connections =
-            Connections::over(&own, extension, Rails::of(vec![Rail::new(adapter.into(), None, settings)?])?)?;
+        let rails = Rails::of(vec![Rail::new(adapter.into(), None, settings)?])?;
+        if self.scene.lock().world.watches_memory {
+            rails.adapters.iter().for_each(|adapter| adapter.registrar.watch_memory());
+        }
+        let connections = Connections::over(&own, extension, rails)?;
         let bed = Box::new(Bed { process: self.clone(), station });
         Ok(Node::new(Runner::simulated(Worker::new(connections), bed), settings))
     }

@@ -53,6 +53,8 @@ pub(super) struct Rank {
     pub damage: Vec<(u64, usize, u8)>,
     /// Its sleeps since one of its nodes last had news.
     pub vain_sleeps: u32,
+    /// When its processor has done all that it was charged for.
+    pub busy_until: Duration,
     turn: Option<Slot>,
 }
 
@@ -111,11 +113,14 @@ impl SharedScene {
             cut_off: false,
             damage: Vec::new(),
             vain_sleeps: 0,
+            busy_until: Duration::ZERO,
             turn: None,
         };
+        let network = Network::new(random.u64(..));
+        network.set_costs(world.costs);
         Self(Arc::new(Mutex::new(Scene {
             world: *world,
-            network: Network::new(random.u64(..)),
+            network,
             random,
             ranks: (0..world.ranks).map(rank).collect(),
             living: world.ranks,
@@ -186,7 +191,11 @@ impl Scene {
 
     /// A rank that waits in the node reacts at once. A helper thread has to wake up first.
     pub fn help_soon(&mut self, station: usize) {
-        let time = if self.is_waited_in(station) { self.within(200) } else { self.within(50_000) };
+        let time = match self.is_waited_in(station) {
+            true if self.world.costs.is_steady => self.now(),
+            true => self.within(200),
+            false => self.within(50_000),
+        };
         self.help_by(station, time);
     }
 
@@ -211,6 +220,21 @@ impl Scene {
             Action::Deliver(..) => {}
         }
         Some(action)
+    }
+
+    /// Puts an action off while its rank's processor is busy, and says whether it did.
+    pub fn puts_off(&mut self, action: &Action) -> bool {
+        let (now, busy_until) = (self.now(), |scene: &Self, rank: u32| scene.ranks[rank as usize].busy_until);
+        match *action {
+            Action::Resume(rank) if busy_until(self, rank) > now => {
+                self.resume_by(rank, busy_until(self, rank))
+            }
+            Action::Help(station) if busy_until(self, self.stations[station].rank) > now => {
+                self.help_by(station, busy_until(self, self.stations[station].rank));
+            }
+            _ => return false,
+        }
+        true
     }
 
     /// Lets ranks go on, in any order and up to `spread` nanoseconds apart.

@@ -31,6 +31,15 @@ pub(super) fn current() -> Option<Process> {
     CURRENT.with_borrow(Clone::clone)
 }
 
+/// Charges the running rank, if this thread has one.
+fn charge_copy(bytes: usize) {
+    if let Ok(Some(process)) = CURRENT.try_with(|current| current.borrow().clone()) {
+        let adapter =
+            process.scene.lock().latest_station(process.rank).map(|station| station.adapter.clone());
+        adapter.inspect(|adapter| adapter.charge_copy(bytes));
+    }
+}
+
 /// Goes back to the scheduler, until the running rank's next turn.
 pub(super) fn suspend() {
     let yielder = YIELDER.replace(std::ptr::null());
@@ -50,6 +59,7 @@ pub(super) struct Scheduler<T> {
 impl<T> Scheduler<T> {
     pub fn run(world: &World, program: &dyn Fn(&Process) -> T) -> Result<Outcome<T>, Failure> {
         assert!(current().is_none(), "one world cannot run inside another");
+        crate::memory::ON_COPY.get_or_init(|| charge_copy);
         let mut scheduler = Self {
             scene: SharedScene::new(world),
             coroutines: Vec::new(),
@@ -90,6 +100,7 @@ impl<T> Scheduler<T> {
             let next = self.scene.lock().advance()?;
             match next {
                 None => return Ok(()),
+                Some(action) if self.scene.lock().puts_off(&action) => {}
                 Some(Action::Resume(rank)) => self.resume(rank)?,
                 Some(Action::Help(station)) => self.help(station)?,
                 Some(Action::Deliver(line, signal)) => self.scene.lock().deliver(line, signal),
@@ -105,6 +116,9 @@ impl<T> Scheduler<T> {
         Meter::charge(Some(self.heaps[rank as usize]));
         let result = catch_unwind(AssertUnwindSafe(|| work(self)));
         self.heaps[rank as usize] = Meter::charge(None).unwrap_or_default();
+        let mut scene = self.scene.lock();
+        scene.rank(rank).busy_until = scene.network.switch_processor(Duration::ZERO);
+        drop(scene);
         CURRENT.set(None);
         host::CURRENT.set(None);
         YIELDER.set(std::ptr::null());

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::scheduler::Scheduler;
-use super::{Counts, Failure, Pose, Process};
+use super::{Costs, Counts, Failure, Pose, Process};
 
 /// A simulated cluster.
 #[derive(Clone, Copy, Debug)]
@@ -17,6 +17,10 @@ pub struct World {
     pub ranks_per_host: u32,
     /// The kind of adapter that every host has.
     pub pose: Pose,
+    /// What its clock charges.
+    pub costs: Costs,
+    /// Whether registrations of the program's own memory are cached. A run then also depends on the allocator.
+    pub watches_memory: bool,
     /// The virtual time after which the run has failed.
     pub time_limit: Duration,
 }
@@ -63,7 +67,15 @@ impl World {
 
     /// Two ranks to a host, on ordinary RoCE adapters, for at most an hour.
     pub fn new(ranks: u32, seed: u64) -> Self {
-        Self { ranks, seed, ranks_per_host: 2, pose: Pose::default(), time_limit: Duration::from_secs(3600) }
+        Self {
+            ranks,
+            seed,
+            ranks_per_host: 2,
+            pose: Pose::default(),
+            costs: Costs::default(),
+            watches_memory: false,
+            time_limit: Duration::from_secs(3600),
+        }
     }
 
     /// The same world, with this many ranks on each host.
@@ -74,6 +86,16 @@ impl World {
     /// The same world, with this kind of adapter.
     pub fn with_pose(self, pose: Pose) -> Self {
         Self { pose, ..self }
+    }
+
+    /// The same world, with this clock.
+    pub fn with_costs(self, costs: Costs) -> Self {
+        Self { costs, ..self }
+    }
+
+    /// The same world, where [memory is watched](Self::watches_memory).
+    pub fn watching_memory(self) -> Self {
+        Self { watches_memory: true, ..self }
     }
 
     /// Runs `program` as every rank, until each has returned or been killed.

@@ -14,14 +14,15 @@ pub(crate) mod shm;
 use std::collections::VecDeque;
 
 use portcullis_verbs::RemoteAddress;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub(crate) use self::bell::Bell;
 pub(crate) use self::set::{Link, Sink, Transports};
-use crate::FabricKind;
 use crate::memory::Exposed;
+use crate::{Buffer, FabricKind};
 
 /// The longest frame: 8 KiB of payload, and room for the longest header.
-pub(crate) const MAX_FRAME: usize = (8 << 10) + 72;
+pub(crate) const MAX_FRAME: usize = (8 << 10) + 80;
 
 /// The layer above's number for the process at the other end of a link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -43,6 +44,23 @@ pub(crate) enum Pace {
     Thorough,
 }
 
+/// Contiguous memory that a peer may read.
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct Span {
+    pub address: u64,
+    pub length: u64,
+    pub key: u32,
+    /// Its owner's name for it, with which that [revokes](Transport::revoke) it.
+    pub grant: u32,
+}
+
+impl Span {
+    fn of(buffer: &Buffer) -> Self {
+        Self { address: buffer.address_of(0) as u64, length: buffer.len() as u64, key: 0, grant: 0 }
+    }
+}
+
 /// A read of a peer's memory.
 pub(crate) struct Read {
     /// The layer above's name for it.
@@ -55,6 +73,8 @@ pub(crate) struct Read {
 pub(crate) enum LinkEvent {
     /// A read has ended, and says whether its data has come. Nothing touches its target any more.
     ReadEnded(Read, bool),
+    /// A span has been revoked, and its key opens nothing any more.
+    Revoked(Exposed),
     /// The link to a peer is of no more use, and why.
     Broken(Peer, String),
 }
@@ -107,6 +127,14 @@ pub(crate) trait Transport: Sized {
     /// The transport is borrowed from the receiver between frames and not during them. So the receiver may
     /// reply, and may close any link, that of the frame in its hands included.
     fn poll(receiver: &mut impl Receiver<Self>, pace: Pace) -> bool;
+
+    /// Lets the peer read `pieces`, from before the next frame arrives, and returns a span for each.
+    fn grant(&mut self, _link: usize, pieces: Vec<Exposed>, _: &mut Events) -> Vec<Span> {
+        pieces.iter().map(|piece| Span::of(&piece.buffer)).collect()
+    }
+
+    /// Ends a grant, with [`LinkEvent::Revoked`] if it holds a registration. Closing a link ends them all.
+    fn revoke(&mut self, _link: usize, _spans: &[Span], _: &mut Events) {}
 
     /// Starts a read, which ends in [`LinkEvent::ReadEnded`].
     fn read(&mut self, link: usize, read: Read, events: &mut Events);

@@ -6,9 +6,10 @@ use portcullis_verbs::{Endpoint, Gid};
 
 use super::rc::Rc;
 use super::shm::{self, Shm};
-use super::{Events, Pace, Peer, Read, Receiver, Shape, Traits, Transport};
+use super::{Events, Pace, Peer, Read, Receiver, Shape, Span, Traits, Transport};
 use crate::Result;
 use crate::error::error;
+use crate::memory::Exposed;
 
 /// The path to one peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -102,6 +103,14 @@ impl Transports {
             unpolled &= unpolled - 1;
         }
         worked
+    }
+
+    pub fn grant(&mut self, link: Link, pieces: Vec<Exposed>) -> Vec<Span> {
+        on_link!(self, link, grant(pieces, &mut self.events))
+    }
+
+    pub fn revoke(&mut self, link: Link, spans: &[Span]) {
+        on_link!(self, link, revoke(spans, &mut self.events))
     }
 
     pub fn read(&mut self, link: Link, read: Read) {

@@ -11,9 +11,11 @@ use std::sync::atomic::Ordering::SeqCst;
 use portcullis_verbs::Operation as Verb;
 
 use super::Window;
-use super::members::Method;
+use super::latch::{LONG, MEANWHILE};
+use super::members::{Method, Part};
 use super::software::Task;
 use super::transfer::Place;
+use crate::connection::Ticket;
 use crate::portals::arithmetic::apply;
 use crate::portals::{Datatype, Operation};
 use crate::transport::rc::{Local, Work};
@@ -136,34 +138,51 @@ impl Window {
     }
 
     /// Has the adapter do one atomic, after all earlier reads and atomics, and waits for the word's old value.
-    /// `None` means that nothing was done, because every result word is lent.
+    /// `None` means that nothing was done, because every result word is lent, or it needs a latch.
     #[inline(always)]
-    fn exchange(&self, target: Rank, operation: Verb) -> Result<Option<u64>> {
-        let mut posted = None;
-        let outcome = self.until_time_out(
+    fn exchange(&self, (target, part): (Rank, Part), operation: Verb) -> Result<Option<u64>> {
+        let mut worker = self.group.node().runner().enter()?;
+        let found = self.within(
+            &mut worker,
             #[inline(always)]
             |context| {
-                let Some((ticket, _)) = &posted else {
-                    if let Err(cause) = context.check_alive(target) {
-                        return Some(Err(cause));
-                    }
-                    let (peer, connections) = (context.queue_pair(target), context.portals.connections());
-                    let Some(word) = connections.lend_word() else { return Some(Ok(None)) };
-                    let work = Work { operation, local: Local::Result(Some(&word)), fenced: true };
-                    posted = Some((connections.post(peer, work), word));
-                    return None;
-                };
-                let connections = context.portals.connections();
-                let outcome = connections.outcome(*ticket)?;
-                let old = posted.take().map(|(_, word)| connections.return_word(word));
-                Some(outcome.map(|()| old))
+                context
+                    .check_alive(target)
+                    .map(|()| (context.queue_pair(target), context.state.latching.is_used))
             },
-        )?;
-        outcome.ok_or_else(|| {
-            // The adapter may yet write the result, so its word is never lent again.
-            self.with(|context| {
-                context.state.busy.entry(target).or_default().ticket = posted.map(|(ticket, _)| ticket)
-            });
+        );
+        let ((peer, uses_latches), connections) = (found?, worker.core.connections());
+        if uses_latches && part == Part::Data {
+            return Ok(None);
+        }
+        let Some(word) = connections.lend_word() else { return Ok(None) };
+        let ticket =
+            connections.post(peer, Work { operation, local: Local::Result(Some(&word)), fenced: true });
+        worker.poll();
+        let outcome = match worker.core.connections().outcome(ticket) {
+            Some(outcome) => outcome,
+            None => {
+                self.within(&mut worker, |context| context.state.latching.unlatched += 1);
+                drop(worker);
+                // If this fails, the adapter may yet write the result, so its word is never lent again.
+                let outcome = self.await_ticket(target, ticket)?;
+                worker = self.group.node().runner().lock();
+                outcome
+            }
+        };
+        let old = worker.core.connections().return_word(word);
+        outcome.map(|()| Some(old))
+    }
+
+    #[inline(never)]
+    fn await_ticket(&self, target: Rank, ticket: Ticket) -> Result<Result<()>> {
+        let outcome = self.until_time_out(|context| context.portals.connections().outcome(ticket).map(Ok));
+        // One that has been given up may still land, and so stays counted.
+        if matches!(outcome, Ok(Some(_))) {
+            self.with(|context| context.state.latching.unlatched -= 1);
+        }
+        outcome?.ok_or_else(|| {
+            self.with(|context| context.state.busy.entry(target).or_default().ticket = Some(ticket));
             self.give_up_work()
         })
     }
@@ -177,16 +196,41 @@ impl Window {
         } else if old.len() == 8 && words.is(Operation::CompareSwap) {
             Verb::CompareSwap { word, expected: word_of(operand), new: word_of(source) }
         } else {
-            return self.update_words_by_adapter(words, old);
+            return self.update_in_steps(words, old);
         };
-        match self.exchange(target, operation)? {
+        match self.exchange((target, part), operation)? {
             Some(value) => old.copy_from_slice(&value.to_ne_bytes()),
-            None => self.update_words_by_adapter(words, old)?,
+            None => self.update_in_steps(words, old)?,
         }
         Ok(())
     }
 
+    /// Does what is more than one of the adapter's atomics, with the [latch](super::latch) that it needs.
     #[inline(never)]
+    fn update_in_steps(&self, words: Words<'_>, mut old: &mut [u8]) -> Result<()> {
+        let (mut place, mut update) = (words.first.plus(words.lead), words.update);
+        if place.part == Part::Control {
+            return self.update_words_by_adapter(words, old);
+        }
+        while !update.source.is_empty() {
+            let is_long = update.source.len() >= LONG;
+            if is_long && self.may_latch() {
+                return self.update_under_latch(place, update, old);
+            }
+            let (source, later) =
+                update.source.split_at(if is_long { MEANWHILE } else { update.source.len() });
+            let (theirs, rest) = old.split_at_mut(source.len().min(old.len()));
+            let words = Words {
+                update: Update { source, ..update },
+                first: Place { offset: place.offset - words.lead, ..place },
+                ..words
+            };
+            self.sharing_latch(place.target, || self.update_words_by_adapter(words, theirs))?;
+            (place, update.source, old) = (place.plus(source.len()), later, rest);
+        }
+        Ok(())
+    }
+
     fn update_words_by_adapter(&self, words: Words<'_>, old: &mut [u8]) -> Result<()> {
         let Place { target, part, offset } = words.first;
         let remote = |index: usize| self.members.remote(target, part, offset + 8 * index);

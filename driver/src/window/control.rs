@@ -2,6 +2,7 @@
 //!
 //! ```text
 //!   0   the lock's word
+//!   8   the latch's
 //!  64   a counter for each round of a fence
 //! 192   for each 64 members, a word of post slots and a word of completion slots
 //!       (a group of up to 8 that signals by the processor has a byte of those words for each)
@@ -14,6 +15,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use crate::Rank;
 
 pub(super) const LOCK: usize = 0;
+pub(super) const LATCH: usize = 8;
 const FENCE: usize = 64;
 const SLOTS: usize = 192;
 

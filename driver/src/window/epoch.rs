@@ -9,7 +9,7 @@ use super::atomic::Update;
 use super::members::Part;
 use super::transfer::Place;
 use crate::error::error;
-use crate::portals::{Element, Operation};
+use crate::portals::{Datatype, Element, Operation};
 use crate::{Buffer, Error, Rank, Result};
 
 bitflags::bitflags! {
@@ -261,11 +261,21 @@ impl<'w> Epoch<'w> {
             raise(&self.has_written);
             return self.window.update(place, update, old);
         };
-        Err(error!(
-            InvalidArgument,
-            "cannot do {operation:?} on {datatype:?} at offset {offset} of rank {target}: {problem}"
-        ))
+        Err(refuse_atomic((operation, datatype), target, offset, problem))
     }
+}
+
+#[cold]
+fn refuse_atomic(
+    (operation, datatype): (Operation, Datatype),
+    target: Rank,
+    offset: usize,
+    problem: &str,
+) -> Error {
+    error!(
+        InvalidArgument,
+        "cannot do {operation:?} on {datatype:?} at offset {offset} of rank {target}: {problem}"
+    )
 }
 
 /// Sets a flag. Threads that share the epoch should not fight over its line, so it is stored only once.

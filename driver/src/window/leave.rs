@@ -100,7 +100,7 @@ impl Drop for Window {
             let _ = self.leave();
         }
         // Nothing keeps such memory alive from here on, whoever is still using it.
-        if !self.memory.stays_pinned() {
+        if !self.memory.is_allocated() {
             let close = |context: &mut Context<'_, '_>| {
                 context.state.openings[Part::Data as usize].close(context.portals).then_some(())
             };

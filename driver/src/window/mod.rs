@@ -59,20 +59,23 @@
 // says where each member's memory is, and `control` what lies in the part that synchronises.
 // `transfer` and `atomic` reach that memory by the CPU, the adapter or `software` RMA. `active`, `fence`
 // and `lock` are the epochs. `signal` is how the first two wait, and `tickets` how a lock does.
+// `borrowed` moves long slices with no copy, and `latch` makes long accumulates atomic.
 // `abandon` ends an epoch that was dropped, and `rounds` finds out when all members have left.
 // `service` holds all that changes, so that it can answer control messages while the application computes.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod abandon;
 mod active;
 mod atomic;
+mod borrowed;
 mod connect;
 mod control;
 mod create;
 mod epoch;
 mod explain;
 mod fence;
+mod latch;
 mod leave;
 mod lock;
 mod members;
@@ -229,11 +232,13 @@ impl Context<'_, '_> {
     }
 
     /// Fails if a member is known to be lost, or we have given up. Mapped memory would not say so.
-    #[inline]
+    #[inline(always)]
     fn check_alive(&mut self, member: Rank) -> Result<()> {
-        if self.desk.losses == 0 {
-            return Ok(());
-        }
+        if self.desk.losses == 0 { Ok(()) } else { self.check_after_losses(member) }
+    }
+
+    #[cold]
+    fn check_after_losses(&mut self, member: Rank) -> Result<()> {
         self.state.check_kept()?;
         let peer = self.peer(member);
         self.portals.connections().failure(peer).map_or(Ok(()), Err)

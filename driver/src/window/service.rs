@@ -1,7 +1,7 @@
 //! The windows of one node, and the control messages that their members send each other.
 //!
-//! No control message is needed while all goes well and nobody waits long: they wake sleepers, spread word of
-//! a failure, and end a window. They are control messages.
+//! None is needed while all goes well and nobody waits long: they wake sleepers, spread word of a failure, turn
+//! [latches](super::latch) on, and end a window.
 
 use std::sync::Arc;
 
@@ -10,6 +10,7 @@ use slab::Slab;
 
 use super::abandon::AbandonedFence;
 use super::control::Slot;
+use super::latch::Step;
 use super::members::Part;
 use super::software::SoftwareRma;
 use super::state::State;
@@ -48,14 +49,15 @@ pub(super) enum ControlKind {
     Leaving(u32),
     /// You are this member. Tell me when you reach this round.
     RoundInquiry(Rank, u32),
-    /// No fence can end. The control message's data says why.
+    /// No fence can end. Its data says why.
     Fault,
     /// Have you left, or given the window up?
     Inquiry,
     /// I will not complete my access epoch on you.
     AbandonedAccess,
-    /// The epoch that this fence opened will not end. The control message's data says why.
+    /// The epoch that this fence opened will not end. Its data says why.
     AbandonedFence(u32),
+    Latch(Step),
 }
 
 impl ControlKind {
@@ -71,6 +73,7 @@ impl ControlKind {
             Self::AbandonedAccess => (8, 0),
             Self::AbandonedFence(fence) => (9, fence),
             Self::RoundInquiry(member, round) => (10, round << 16 | member.0),
+            Self::Latch(step) => (11, step as u32),
         };
         [window, u64::from(kind) << 32 | u64::from(argument), sender.0.into()]
     }
@@ -90,6 +93,7 @@ impl ControlKind {
             8 => Self::AbandonedAccess,
             9 => Self::AbandonedFence(argument),
             10 => Self::RoundInquiry(Rank(argument & 0xffff), argument >> 16),
+            11 => Self::Latch(*Step::ALL.get(argument as usize)?),
             _ => return None,
         };
         Some((kind, window, Rank(sender.try_into().ok()?)))
@@ -102,6 +106,8 @@ pub(super) struct Desk {
     pub software_rmas: Slab<SoftwareRma>,
     /// Registered memory for results on their way to the caller, while nobody has borrowed it.
     pub bounces: Vec<Registered>,
+    /// Where long accumulates are combined, likewise.
+    pub copies: Vec<crate::Buffer>,
     /// How many times a peer has been lost, or a window given up.
     pub losses: u64,
     /// How many windows this node has begun to make.
@@ -152,7 +158,14 @@ impl Windows {
             for part in [Part::Data, Part::Control] {
                 portals.open_portal(Some(part.portal()), None, PortalOptions::empty())?;
             }
-            let desk = Desk { events, software_rmas: Slab::new(), bounces: Vec::new(), losses: 0, begun: 0 };
+            let desk = Desk {
+                events,
+                software_rmas: Slab::new(),
+                bounces: Vec::new(),
+                copies: Vec::new(),
+                losses: 0,
+                begun: 0,
+            };
             Ok(Self { states: Slab::new(), by_id: FxHashMap::default(), desk })
         })
     }
@@ -218,6 +231,7 @@ impl Windows {
                 let ahead = state.fence_signals.wrapping_sub(wanted).cast_signed();
                 put_to_sleep(state, ahead >= 0);
             }
+            ControlKind::Latch(step) => state.on_latch_step(portals, sender, step),
             ControlKind::Wake => state.wakes += 1,
             ControlKind::Left => drop(state.left.insert(sender)),
             ControlKind::Leaving(round) => {
@@ -258,6 +272,10 @@ impl Service for Windows {
 
     fn on_control(&mut self, portals: &mut Portals<'_>, control: &Control, data: &[u8]) {
         self.read_control(portals, control, data);
+    }
+
+    fn on_alarm(&mut self, portals: &mut Portals<'_>) {
+        self.states.iter_mut().for_each(|(_, state)| state.review_latching(portals));
     }
 
     fn on_peer_failure(&mut self, portals: &mut Portals<'_>, _: Peer, _: &Error) {

@@ -8,6 +8,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::abandon::AbandonedFence;
 use super::control::{BYTE_SLOTS, Layout, RankSet, Slot, low_bits};
+use super::latch::Latching;
 use super::members::Method;
 use super::rounds::Rounds;
 use super::signal::Awaited;
@@ -72,6 +73,7 @@ pub(super) struct State {
     pub broken_locks: BTreeMap<Rank, Error>,
     /// Targets with operations in flight.
     pub busy: FxHashMap<Rank, Busy>,
+    pub latching: Latching,
 
     /// Members that want a control message with our next signal.
     pub sleepers: BTreeSet<Rank>,
@@ -121,6 +123,7 @@ impl State {
             locks: FxHashSet::default(),
             broken_locks: BTreeMap::new(),
             busy: FxHashMap::default(),
+            latching: Latching::default(),
             sleepers: BTreeSet::new(),
             wakes: 0,
             waiting: None,

@@ -12,7 +12,7 @@
 //!   fetch-add 0: not yet ═════════▶ word
 //!                                   word ◀═════════════ fetch-add: serve t
 //!                                   holders ◀═════════ read: whose is t?
-//!   ◀──────────────────────────────────────────────────────── note: wake
+//!   ◀────────────────────────────────────────────────────────────── Wake
 //!   fetch-add 0: served ══════════▶ word
 //! ```
 //!
@@ -36,33 +36,33 @@ use crate::{Error, Rank, Result};
 const PATROL: Duration = Duration::from_millis(400);
 
 const FIELD: u64 = (1 << 21) - 1;
-const READER: u64 = 1;
+pub(super) const READER: u64 = 1;
 const SERVED: u64 = 1 << 21;
 /// Tickets are on top, where they can overflow with no harm.
-const TICKET: u64 = 1 << 42;
+pub(super) const TICKET: u64 = 1 << 42;
 
 #[derive(Clone, Copy)]
-struct Word(u64);
+pub(super) struct Word(pub u64);
 
 impl Word {
-    fn readers(self) -> u64 {
+    pub(super) fn readers(self) -> u64 {
         self.0 & FIELD
     }
 
-    fn serving(self) -> u64 {
+    pub(super) fn serving(self) -> u64 {
         (self.0 / SERVED) & FIELD
     }
 
-    fn next_ticket(self) -> u64 {
+    pub(super) fn next_ticket(self) -> u64 {
         (self.0 / TICKET) & FIELD
     }
 
-    fn has_queue(self) -> bool {
+    pub(super) fn has_queue(self) -> bool {
         self.serving() != self.next_ticket()
     }
 
     /// What the holder of a ticket adds to serve the next, with no carry into the tickets.
-    fn after(ticket: u64) -> u64 {
+    pub(super) fn after(ticket: u64) -> u64 {
         if ticket == FIELD { (FIELD * SERVED).wrapping_neg() } else { SERVED }
     }
 }

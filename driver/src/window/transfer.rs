@@ -10,7 +10,7 @@ use super::software::Task;
 use super::{Context, Window};
 use crate::connection::{Connections, Peer, Ticket};
 use crate::memory::Registered;
-use crate::transport::rc::{Local, Work};
+use crate::transport::rc::{Local, READ_UNREGISTERED_FROM, Work};
 use crate::{Buffer, Error, Rank, Result};
 
 /// The size of a bounce buffer, and of the pieces in which bytes are copied for the adapter.
@@ -19,8 +19,8 @@ pub(super) const PIECE: usize = 8 << 10;
 /// The size of the pieces in which bytes are copied for a software RMA.
 const SOFTWARE_PIECE: usize = 64 << 10;
 
-/// From this length on, pinning memory for one transfer is cheaper than copying it.
-const PIN_FROM: usize = 64 << 10;
+/// From this length on, a put waits for its slice to be written, which is then no slower than copying it.
+const IN_PLACE_FROM: usize = 32 << 10;
 
 /// A byte of a member's memory.
 #[derive(Clone, Copy)]
@@ -69,7 +69,7 @@ pub(super) fn new_bounce(node: &crate::Node) -> Result<Registered> {
 
 impl Context<'_, '_> {
     /// The peer whose queue pair leads to a member's adapter.
-    #[inline]
+    #[inline(always)]
     pub(super) fn queue_pair(&mut self, member: Rank) -> Peer {
         if member == self.state.rank {
             return self.portals.connections().loopback();
@@ -126,7 +126,8 @@ impl Window {
                 memory.copy_in(place.offset, bytes);
                 Ok(())
             }
-            None => self.write_afar(place, bytes),
+            None if bytes.len() < IN_PLACE_FROM => self.write_afar(place, bytes),
+            None => self.write_in_place(place, bytes).unwrap_or_else(|| self.write_afar(place, bytes)),
         }
     }
 
@@ -151,7 +152,12 @@ impl Window {
             memory.read(place.offset, bytes)?;
             return self.with(|context| context.check_alive(place.target));
         }
-        if self.is_registered && bytes.len() < PIN_FROM {
+        if bytes.len() > PIECE
+            && let Some(outcome) = self.read_in_place(place, bytes)
+        {
+            return outcome;
+        }
+        if self.is_registered && bytes.len() < 8 * PIECE {
             return self.read_in_pieces(place, bytes.len(), |offset, bounce, length| {
                 bounce.copy_out(0, &mut bytes[offset..][..length]);
             });
@@ -182,9 +188,8 @@ impl Window {
         })
     }
 
-    fn pin(&self, buffer: &Buffer) -> Option<Registered> {
-        let is_worth_it = buffer.stays_pinned() || buffer.len() >= PIN_FROM;
-        is_worth_it.then(|| self.group.node().pin(buffer))?
+    pub(super) fn pin(&self, buffer: &Buffer) -> Option<Registered> {
+        self.group.node().pin(buffer, READ_UNREGISTERED_FROM)
     }
 
     /// Starts writing `source` from where it lies, if it can be pinned.

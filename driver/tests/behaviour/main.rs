@@ -23,6 +23,7 @@ mod not_a_number;
 mod pressure;
 mod progress;
 mod put;
+mod registrations;
 #[path = "../simulated/seeds.rs"]
 mod seeds;
 mod tasks;
@@ -30,6 +31,7 @@ mod traits;
 mod triggers;
 mod window_abandoned;
 mod window_access;
+mod window_bulk;
 mod window_epochs;
 mod window_timeouts;
 mod workers;

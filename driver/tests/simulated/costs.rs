@@ -65,8 +65,8 @@ fn a_burst_of_small_puts_shares_doorbells_unasked() {
 #[test]
 fn a_large_put_costs_a_header_a_read_and_one_answer() {
     let [sender, receiver] = cost_of(|_, member| _ = member.put(1, 1 << 20));
-    // The receiver reads, says so and acknowledges. The last two may share a packet.
-    assert_eq!((sender.work_requests, receiver.doorbells), (1, 2), "{receiver:?}");
+    // The sender also binds a window, and closes it. The receiver reads, says so and acknowledges. The last two may share a packet.
+    assert_eq!((sender.work_requests, receiver.doorbells), (3, 2), "{receiver:?}");
     assert_eq!((sender.registrations, receiver.registrations), (0, 0));
 }
 

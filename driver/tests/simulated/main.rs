@@ -7,6 +7,7 @@ mod faults;
 mod jobs;
 mod member;
 mod messages;
+mod model;
 mod seeds;
 mod soft_roce;
 mod window_timeouts;

@@ -60,24 +60,23 @@ fn a_panic_fails_the_run_and_names_its_rank() {
 
 #[test]
 fn a_broken_rule_fails_the_run_and_names_its_rank() {
-    // So large that no other test's mapping fills the hole.
-    const LENGTH: usize = 1 << 30;
+    const LENGTH: usize = 1 << 20;
     let failure = World::new(2, 0).run(|process| {
-        let member = Member::join(process, 8);
+        let member = Member::join(process, LENGTH);
+        member.put(1 - process.rank(), 8);
         if process.rank() == 1 {
-            process.cut_off();
             let mut memory = memmap2::MmapMut::map_anon(LENGTH).unwrap();
-            // SAFETY: the rank is cut off, so nothing reads the memory.
+            // SAFETY: the rank waits below until the run has failed.
             let buffer = unsafe { Buffer::from_raw_parts(memory.as_mut_ptr(), LENGTH) };
             let descriptor = member.interface.bind(MemoryDescriptor::new(&buffer)).unwrap();
             member.interface.put(&Transfer::new(descriptor, LENGTH, Rank(0), member.portal)).unwrap();
+            process.note_new_pages(&memory);
+            process.rendezvous();
         }
+        process.spend(Duration::from_secs(1));
     });
     let cause = failure.unwrap_err().cause;
-    assert!(
-        matches!(&cause, Cause::Violation(1, it) if it.rule == Rule::UnmappedWhileRegistered),
-        "{cause:?}"
-    );
+    assert!(matches!(&cause, Cause::Violation(1, it) if it.rule == Rule::StaleRegion), "{cause:?}");
 }
 
 #[test]

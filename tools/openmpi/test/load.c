@@ -85,6 +85,19 @@ static void fresh_buffers_leave_pinned_memory_flat(void)
     CHECK(after <= before + 512);
 }
 
+/* On an adapter, tools/test-c counts the registrations that this makes. */
+static void one_buffer_goes_back_and_forth(void)
+{
+    enum { SIZE = 128 << 10 };
+    char *buffer = patterned(SIZE, rank);
+    for (int turn = 0; rank < 2 && turn < 40; turn++) {
+        if (turn % 2 == rank) MPI_Send(buffer, SIZE, MPI_BYTE, 1 - rank, 0, WORLD);
+        else MPI_Recv(memset(buffer, 0, SIZE), SIZE, MPI_BYTE, 1 - rank, 0, WORLD, MPI_STATUS_IGNORE);
+        CHECK(has_pattern(buffer, SIZE, 0));
+    }
+    free(buffer);
+}
+
 /* 80 MB, where the receiver's overflow blocks hold 64 MiB. A second round finds the blocks in use again. */
 static void short_messages_outnumber_the_overflow_blocks(void)
 {
@@ -137,6 +150,7 @@ static void a_broadcast_passes_2_gib(void)
 const struct test load_tests[] = {
     TEST(unexpected_messages_arrive_in_order),
     TEST(many_long_sends_wait_for_the_last),
+    TEST(one_buffer_goes_back_and_forth),
     TEST(fresh_buffers_leave_pinned_memory_flat),
     {0},
 };

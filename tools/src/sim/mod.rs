@@ -4,6 +4,7 @@ mod collectives;
 mod flood;
 mod pscw;
 mod report;
+mod stream;
 mod wireup;
 
 use std::cell::RefCell;
@@ -23,40 +24,93 @@ pub struct Scenario {
     pub name: &'static str,
     pub about: &'static str,
     /// Does one rank's part, and checks that rank's results.
-    run: fn(&Job, &Process) -> anyhow::Result<()>,
+    run: fn(&Job, &Process, &Parameters) -> anyhow::Result<()>,
+}
+
+/// What the command line says to a scenario.
+#[derive(Debug, clap::Args)]
+pub struct Parameters {
+    /// Bytes in a message, such as 8 or 64k [default for stream: 1M]
+    #[arg(short, long, value_name = "BYTES", value_parser = size)]
+    pub size: Option<usize>,
+
+    /// What a stream is sent from, and received into
+    #[arg(long, value_name = "KIND", default_value = "buffer", ignore_case = true)]
+    pub memory: MemoryKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub enum MemoryKind {
+    /// Buffers of the library's
+    Buffer,
+    /// The program's own memory, again and again
+    Reused,
+    /// Other memory of the program's for each message
+    Fresh,
+}
+
+/// Every rank's memory is in this one process.
+const LARGEST: u64 = 256 << 20;
+
+fn size(text: &str) -> Result<usize, String> {
+    match parse_size::Config::new().with_binary().parse_size(text) {
+        Ok(size @ ..=LARGEST) => Ok(size as usize),
+        Ok(_) => Err("the largest size is 256 MiB".into()),
+        Err(cause) => Err(format!("{cause}; give a size such as 8, 64k or 1MiB")),
+    }
 }
 
 pub static SCENARIOS: &[Scenario] = &[
-    Scenario { name: "wireup", about: "Join the job, and check every rank's map of it", run: wireup::run },
-    Scenario { name: "barrier", about: "Three barriers, each with one late rank", run: collectives::barrier },
+    Scenario {
+        name: "wireup",
+        about: "Join the job, and check every rank's map of it",
+        run: |job, process, _| wireup::run(job, process),
+    },
+    Scenario {
+        name: "barrier",
+        about: "Three barriers, each with one late rank",
+        run: |job, process, _| collectives::barrier(job, process),
+    },
     Scenario {
         name: "broadcast",
         about: "A short, a long and a tagged broadcast",
-        run: collectives::broadcast,
+        run: |job, process, _| collectives::broadcast(job, process),
     },
     Scenario {
         name: "allgather",
         about: "Gather up to four bytes from each rank",
-        run: collectives::allgather,
+        run: |job, process, _| collectives::allgather(job, process),
     },
-    Scenario { name: "allreduce", about: "Sum a short and a long vector", run: collectives::allreduce },
+    Scenario {
+        name: "allreduce",
+        about: "Sum a short and a long vector",
+        run: |job, process, _| collectives::allreduce(job, process),
+    },
     Scenario {
         name: "flood",
         about: "Overrun a slow receiver with tagged messages, and recover",
-        run: flood::run,
+        run: |job, process, _| flood::run(job, process),
     },
     Scenario {
         name: "pscw",
         about: "Post, start, complete and wait among random groups, then from all ranks to one",
-        run: pscw::run,
+        run: |job, process, _| pscw::run(job, process),
+    },
+    Scenario {
+        name: STREAM,
+        about: "Time one message, and a stream, from one rank to another",
+        run: stream::run,
     },
 ];
+
+/// It measures, so it runs on two hosts, with no random delays.
+pub const STREAM: &str = "stream";
 
 /// How often each rank moves the progress bar: on starting, on joining and on finishing.
 pub const STEPS_PER_RANK: u64 = 3;
 
 impl Scenario {
-    pub fn simulate(&self, world: &World, progress: &ProgressBar) -> Report {
+    pub fn simulate(&self, world: &World, parameters: &Parameters, progress: &ProgressBar) -> Report {
         let first_error = RefCell::new(None);
         let step = || {
             // The bar draws by the real clock, so its memory must stay out of the report.
@@ -68,7 +122,7 @@ impl Scenario {
             step();
             let result = Job::join_with(&Settings::default()).map_err(Into::into).and_then(|job| {
                 step();
-                (self.run)(&job, process)
+                (self.run)(&job, process, parameters)
             });
             if let Err(error) = result {
                 first_error.borrow_mut().get_or_insert(format!("rank {}: {error:#}", process.rank()));

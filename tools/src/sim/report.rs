@@ -7,16 +7,20 @@ use std::time::Duration;
 
 use indicatif::HumanBytes;
 use portcullis::sim::{Failure, Outcome, RankOutcome, World};
+use serde_json::Value;
 
 thread_local! {
     /// The scenario's own figures. All ranks run in one thread.
-    static FIGURES: RefCell<BTreeMap<&'static str, u64>> = const { RefCell::new(BTreeMap::new()) };
+    static FIGURES: RefCell<BTreeMap<&'static str, Value>> = const { RefCell::new(BTreeMap::new()) };
 }
 
 /// Adds a figure to the report, which shows the highest that any rank gave.
-pub(super) fn note_figure(name: &'static str, value: u64) {
+pub(super) fn note_figure(name: &'static str, value: impl Into<Value>) {
+    let value = value.into();
     FIGURES.with_borrow_mut(|figures| {
-        _ = figures.insert(name, value.max(figures.get(name).copied().unwrap_or(0)))
+        if figures.get(name).is_none_or(|earlier| earlier.as_f64() < value.as_f64()) {
+            figures.insert(name, value);
+        }
     });
 }
 
@@ -30,7 +34,7 @@ pub struct Report {
     pub error: Option<String>,
     virtual_time_microseconds: f64,
     #[serde(flatten)]
-    figures: BTreeMap<&'static str, u64>,
+    figures: BTreeMap<&'static str, Value>,
     /// Absent if the run was cut short.
     #[serde(flatten)]
     costs: Option<Costs>,

@@ -5,7 +5,7 @@ use std::{io, ptr};
 use ibverbs_sys::{self as sys, ibv_qp_attr_mask as Mask, ibv_qp_state as State};
 
 use super::{checked, created, pointer};
-use crate::{Access, Atomics, Handle, Path, QueuePairShape};
+use crate::{Access, Atomics, NewQueuePair, Path, QueuePairShape};
 
 /// Credits keep a receiver ready. Should one ever not be, the sender waits 0.64 ms and tries again.
 const NOT_READY_DELAY: u8 = 12;
@@ -36,7 +36,7 @@ fn retrying(mut call: impl FnMut() -> io::Result<()>) -> io::Result<()> {
 /// # Safety
 ///
 /// The shape's handles must be alive.
-pub(super) unsafe fn create(shape: &QueuePairShape, atomics: Atomics) -> io::Result<(Handle, u32)> {
+pub(super) unsafe fn create(shape: &QueuePairShape, atomics: Atomics) -> io::Result<NewQueuePair> {
     let mut request = sys::ibv_qp_init_attr {
         send_cq: pointer(shape.completions),
         recv_cq: pointer(shape.completions),
@@ -70,7 +70,7 @@ pub(super) unsafe fn create(shape: &QueuePairShape, atomics: Atomics) -> io::Res
             sys::ibv_destroy_qp(queue_pair);
             return Err(cause);
         }
-        Ok((handle, (*queue_pair).qp_num))
+        Ok(NewQueuePair { handle, number: (*queue_pair).qp_num, inline: request.cap.max_inline_data })
     }
 }
 

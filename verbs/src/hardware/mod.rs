@@ -15,10 +15,11 @@ use std::ptr::{self, NonNull};
 use ibverbs_sys as sys;
 
 pub(crate) use events::status_text;
+pub(crate) use post::refusal;
 
 use crate::{
-    Adapter, AsyncEvent, Completion, Description, Gid, Handle, InlineSend, Keys, Object, Owner, Path, Port,
-    PostError, QueuePairShape, ReceiveQueue, ReceiveRequest, Registration, SendRequest,
+    Adapter, AsyncEvent, Completion, DataPath, Description, Gid, Handle, Keys, NewQueuePair, Object, Owner,
+    Path, Port, PostError, QueuePairShape, ReceiveQueue, ReceiveRequest, Registration, SendRequest,
 };
 
 /// A device that libibverbs has opened: an InfiniBand or RoCE adapter, or soft-RoCE.
@@ -43,7 +44,8 @@ impl Drop for Context {
     }
 }
 
-fn pointer<T>(handle: Handle) -> *mut T {
+#[inline(always)]
+pub(crate) fn pointer<T>(handle: Handle) -> *mut T {
     ptr::with_exposed_provenance_mut(handle.0)
 }
 
@@ -94,6 +96,15 @@ impl Adapter for Hardware {
         self.survey_port(port)?.usable_gids().into_iter().find(is_it).map(|found| found.index)
     }
 
+    fn data_path(&self) -> DataPath {
+        let provider = self.provider();
+        DataPath {
+            post_send: provider.post_send,
+            poll: provider.poll_cq,
+            post_shared: provider.post_srq_recv,
+        }
+    }
+
     fn create_domain(&self) -> io::Result<Handle> {
         // SAFETY: the context is open.
         created(unsafe { sys::ibv_alloc_pd(self.context.0.as_ptr()) })
@@ -111,6 +122,15 @@ impl Adapter for Hardware {
                 None => sys::ibv_reg_mr(domain, pointer(Handle(address as usize)), length, access),
             };
             Ok((created(region)?, Keys { local: (*region).lkey, remote: (*region).rkey }))
+        }
+    }
+
+    unsafe fn create_window(&self, domain: Handle) -> io::Result<(Handle, u32)> {
+        let allocate = self.provider().alloc_mw.ok_or_else(unsupported)?;
+        // SAFETY: the trait's contract; a window that is not null has its key set.
+        unsafe {
+            let window = allocate(pointer(domain), sys::IBV_MW_TYPE_2);
+            Ok((created(window)?, (*window).rkey))
         }
     }
 
@@ -137,11 +157,6 @@ impl Adapter for Hardware {
         })
     }
 
-    unsafe fn resize_completion_queue(&self, queue: Handle, depth: u32) -> io::Result<()> {
-        // SAFETY: the trait's contract.
-        checked(unsafe { sys::ibv_resize_cq(pointer(queue), depth as i32) })
-    }
-
     unsafe fn arm(&self, queue: Handle) -> io::Result<()> {
         let notify = self.provider().req_notify_cq.ok_or_else(unsupported)?;
         // SAFETY: the trait's contract.
@@ -164,7 +179,7 @@ impl Adapter for Hardware {
         created(unsafe { sys::ibv_create_srq(pointer(domain), &mut request) })
     }
 
-    unsafe fn create_queue_pair(&self, shape: &QueuePairShape) -> io::Result<(Handle, u32)> {
+    unsafe fn create_queue_pair(&self, shape: &QueuePairShape) -> io::Result<NewQueuePair> {
         // SAFETY: the trait's contract.
         unsafe { connect::create(shape, self.description.capabilities.atomics) }
     }
@@ -185,19 +200,6 @@ impl Adapter for Hardware {
         unsafe { post::sends(self.provider(), pointer(queue_pair), chain) }
     }
 
-    #[inline(always)]
-    unsafe fn post_inline(&self, queue_pair: Handle, send: &InlineSend) -> io::Result<()> {
-        let mut refused = std::mem::MaybeUninit::uninit();
-        // SAFETY: the trait's contract, and the request lives until the call returns.
-        let post = |post: unsafe extern "C" fn(_, _, _) -> i32| unsafe {
-            post(pointer(queue_pair), send.work(), refused.as_mut_ptr())
-        };
-        match self.provider().post_send.map(post) {
-            Some(0) => Ok(()),
-            code => Err(post::refusal(code)),
-        }
-    }
-
     #[inline]
     unsafe fn post_receive(&self, queue: ReceiveQueue, chain: &[ReceiveRequest]) -> Result<(), PostError> {
         // SAFETY: the trait's contract.
@@ -215,6 +217,7 @@ impl Adapter for Hardware {
             match kind {
                 Object::Domain => sys::ibv_dealloc_pd(pointer(handle)),
                 Object::Region => sys::ibv_dereg_mr(pointer(handle)),
+                Object::Window => self.provider().dealloc_mw.map_or(0, |free| free(pointer(handle))),
                 Object::Channel => sys::ibv_destroy_comp_channel(pointer(handle)),
                 Object::CompletionQueue => sys::ibv_destroy_cq(pointer(handle)),
                 Object::SharedReceiveQueue => sys::ibv_destroy_srq(pointer(handle)),

@@ -6,7 +6,9 @@ use std::{io, ptr};
 use ibverbs_sys::{self as sys, ibv_send_flags as Flags, ibv_wr_opcode as Opcode};
 
 use super::{checked, pointer, unsupported};
-use crate::{LocalSlice, Operation, PostError, ReceiveQueue, ReceiveRequest, RemoteAddress, SendRequest};
+use crate::{
+    Access, LocalSlice, Operation, PostError, ReceiveQueue, ReceiveRequest, RemoteAddress, SendRequest,
+};
 
 /// The most requests behind one doorbell.
 const CHAIN: usize = 64;
@@ -63,7 +65,7 @@ fn post_chain<R, W: Default>(
 }
 
 #[cold]
-pub(super) fn refusal(code: Option<i32>) -> io::Error {
+pub(crate) fn refusal(code: Option<i32>) -> io::Error {
     code.and_then(|code| checked(code).err()).unwrap_or_else(unsupported)
 }
 
@@ -122,6 +124,21 @@ fn describe_send(request: &SendRequest, work: &mut sys::ibv_send_wr) {
         Operation::CompareSwap { word, expected, new } => {
             set_atomic(work, word, expected, new);
             Opcode::IBV_WR_ATOMIC_CMP_AND_SWP
+        }
+        Operation::Bind { window, key, region, length } => {
+            let bind = &mut work.__bindgen_anon_2;
+            (bind.bind_mw.mw, bind.bind_mw.rkey) = (pointer(window), key);
+            bind.bind_mw.bind_info = sys::ibv_mw_bind_info {
+                mr: pointer(region),
+                addr: request.local.address,
+                length,
+                mw_access_flags: Access::REMOTE_READ.bits(),
+            };
+            Opcode::IBV_WR_BIND_MW
+        }
+        Operation::Invalidate(key) => {
+            work.__bindgen_anon_1.invalidate_rkey = key;
+            Opcode::IBV_WR_LOCAL_INV
         }
     };
 }

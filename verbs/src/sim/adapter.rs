@@ -6,8 +6,8 @@ use std::os::fd::RawFd;
 use super::state::{Id, State, refusal};
 use super::{Node, Unmetered};
 use crate::{
-    Adapter, AsyncEvent, Completion, Description, Handle, Keys, Object, Path, PostError, QueuePairShape,
-    ReceiveQueue, ReceiveRequest, Registration, SendRequest,
+    Adapter, AsyncEvent, Completion, Description, Handle, Keys, NewQueuePair, Object, Path, PostError,
+    QueuePairShape, ReceiveQueue, ReceiveRequest, Registration, SendRequest,
 };
 
 /// A device on a simulated [`Network`](super::Network). It has no descriptors to sleep on:
@@ -66,8 +66,8 @@ impl Adapter for Simulated {
         self.state().create_completion_queue(self.node.index, depth, channel.map(id)).map(handle)
     }
 
-    unsafe fn resize_completion_queue(&self, queue: Handle, depth: u32) -> io::Result<()> {
-        self.state().resize_completion_queue(id(queue), depth)
+    unsafe fn create_window(&self, domain: Handle) -> io::Result<(Handle, u32)> {
+        self.state().create_window(self.node.index, id(domain)).map(|(window, key)| (handle(window), key))
     }
 
     unsafe fn arm(&self, queue: Handle) -> io::Result<()> {
@@ -80,7 +80,10 @@ impl Adapter for Simulated {
     }
 
     unsafe fn create_shared_receive_queue(&self, _domain: Handle, depth: u32) -> io::Result<Handle> {
-        if depth == 0 || depth > self.description.capabilities.max_shared_receives {
+        if self.node.with(|device| device.pose.refuses_shared_queues)
+            || depth == 0
+            || depth > self.description.capabilities.max_shared_receives
+        {
             return Err(refusal(libc::EINVAL));
         }
         let mut state = self.state();
@@ -88,8 +91,11 @@ impl Adapter for Simulated {
         state.create_receives(self.node.index, queue, depth).map(|()| handle(queue))
     }
 
-    unsafe fn create_queue_pair(&self, shape: &QueuePairShape) -> io::Result<(Handle, u32)> {
-        self.state().create_queue_pair(self.node.index, shape).map(|number| (handle(number), number))
+    unsafe fn create_queue_pair(&self, shape: &QueuePairShape) -> io::Result<NewQueuePair> {
+        let pose = self.node.with(|device| device.pose);
+        let inline = if pose.trims_inline { shape.inline.min(pose.max_inline) } else { shape.inline };
+        let number = self.state().create_queue_pair(self.node.index, &QueuePairShape { inline, ..*shape })?;
+        Ok(NewQueuePair { handle: handle(number), number, inline })
     }
 
     unsafe fn connect(&self, queue_pair: Handle, path: &Path) -> io::Result<()> {
@@ -118,6 +124,7 @@ impl Adapter for Simulated {
         match kind {
             Object::Domain => {}
             Object::Region => state.deregister(id),
+            Object::Window => state.destroy_window(id),
             Object::Channel => _ = state.announced.remove(&id),
             Object::CompletionQueue => state.destroy_completion_queue(id),
             Object::SharedReceiveQueue => state.destroy_receives(id),

@@ -4,19 +4,29 @@ use std::io;
 use std::ops::Range;
 use std::ptr;
 
-use super::Rule;
 use super::state::{Id, State, refusal};
+use super::{Costs, Rule};
 use crate::{Access, Keys, Registration};
 
 const PAGE: u64 = 4096;
+
+/// Asking whether memory is still mapped is a system call, so it is left out for anything as short as a packet.
+const CHECKED_FROM: u32 = 9 << 10;
 
 pub(super) struct Region {
     device: usize,
     domain: Id,
     range: Range<u64>,
     access: Access,
-    /// Outstanding requests that name it as their local memory.
+    /// Outstanding requests that name it as their local memory, and windows that are bound to it.
     pub users: u32,
+    is_stale: bool,
+}
+
+impl Region {
+    pub fn allows(&self, access: Access, range: &Range<u64>) -> bool {
+        self.access.contains(access) && self.range.start <= range.start && range.end <= self.range.end
+    }
 }
 
 /// Memory of another device, and the writes to it that are not yet visible.
@@ -96,25 +106,35 @@ impl State {
         }
         self.devices[device].pin(pinned_by(&range))?;
         self.devices[device].counts.registrations += 1;
+        let Costs { registration_microseconds: each, registration_nanoseconds_per_byte: per_byte, .. } =
+            self.costs;
+        self.charge(each * 1e3 + per_byte * length as f64);
         let id = self.new_id();
-        self.regions.insert(id, Region { device, domain, range, access, users: 0 });
+        self.regions.insert(id, Region { device, domain, range, access, users: 0, is_stale: false });
         Ok((id, Keys { local: id << 1, remote: id << 1 | 1 }))
     }
 
     pub fn deregister(&mut self, id: Id) {
         let Region { device, range, users, .. } = self.regions.remove(&id).expect("a live region");
         self.devices[device].unpin(pinned_by(&range));
-        let what = || format!("a region of {} bytes was deregistered", range.end - range.start);
+        self.land_relaxed(device);
         if users > 0 {
-            self.violate(device, Rule::RegionInUse, format!("{} under {users} requests", what()));
-        } else if !is_mapped(&range) {
-            self.violate(device, Rule::UnmappedWhileRegistered, format!("{} after it was unmapped", what()));
+            let length = range.end - range.start;
+            let detail =
+                format!("a region of {length} bytes was deregistered under {users} requests or windows");
+            self.violate(device, Rule::RegionInUse, detail);
+        }
+    }
+
+    pub fn replace_pages(&mut self, range: Range<u64>) {
+        for region in self.regions.values_mut() {
+            region.is_stale |= region.range.start < range.end && range.start < region.range.end;
         }
     }
 
     /// Whether `claim` is good on `queue_pair`. If it is not, that is a violation by `culprit`.
     pub fn admits(&mut self, queue_pair: Id, claim: Claim, culprit: usize) -> bool {
-        let Claim { key, address, length, access } = claim;
+        let Claim { key, address, length, access } = self.through_window(queue_pair, claim);
         let domain = self.queue_pairs[&queue_pair].domain;
         let fault = match key.region().and_then(|id| self.regions.get(&id)) {
             _ if length == 0 => return true,
@@ -125,6 +145,15 @@ impl State {
                 if address < range.start || address.saturating_add(length.into()) > range.end =>
             {
                 "does not cover them"
+            }
+            Some(region)
+                if region.is_stale
+                    || length >= CHECKED_FROM && !is_mapped(&(address..address + u64::from(length))) =>
+            {
+                let (device, detail) =
+                    (region.device, format!("the pages of {length} bytes under {key:?} are gone"));
+                self.violate(device, Rule::StaleRegion, detail);
+                return false;
             }
             Some(_) => return true,
         };
@@ -142,6 +171,7 @@ impl State {
         if length == 0 {
             return Vec::new();
         }
+        self.land_relaxed(device);
         let ranges = &mut self.devices[device].device_memory;
         if ranges.iter().any(|memory| memory.range.contains(&address)) {
             for (address, bytes) in ranges.iter_mut().flat_map(|memory| memory.hidden.drain(..)) {
@@ -169,10 +199,37 @@ impl State {
         }
     }
 
+    /// As [`Self::store`], unless the region of `key` has relaxed ordering, and the write is held back.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::store`], until the region is deregistered or the device's next completion.
+    pub unsafe fn store_through(&mut self, (device, key): (usize, Key), address: u64, bytes: Vec<u8>) {
+        match key.region().and_then(|id| self.regions.get(&id)) {
+            Some(region) if region.access.contains(Access::RELAXED_ORDERING) => {
+                self.devices[device].relaxed.push((address, bytes))
+            }
+            // SAFETY: the caller's promise.
+            _ => unsafe { self.store(device, address, bytes) },
+        }
+    }
+
+    /// Lands the writes that were held back, in any order. Those of a dead process are lost.
+    pub fn land_relaxed(&mut self, device: usize) {
+        let mut writes = std::mem::take(&mut self.devices[device].relaxed);
+        self.random.shuffle(&mut writes);
+        for (address, bytes) in writes {
+            if !self.devices[device].dead {
+                // SAFETY: the promise that `store_through` was given.
+                unsafe { self.store(device, address, bytes) };
+            }
+        }
+    }
+
     /// Cuts a message for `target` into pieces at word boundaries, in the order in which they land.
     pub fn cut(&mut self, target: u64, length: u32) -> Vec<Range<u32>> {
         let (mut pieces, mut start) = (Vec::new(), 0);
-        for _ in 0..self.random.u32(..4) {
+        for _ in 0..if self.costs.is_steady { 0 } else { self.random.u32(..4) } {
             let boundary =
                 (target.wrapping_add(self.random.u32(start..=length).into()) & !7).wrapping_sub(target);
             if u64::from(start) < boundary && boundary < length.into() {

@@ -10,6 +10,7 @@
 //! - The bytes of one message land in pieces, in any order. Only an aligned word stays whole.
 //! - A send, write or atomic overtakes an earlier read or atomic, unless it is fenced.
 //! - Separate queue pairs are unordered.
+//! - Writes to a region with relaxed ordering land in any order, and as late as the next completion.
 //! - An atomic loads and later stores, so it loses a processor's update in between.
 //! - A send slot is free only once a later signalled completion has been polled.
 //! - Destroying a queue pair may or may not remove its completions from their queue.
@@ -20,6 +21,8 @@
 //! It allows its users none. A broken [`Rule`] is recorded as a [`Violation`], and then fails as it
 //! would on hardware.
 //!
+//! Its clock charges what hardware does: see [`Costs`].
+//!
 //! # Soft-RoCE
 //!
 //! A queue pair of that [`Pose`] that tries for ever is taken to be on a lossy network, under Linux 6.12. A request of
@@ -27,6 +30,7 @@
 //! succeed, and leave its result unwritten. A fenced read or atomic breaks a rule wherever there is a timer.
 
 mod adapter;
+mod costs;
 mod memory;
 mod meter;
 mod network;
@@ -36,8 +40,10 @@ mod requester;
 mod responder;
 mod state;
 mod violation;
+mod windows;
 
 pub use adapter::Simulated;
+pub use costs::Costs;
 pub use meter::{HeapUse, Meter, Unmetered};
 pub use network::{Counts, DeviceMemory, Network, Node};
 pub use pose::Pose;

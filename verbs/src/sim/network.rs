@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::memory::DeviceRange;
 use super::state::{Device, State, nanoseconds};
-use super::{Pose, Simulated, Unmetered, Violation};
+use super::{Costs, Pose, Simulated, Unmetered, Violation};
 use crate::{AsyncEvent, Path, Status};
 
 /// A network of simulated devices. Clones share it.
@@ -20,21 +20,36 @@ impl Network {
         Self(Arc::new(Mutex::new(State::new(seed))))
     }
 
+    /// Sets what it charges. Devices that are attached later have ports of that speed.
+    pub fn set_costs(&self, costs: Costs) {
+        self.state().costs = costs;
+    }
+
+    /// Lets a process run whose processor is busy until `until`, and returns that time for the one before it.
+    pub fn switch_processor(&self, until: Duration) -> Duration {
+        Duration::from_nanos(std::mem::replace(&mut self.state().busy_until, nanoseconds(until)))
+    }
+
+    /// Notes that other pages now lie under these addresses, so that the regions over them are stale.
+    pub fn replace_pages(&self, start: *const u8, length: usize) {
+        self.state().replace_pages(start.addr() as u64..(start.addr() + length) as u64);
+    }
+
     pub(super) fn state(&self) -> Unmetered<'_, State> {
         Unmetered::lock(&self.0)
     }
 
     /// Adds a device for one process on `host`.
     pub fn attach(&self, host: Ipv4Addr, pose: Pose) -> Simulated {
-        let description = pose.describe(host);
+        let description = pose.describe(host, (self.state().costs.link_gb_s * 8e3) as u32);
         let devices = &mut self.state().devices;
         devices.push(Device::new(pose, description.ports[0].clone()));
         Simulated { node: Node { network: self.clone(), index: devices.len() - 1 }, description }
     }
 
-    /// The virtual time.
+    /// The virtual time, with what the running process has been charged.
     pub fn now(&self) -> Duration {
-        Duration::from_nanos(self.state().now)
+        Duration::from_nanos(self.state().processor_time())
     }
 
     /// When the next thing happens, or `None` if nothing is in flight.
@@ -83,6 +98,8 @@ pub struct Counts {
     pub messages: u64,
     /// The bytes that it sent, wrote and read.
     pub bytes: u64,
+    /// The bytes that its process has [copied](Node::charge_copy).
+    pub copied_bytes: u64,
     /// Regions that it has ever registered.
     pub registrations: u64,
     /// Queue pairs that it has ever connected.
@@ -115,6 +132,14 @@ impl Node {
     /// What it has done so far.
     pub fn counts(&self) -> Counts {
         self.with(|device| device.counts)
+    }
+
+    /// Charges its process, which is running, for a copy.
+    pub fn charge_copy(&self, bytes: usize) {
+        let mut state = self.network.state();
+        state.devices[self.index].counts.copied_bytes += bytes as u64;
+        let nanoseconds = bytes as f64 / state.costs.copy_gb_s;
+        state.charge(nanoseconds);
     }
 
     /// How its latest queue pair was connected.

@@ -11,8 +11,12 @@ pub struct Pose {
     pub capabilities: Capabilities,
     /// The most bytes that it takes inline. As on hardware, only a failed creation tells.
     pub max_inline: u32,
-    /// Whether it can resize a completion queue.
-    pub resizes: bool,
+    /// Whether asking for more gets that many with no error, as on hfi1.
+    pub trims_inline: bool,
+    /// Whether it has memory windows of type 2.
+    pub has_windows: bool,
+    /// Whether it claims shared receive queues, and then fails to make one.
+    pub refuses_shared_queues: bool,
     /// Whether it is soft-RoCE, which can try for ever, and then has [faults of its own](super#soft-roce).
     pub is_software: bool,
     /// What its port is cabled to.
@@ -42,7 +46,9 @@ impl Default for Pose {
                 atomics: Atomics::Device,
             },
             max_inline: 512,
-            resizes: true,
+            trims_inline: false,
+            has_windows: true,
+            refuses_shared_queues: false,
             is_software: false,
             link_layer: LinkLayer::Ethernet,
             needs_global_route: false,
@@ -61,14 +67,29 @@ impl Pose {
         let with = |capabilities| Self { capabilities, ..roce };
         [
             ("roce", roce),
-            ("no-inline", Self { max_inline: 0, ..roce }),
+            ("no-inline", Self { max_inline: 0, trims_inline: true, has_windows: false, ..roce }),
             ("inline-101", Self { max_inline: 101, ..roce }),
             ("no-srq", with(Capabilities { max_shared_receives: 0, ..roce.capabilities })),
             ("no-atomics", with(Capabilities { atomics: Atomics::None, ..roce.capabilities })),
             ("infiniband", infiniband),
-            ("infiniband-grh", Self { needs_global_route: true, ..infiniband }),
+            (
+                "infiniband-grh",
+                Self {
+                    needs_global_route: true,
+                    has_windows: false,
+                    refuses_shared_queues: true,
+                    ..infiniband
+                },
+            ),
             ("unroutable-first-gid", Self { unroutable_first_gid: true, ..roce }),
-            ("soft-roce", Self { is_software: true, mtu: 1024, ..roce }),
+            (
+                "soft-roce",
+                Self {
+                    is_software: true,
+                    mtu: 1024,
+                    ..with(Capabilities { max_completions: 32_767, ..roce.capabilities })
+                },
+            ),
         ]
     }
 
@@ -78,7 +99,7 @@ impl Pose {
     }
 
     /// The devices of one host share its addresses, as processes share an adapter.
-    pub(super) fn describe(&self, host: Ipv4Addr) -> Description {
+    pub(super) fn describe(&self, host: Ipv4Addr, speed: u32) -> Description {
         let guid = 0x0200_0000_0000_0000 | u64::from(host.to_bits());
         let link_local = Ipv6Addr::from_bits(0xfe80 << 112 | u128::from(guid));
         let mapped = host.to_ipv6_mapped();
@@ -109,7 +130,7 @@ impl Pose {
             needs_global_route: !infiniband || self.needs_global_route,
             mtu: self.mtu,
             max_message: 1 << 30,
-            speed: 100_000,
+            speed,
             gids: (0..).zip(table).map(gid).collect(),
             partition_keys: vec![0xffff],
         };

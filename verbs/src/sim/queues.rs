@@ -82,21 +82,6 @@ impl State {
         Ok(id)
     }
 
-    pub fn resize_completion_queue(&mut self, id: Id, depth: u32) -> io::Result<()> {
-        let CompletionQueue { device, depth: old, ref entries, .. } = self.completion_queues[&id];
-        if !self.devices[device].pose.resizes {
-            return Err(refusal(libc::EOPNOTSUPP));
-        } else if depth == old {
-            return Ok(());
-        } else if (depth as usize) < entries.len() {
-            return Err(refusal(libc::EINVAL));
-        }
-        self.pin_completions(device, depth)?;
-        self.devices[device].unpin(completion_bytes(old));
-        self.completion_queue(id).depth = depth;
-        Ok(())
-    }
-
     pub fn destroy_completion_queue(&mut self, id: Id) {
         let queue = self.completion_queues.remove(&id).expect("a live completion queue");
         self.devices[queue.device].unpin(completion_bytes(queue.depth));
@@ -104,6 +89,7 @@ impl State {
 
     /// Adds a completion to the queue of its queue pair.
     pub fn complete(&mut self, completion: Completion, frees: Frees) {
+        self.land_relaxed(self.queue_pairs[&completion.queue_pair()].device);
         let queue = self.completion_queue(self.queue_pairs[&completion.queue_pair()].completions);
         let (device, depth) = (queue.device, queue.depth);
         if queue.entries.len() < depth as usize {

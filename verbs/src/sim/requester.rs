@@ -28,6 +28,8 @@ pub(super) struct Work {
     pub bytes: Vec<u8>,
     /// What is still to land, once the first piece has.
     pub pieces: Vec<Range<u32>>,
+    /// When the processor has finished posting it.
+    posted: Time,
     pub arrival: Time,
     pub tries: u8,
     /// Whether the responder is done with it.
@@ -72,6 +74,8 @@ pub(super) struct QueuePair {
     pub disconnected: bool,
     /// The receive that a message is landing in.
     pub landing: Option<ReceiveRequest>,
+    /// The memory windows that are bound to it.
+    pub windows: u32,
     depth: u64,
     inline: u32,
     pinned: u64,
@@ -138,6 +142,7 @@ impl State {
             failed: false,
             disconnected: false,
             landing: None,
+            windows: 0,
             depth,
             inline: shape.inline,
             pinned,
@@ -179,7 +184,15 @@ impl State {
     }
 
     pub fn destroy_queue_pair(&mut self, id: Id) {
-        let QueuePair { device, disconnected, .. } = *self.pair(id);
+        let QueuePair { device, disconnected, windows, .. } = *self.pair(id);
+        self.land_relaxed(device);
+        if windows > 0 {
+            self.violate(
+                device,
+                Rule::WindowMisused,
+                format!("queue pair {id} went before {windows} of its windows"),
+            );
+        }
         if self.devices[device].draining.extract_if(.., |&mut it| it == id).count() > 0 && disconnected {
             let detail = format!("queue pair {id} may still have held a shared receive");
             self.violate(device, Rule::DestroyedTooSoon, detail);
@@ -200,6 +213,9 @@ impl State {
     pub unsafe fn post_sends(&mut self, id: Id, chain: &[SendRequest]) -> Result<(), PostError> {
         let device = self.pair(id).device;
         self.devices[device].counts.doorbells += 1;
+        self.charge(
+            self.costs.doorbell_nanoseconds + self.costs.work_request_nanoseconds * chain.len() as f64,
+        );
         let outcome = chain.iter().enumerate().try_for_each(|(posted, request)| {
             // SAFETY: the caller's promise.
             unsafe { self.enqueue(id, request) }.map_err(|code| PostError { posted, cause: refusal(code) })
@@ -226,6 +242,7 @@ impl State {
             request: *request,
             bytes: Vec::new(),
             pieces: Vec::new(),
+            posted: self.processor_time(),
             arrival: 0,
             tries: 0,
             served: false,
@@ -295,9 +312,9 @@ impl State {
     }
 
     /// Puts on the wire whatever neither a fence nor the read depth holds back.
-    fn launch(&mut self, id: Id) {
+    pub fn launch(&mut self, id: Id) {
         loop {
-            let pair = self.pair(id);
+            let (now, pair) = (self.now, self.pair(id));
             let (request, device) = (pair.launched, pair.device);
             let (Some(work), Some(path)) =
                 (pair.outstanding.get((request - pair.completed) as usize), pair.path)
@@ -309,12 +326,20 @@ impl State {
             {
                 return;
             }
-            let (length, first_in_line) = (u64::from(work.request.local.length), pair.arrived == request);
+            if work.posted > now {
+                let delay = work.posted - now;
+                return self.schedule(delay, Stage::Launch, id, request);
+            }
+            let (SendRequest { operation, local, .. }, first_in_line) =
+                (work.request, pair.arrived == request);
             pair.fetching += u8::from(work.fetches());
             pair.launched += 1;
-            let sender = &mut self.devices[device];
-            sender.link_free = sender.link_free.max(self.now) + length * 8_000 / u64::from(sender.port.speed);
-            let arrival = sender.link_free + self.flight(device);
+            let target = self.queue_pairs.get(&path.number).map_or(device, |peer| peer.device);
+            let arrival = match operation {
+                Operation::Bind { .. } | Operation::Invalidate(_) => now,
+                Operation::Read(_) => self.transmit(device, target, 0),
+                _ => self.transmit(device, target, local.length),
+            };
             self.work(id, request).arrival = arrival;
             if first_in_line {
                 self.schedule(arrival - self.now, Stage::Arrive, id, request);

@@ -57,7 +57,18 @@ fn reaches(path: &Path, from: &Port, to: &Port) -> bool {
 
 impl State {
     pub fn arrive(&mut self, id: Id, number: u64) {
-        match self.meet(id, number).and_then(|transfer| self.accept(transfer)) {
+        let request = self.work(id, number).request;
+        let outcome = match self.serve_locally(id, request) {
+            Some(is_sound) => {
+                let work = self.work(id, number);
+                (work.served, work.status) =
+                    (true, if is_sound { Status::SUCCESS } else { Status::LOCAL_PROTECTION });
+                self.schedule(0, Stage::Answer, id, number);
+                Ok(true)
+            }
+            None => self.meet(id, number).and_then(|transfer| self.accept(transfer)),
+        };
+        match outcome {
             Ok(true) => {
                 let pair = self.pair(id);
                 pair.arrived += 1;
@@ -110,10 +121,11 @@ impl State {
     fn finish(&mut self, id: Id, number: u64, status: Status) {
         let work = self.work(id, number);
         (work.served, work.status) = (true, status);
+        let bytes = if work.fetches() { work.request.local.length } else { 0 };
         let pair = &self.queue_pairs[&id];
         let peer = pair.path.and_then(|path| self.queue_pairs.get(&path.number));
-        let flight = self.flight(peer.unwrap_or(pair).device);
-        self.schedule(flight, Stage::Answer, id, number);
+        let arrival = self.transmit(peer.unwrap_or(pair).device, pair.device, bytes);
+        self.schedule(arrival - self.now, Stage::Answer, id, number);
     }
 
     /// Finds the responder, and checks the request's local memory.
@@ -179,6 +191,11 @@ impl State {
                 self.schedule(delay, Stage::Serve, requester, number);
                 return Ok(true);
             }
+            Operation::Bind { .. } | Operation::Invalidate(_) => unreachable!("they concern no peer"),
+        };
+        let key = match request.operation {
+            Operation::Write(remote) | Operation::WriteWithImmediate(remote, _) => Key::Remote(remote.key),
+            _ => Key::Local(self.queue_pairs[&responder].landing.map_or(0, |receive| receive.local.key)),
         };
         let (piece, last) = self.next_piece(transfer, address);
         let mut bytes = if request.inline {
@@ -191,7 +208,7 @@ impl State {
             self.damage(origin, piece.start as usize, &mut bytes);
         }
         // SAFETY: the memory was found registered for writing above.
-        unsafe { self.store(target, address + u64::from(piece.start), bytes) };
+        unsafe { self.store_through((target, key), address + u64::from(piece.start), bytes) };
         if last {
             self.devices[origin].counts.messages += u64::from(self.queue_pairs[&responder].landing.is_some());
             self.end_receive(responder, Status::SUCCESS, length, immediate);
@@ -259,7 +276,11 @@ impl State {
         // SAFETY: `open` and `meet` found both ends registered.
         unsafe {
             let bytes = self.load(target, address + u64::from(piece.start), piece.len());
-            self.store(origin, request.local.address + u64::from(piece.start), bytes);
+            self.store_through(
+                (origin, Key::Local(request.local.key)),
+                request.local.address + u64::from(piece.start),
+                bytes,
+            );
         }
         Ok(last)
     }

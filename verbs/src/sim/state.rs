@@ -10,7 +10,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::memory::{DeviceRange, Region};
 use super::queues::{CompletionQueue, Receives};
 use super::requester::QueuePair;
-use super::{Counts, Pose, Rule, Violation};
+use super::windows::Window;
+use super::{Costs, Counts, Pose, Rule, Violation};
 use crate::{AsyncEvent, Path, Port, Status};
 
 /// Virtual time, in nanoseconds.
@@ -19,7 +20,6 @@ pub(super) type Time = u64;
 /// Names an object, and is never used again. A queue pair's is its number.
 pub(super) type Id = u32;
 
-const LATENCY: Time = 800;
 const JITTER: Time = 400;
 /// One packet in `STRAGGLER_ODDS` is held up for as long as this, so that others pass it.
 const STRAGGLE: Time = 12_000;
@@ -37,6 +37,8 @@ pub(super) fn refusal(code: i32) -> io::Error {
 /// The next thing that happens to a request.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Stage {
+    /// The processor has finished posting it.
+    Launch,
     /// It, or its next piece, reaches the responder.
     Arrive,
     /// The responder carries out a read's next piece, or an atomic's load or store.
@@ -74,8 +76,11 @@ pub(super) struct Device {
     pub draining: Vec<Id>,
     /// Bytes to replace in what it sends: the number of the message, the offset and the value.
     pub damage: Vec<(u64, usize, u8)>,
-    /// When its link has sent all that it was given.
-    pub link_free: Time,
+    /// When its link has sent, and has received, all that it was given.
+    pub sending_until: Time,
+    pub receiving_until: Time,
+    /// Writes with relaxed ordering that have yet to land.
+    pub relaxed: Vec<(u64, Vec<u8>)>,
     /// The request that holds its atomic unit between a load and a store.
     pub atomic_holder: Option<(Id, u64)>,
     pub device_memory: Vec<DeviceRange>,
@@ -98,7 +103,9 @@ impl Device {
             loses_atomic_results: false,
             draining: Vec::new(),
             damage: Vec::new(),
-            link_free: 0,
+            sending_until: 0,
+            receiving_until: 0,
+            relaxed: Vec::new(),
             atomic_holder: None,
             device_memory: Vec::new(),
         }
@@ -119,9 +126,13 @@ impl Device {
     }
 }
 
-/// No table is ever iterated over, which keeps runs repeatable and steps cheap.
+/// No step iterates over a table, which keeps runs repeatable and steps cheap.
 pub(super) struct State {
     pub now: Time,
+    pub costs: Costs,
+    /// When the running process has done all that it was charged for.
+    pub busy_until: Time,
+    pub windows: FxHashMap<Id, Window>,
     pub random: fastrand::Rng,
     pub devices: Vec<Device>,
     pub regions: FxHashMap<Id, Region>,
@@ -142,6 +153,9 @@ impl State {
     pub fn new(seed: u64) -> Self {
         Self {
             now: 0,
+            costs: Costs::default(),
+            busy_until: 0,
+            windows: FxHashMap::default(),
             random: fastrand::Rng::with_seed(seed),
             devices: Vec::new(),
             regions: FxHashMap::default(),
@@ -184,13 +198,11 @@ impl State {
 
     /// A short random time, and now and then a long one.
     pub fn jitter(&mut self) -> Time {
+        if self.costs.is_steady {
+            return 0;
+        }
         let most = if self.random.u32(..STRAGGLER_ODDS) == 0 { STRAGGLE } else { JITTER };
         self.random.u64(1..=most)
-    }
-
-    /// How long a packet from `device` is on its way.
-    pub fn flight(&mut self, device: usize) -> Time {
-        LATENCY + self.devices[device].delay + self.jitter()
     }
 
     pub fn schedule(&mut self, delay: Time, stage: Stage, queue_pair: Id, request: u64) {
@@ -210,6 +222,7 @@ impl State {
         self.now = time;
         if self.is_outstanding(queue_pair, request) {
             match stage {
+                Stage::Launch => self.launch(queue_pair),
                 Stage::Arrive => self.arrive(queue_pair, request),
                 Stage::Serve => self.serve(queue_pair, request),
                 Stage::Answer => self.answer(queue_pair, request),

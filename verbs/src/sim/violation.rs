@@ -17,8 +17,10 @@ pub enum Rule {
     UnregisteredMemory,
     /// A region was deregistered while a live queue pair had a request on it.
     RegionInUse,
-    /// Memory was unmapped before its region was deregistered.
-    UnmappedWhileRegistered,
+    /// A region was used after its pages had been unmapped or replaced.
+    StaleRegion,
+    /// A memory window was bound twice, or to a region that does not allow it, or outlived its queue pair.
+    WindowMisused,
     /// A disconnected queue pair of a shared receive queue was destroyed before its last receive was reached.
     DestroyedTooSoon,
     /// A message found no receive.

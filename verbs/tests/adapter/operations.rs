@@ -12,6 +12,7 @@ on_every_adapter!(
     a_write_lands_without_a_completion_at_the_peer,
     a_write_with_immediate_completes_a_receive,
     a_read_fetches_the_peers_memory,
+    a_window_opens_its_own_bytes_until_it_is_invalidated,
     fetch_add_returns_the_old_value,
     compare_swap_replaces_only_the_expected_value,
     every_transfer_works_at_length_zero,
@@ -249,8 +250,30 @@ fn every_pose_connects_to_its_like_and_to_a_lesser_one() {
             assert!(a.queue_pair.max_inline() <= pose.max_inline as usize, "{name}");
             assert_eq!(a.run(Read(b.remote(0)), a.local(0, 5000)), Status::SUCCESS, "{name}");
             assert_eq!(b.run(Read(a.remote(0)), b.local(0, 5000)), Status::SUCCESS, "{name}");
-            assert_eq!(SharedReceiveQueue::new(&a.domain, 8).unwrap().is_none(), name == "no-srq");
+            let has_none = SharedReceiveQueue::new(&a.domain, 8).unwrap_or_default().is_none();
+            assert_eq!(has_none, ["no-srq", "infiniband-grh"].contains(&name), "{name}");
         }
         assert_eq!(rig.network().take_violation(), None, "{name}");
+    }
+}
+
+fn a_window_opens_its_own_bytes_until_it_is_invalidated(rig: &Rig) {
+    for (offset, is_closed) in [(1, false), (0, true)] {
+        let (mut a, mut b) = rig.pair();
+        let region = b.register(4096, Access::LOCAL_WRITE | Access::BIND | Access::RELAXED_ORDERING).unwrap();
+        let (mut window, address) =
+            (MemoryWindow::new(&b.domain).unwrap(), b.fill(100, &pattern(64)).address);
+        let (bind, key) = window.bind(&region, address, 64);
+        assert_eq!(b.run(bind.operation, bind.local), Status::SUCCESS);
+        assert_eq!(a.run(Read(RemoteAddress { address, key }), a.local(0, 64)), Status::SUCCESS);
+        assert_eq!(a.bytes(0, 64), pattern(64));
+        if is_closed {
+            assert_eq!(b.run(window.invalidate().operation, LocalSlice::default()), Status::SUCCESS);
+        }
+        assert_eq!(
+            a.run(Read(RemoteAddress { address: address + offset, key }), a.local(0, 64)),
+            Status::REMOTE_ACCESS
+        );
+        rig.expect_broken(sim::Rule::UnregisteredMemory);
     }
 }

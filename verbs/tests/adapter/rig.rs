@@ -67,8 +67,12 @@ impl Rig {
         let completions = CompletionQueue::new(&device, 1, Some(&channel)).unwrap();
         let memory = MmapRaw::from(MmapMut::map_anon(MEMORY).unwrap());
         // SAFETY: the mapping outlives the region, and is reached only through pointers.
-        let region =
-            unsafe { Region::new(&domain, &Registration::new(memory.as_ptr(), MEMORY, Access::all())) };
+        let region = unsafe {
+            Region::new(
+                &domain,
+                &Registration::new(memory.as_ptr(), MEMORY, Access::all() - Access::RELAXED_ORDERING),
+            )
+        };
         Host {
             region: region.unwrap(),
             memory,

@@ -2,7 +2,6 @@
 
 use std::net::Ipv4Addr;
 
-use memmap2::MmapMut;
 use portcullis_verbs::Operation::*;
 use portcullis_verbs::sim::{Pose, Rule, Simulated};
 use portcullis_verbs::*;
@@ -35,7 +34,7 @@ impl Bare {
                 receive_depth: 1,
                 inline: 0,
             };
-            let (queue_pair, number) = adapter.create_queue_pair(&shape).unwrap();
+            let NewQueuePair { handle: queue_pair, number, .. } = adapter.create_queue_pair(&shape).unwrap();
             Self { adapter, completions, queue_pair, number }
         }
     }
@@ -214,17 +213,13 @@ fn a_region_must_outlive_the_peers_requests() {
 }
 
 #[test]
-fn memory_must_stay_mapped_while_it_is_registered() {
+fn a_region_must_not_be_used_once_its_pages_have_been_replaced() {
     let rig = Rig::simulated(0);
-    let host = rig.host(1, Pose::default());
-    // So large that no other test's mapping fills the hole.
-    let memory = MmapMut::map_anon(1 << 30).unwrap();
-    // SAFETY: no request ever names the region.
-    let region =
-        unsafe { Region::new(&host.domain, &Registration::new(memory.as_ptr(), 1 << 30, Access::empty())) };
-    drop(memory);
-    drop(region.unwrap());
-    rig.expect_broken(Rule::UnmappedWhileRegistered);
+    let (mut a, b) = rig.pair();
+    assert_eq!(a.run(Read(b.remote(0)), a.local(0, 8)), Status::SUCCESS);
+    rig.network().replace_pages(b.at(4096), 4096);
+    assert_eq!(a.run(Read(b.remote(0)), a.local(0, 8)), Status::REMOTE_ACCESS);
+    rig.expect_broken(Rule::StaleRegion);
 }
 
 #[test]
@@ -243,8 +238,8 @@ fn a_device_is_held_to_its_pose() {
 }
 
 #[test]
-fn a_completion_queue_that_cannot_grow_starts_as_large_as_the_memlock_limit_allows() {
-    let pose = Pose { resizes: false, memlock: Some(64 << 20), ..Pose::default() };
+fn more_queue_pairs_fit_than_the_largest_completion_queue_serves() {
+    let pose = Pose::named("soft-roce").unwrap();
     let mut host = Rig::simulated(0).host(1, pose);
     let port = host.domain.device().description().ports[0].clone();
     let options = QueuePairOptions {
@@ -260,8 +255,7 @@ fn a_completion_queue_that_cannot_grow_starts_as_large_as_the_memlock_limit_allo
     };
     let made: Vec<_> =
         (0..820).map(|_| QueuePair::new(&host.domain, &mut host.completions, &options)).collect();
-    assert!(made[..819].iter().all(Result::is_ok));
-    assert!(matches!(made[819], Err(Error::CompletionQueueFull { limit: 131_071 })));
+    assert!(made.iter().all(Result::is_ok));
 }
 
 #[test]

@@ -45,8 +45,9 @@ fn main() -> Result<()> {
     let Some(folder) = options.folder else { return Ok(steps::run()?) };
     let fabric = Settings::from_env()?.fabric.context("set PORTCULLIS_FABRIC")?.to_string();
     fs::create_dir_all(&folder)?;
-    let ours = count(&folder.join("callgrind"), &std::env::current_exe()?, "--inside")?;
-    let theirs = options.ucx.map(|program| count(&folder.join("ucx"), &program, &fabric)).transpose()?;
+    let ours = count(&folder.join("callgrind"), (&std::env::current_exe()?, "*steps::"), "--inside")?;
+    let theirs =
+        options.ucx.map(|program| count(&folder.join("ucx"), (&program, "steps_"), &fabric)).transpose()?;
     for (step, instructions) in ours {
         let ucx = theirs.iter().flatten().find(|(name, _)| *name == step).map(|&(_, count)| count);
         let row = Row { step, fabric: fabric.clone(), instructions, ucx };
@@ -60,13 +61,20 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-/// Runs a program that has the functions `counted` and `dump`, and returns the instructions of each step that it
+/// Runs a program that has the functions `counted` and `dump` in `module`, and returns the instructions of each step that it
 /// names. Of a step that is dumped several times, the least counts.
-fn count(file: &Path, program: &Path, argument: &str) -> Result<Vec<(String, u64)>> {
+fn count(file: &Path, (program, module): (&Path, &str), argument: &str) -> Result<Vec<(String, u64)>> {
     let file = file.display();
     let output = Command::new("valgrind")
-        .args(["-q", "--tool=callgrind", "--compress-strings=no", "--compress-pos=no", "--dump-instr=yes"])
-        .args(["--toggle-collect=*steps*counted", "--dump-after=*steps*dump", "--fair-sched=yes"])
+        .args([
+            "-q",
+            "--tool=callgrind",
+            "--compress-strings=no",
+            "--compress-pos=no",
+            "--dump-instr=yes",
+            "--fair-sched=yes",
+        ])
+        .args([format!("--toggle-collect={module}counted"), format!("--dump-after={module}dump")])
         .arg(format!("--callgrind-out-file={file}"))
         .args([program.as_os_str(), argument.as_ref()])
         .output()

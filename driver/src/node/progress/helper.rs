@@ -19,12 +19,10 @@
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
-use nix::sys::signal::{SigSet, SigmaskHow, Signal};
-
-use super::threads::{self, ThreadId};
+use super::threads::ThreadId;
 use super::{Guard, Machine, Shared};
 use crate::connection::{Alarms, Woken};
 use crate::{Error, ProgressMode, Result, barrier, clock};
@@ -73,25 +71,9 @@ pub(super) fn spawn<M: Machine>(
     shared: Arc<Shared<M>>,
     alarms: Alarms,
 ) -> Result<(JoinHandle<()>, ThreadId)> {
-    // The application's signals are for its own threads. A new thread inherits this mask.
-    let mut blocked = SigSet::all();
-    [Signal::SIGSEGV, Signal::SIGBUS, Signal::SIGILL, Signal::SIGFPE]
-        .into_iter()
-        .for_each(|fault| blocked.remove(fault));
-    let ours = blocked.thread_swap_mask(SigmaskHow::SIG_BLOCK).map_err(Error::system("block signals"))?;
     let helper =
         Helper { shared, alarms, polls: 0, deadline: None, delay: SHORTEST_DELAY, was_needed: false };
-    let (started, id) = std::sync::mpsc::sync_channel(1);
-    let spawned = thread::Builder::new().name("portcullis".into()).spawn(move || {
-        let _ = started.send(threads::current());
-        // Without its helper the process would hang, and the panic has already said why.
-        if std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| helper.run())).is_err() {
-            std::process::abort();
-        }
-    });
-    ours.thread_set_mask().map_err(Error::system("unblock signals"))?;
-    let spawned = spawned.map_err(Error::system("start the helper thread"))?;
-    Ok((spawned, id.recv().expect("it says its id first of all")))
+    crate::background::spawn("portcullis", || helper.run()).map_err(Error::system("start the helper thread"))
 }
 
 impl<M: Machine> Helper<M> {

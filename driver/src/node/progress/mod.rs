@@ -149,6 +149,8 @@ struct State<M> {
     helper_is_idle: bool,
     /// Whether the helper has made progress since a wait last found itself over from the start.
     helper_has_been: bool,
+    /// Whether the first poll of the wait in hand found work.
+    has_worked: bool,
     /// Polls with no time-out that have found nothing, in a row.
     vain_polls: u32,
     /// Whether the latest thread to spin found its core wanted. In a shared library, asking the thread would cost a call.
@@ -230,6 +232,7 @@ impl<M: Machine> Runner<M> {
                 has_sleepers: false,
                 helper_is_idle: false,
                 helper_has_been: false,
+                has_worked: false,
                 vain_polls: 0,
                 is_crowded: false,
                 deadline: None,

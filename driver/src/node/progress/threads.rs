@@ -80,7 +80,9 @@ impl Threads {
         let roles = self.0.lock();
         let look = || -> Option<BTreeMap<ThreadId, u64>> {
             let all = all()?;
-            let is_known = |it: &ThreadId| roles.own.contains(it) || roles.blocked.contains(it);
+            let is_known = |it: &ThreadId| {
+                roles.own.contains(it) || roles.blocked.contains(it) || crate::memory::is_monitor(*it)
+            };
             let others = all.iter().copied().filter(|it| !is_known(it) && Some(*it) != except);
             others.map(|it| Some((it, sleeps(it).filter(|_| is_parked(it, &all))?))).collect()
         };

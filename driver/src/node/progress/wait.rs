@@ -80,12 +80,27 @@ impl<M: Machine> Drop for Blocked<'_, M> {
 }
 
 impl<M: Machine> Guard<'_, M> {
-    /// Polls though the wait is over. Otherwise a helper that ends every wait before it begins would
-    /// never see the application poll, and would go on being woken for each.
-    #[cold]
-    fn come_back(mut self) {
-        self.state().helper_has_been = false;
-        self.poll();
+    /// The start of every wait, and the whole of most: asks `ready`, polls, and asks again.
+    #[inline(always)]
+    pub(crate) fn try_once<T>(&mut self, mut ready: impl FnMut(&mut M) -> Option<T>) -> Option<T> {
+        let found = if let found @ Some(_) = ready(self) {
+            // If a helper ended every wait before it began, it would never see the application poll, and would go on
+            // being woken for each.
+            if std::mem::take(&mut self.state().helper_has_been) {
+                self.poll();
+            }
+            found
+        } else {
+            let worked = self.poll_at(Pace::Eager);
+            let found = ready(self);
+            if found.is_none() {
+                self.state().has_worked = worked;
+                return None;
+            }
+            found
+        };
+        self.state().vain_polls = 0;
+        found
     }
 
     /// A program that waits in a loop of its own polls, as Open MPI does, yields and nudges as a wait would.
@@ -135,34 +150,33 @@ impl<M: Machine> Runner<M> {
         mut ready: impl FnMut(&mut M) -> Option<T>,
     ) -> Result<Option<T>> {
         let mut machine = self.enter()?;
+        match machine.try_once(&mut ready) {
+            None => self.wait_further(machine, topic, timeout, ready),
+            found => Ok(found),
+        }
+    }
+
+    /// Goes on with a wait that [`Guard::try_once`] has not ended.
+    #[inline(never)]
+    pub(crate) fn wait_further<'a, T>(
+        &'a self,
+        mut machine: Guard<'a, M>,
+        topic: impl FnOnce() -> Topic,
+        timeout: Option<Duration>,
+        mut ready: impl FnMut(&mut M) -> Option<T>,
+    ) -> Result<Option<T>> {
         let real = matches!(self.shared.scheduling, Scheduling::Real(_));
-        let brief = timeout == Some(Duration::ZERO);
-        let (mut polls, mut worked) = (0, false);
-        loop {
-            if let Some(value) = ready(&mut machine) {
-                machine.state().vain_polls = 0;
-                if polls == 0 && machine.state.helper_has_been {
-                    machine.come_back();
-                }
-                return Ok(Some(value));
-            }
-            if polls > 0 {
-                let most = if brief || !real || machine.state.is_crowded {
-                    1 + u32::from(worked)
-                } else {
-                    POLLS_PER_ROUND
-                };
-                if polls >= most {
-                    break;
-                } else if machine.is_wanted() {
-                    drop(machine);
-                    machine = self.lock_after_others();
-                }
+        let (brief, mut worked) = (timeout == Some(Duration::ZERO), machine.state.has_worked);
+        let is_hasty = brief || !real || machine.state.is_crowded;
+        for _ in 0..if is_hasty { worked.into() } else { POLLS_PER_ROUND } {
+            if machine.is_wanted() {
+                drop(machine);
+                machine = self.lock_after_others();
             }
             worked = machine.poll_at(if worked { Pace::Thorough } else { Pace::Eager });
-            polls += 1;
-            if brief && !worked {
-                break;
+            if let found @ Some(_) = ready(&mut machine) {
+                machine.state().vain_polls = 0;
+                return Ok(found);
             }
         }
         if brief && real {

@@ -31,7 +31,18 @@ impl Chain {
 
     #[inline(always)]
     pub fn remove<T>(&mut self, table: &mut Table<T>, id: Id, link: impl Fn(&mut T) -> &mut Link) {
-        let Link { previous, next } = *link(&mut table[id]);
+        let own = *link(&mut table[id]);
+        self.close_over(table, own, link);
+    }
+
+    /// Removes the object that has this link.
+    #[inline(always)]
+    pub fn close_over<T>(
+        &mut self,
+        table: &mut Table<T>,
+        Link { previous, next }: Link,
+        link: impl Fn(&mut T) -> &mut Link,
+    ) {
         match previous {
             Some(previous) => link(&mut table[previous]).next = next,
             None => self.first = next,

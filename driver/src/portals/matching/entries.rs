@@ -18,7 +18,16 @@ impl Place {
     pub fn new(pattern: Pattern) -> Self {
         Self { pattern, link: Link::default(), order: 0 }
     }
+
+    /// What [`MatchList::remove_at`] needs, so that an entry in hand is not looked up again.
+    #[inline(always)]
+    pub fn position(&self) -> Position {
+        Position(self.link, self.order != 0)
+    }
 }
+
+/// An entry's link, and whether it is indexed.
+pub(in crate::portals) struct Position(Link, bool);
 
 #[inline]
 fn link(entry: &mut Listed) -> &mut Link {
@@ -48,12 +57,20 @@ impl MatchList {
 
     #[inline(always)]
     pub fn remove(&mut self, entries: &mut Table<Listed>, id: Id) {
+        let position = entries[id].place.position();
+        self.remove_at(entries, id, position);
+    }
+
+    #[inline(always)]
+    pub fn remove_at(&mut self, entries: &mut Table<Listed>, id: Id, Position(own, is_indexed): Position) {
         self.len -= 1;
-        if entries[id].place.order == 0 {
-            self.recent.remove(entries, id, link)
-        } else {
-            self.unindex(entries, id)
-        }
+        if is_indexed { self.unindex(entries, id) } else { self.recent.close_over(entries, own, link) }
+    }
+
+    /// The oldest entry, unless that is indexed.
+    #[inline(always)]
+    pub fn head(&self) -> Option<Id> {
+        self.recent.first.filter(|_| self.indexed.is_empty())
     }
 
     /// The oldest entry that matches `key`, and that `accept`s it.
@@ -79,17 +96,6 @@ impl MatchList {
             self.index(entries, passed);
         }
         candidate
-    }
-
-    /// [`Self::find`], for a list that most operations never reach.
-    #[inline(never)]
-    pub fn find_out_of_line(
-        &mut self,
-        entries: &mut Table<Listed>,
-        key: Key,
-        accept: impl Fn(&Listed) -> bool + Copy,
-    ) -> Option<Id> {
-        self.find(entries, key, accept)
     }
 
     #[inline(never)]
@@ -123,7 +129,7 @@ impl MatchList {
         }
     }
 
-    #[inline(never)]
+    #[cold]
     fn unindex(&mut self, entries: &mut Table<Listed>, id: Id) {
         let Pattern { value, mask } = entries[id].place.pattern;
         let position = self.position_of(mask).expect("an indexed entry's mask has a table");

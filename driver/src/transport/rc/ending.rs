@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use portcullis_verbs::{AnyAdapter, AsyncEvent, QueuePair};
 
+use super::receiving::NO_LINK;
 use super::sending::Held;
 use super::{Link, Rc};
 use crate::transport::{Events, LinkEvent};
@@ -29,7 +30,9 @@ impl Rc {
     /// Closes a link. What it had in flight ends as failed.
     pub(super) fn remove(&mut self, index: usize, is_orderly: bool, events: &mut Events) {
         let mut link = self.links.remove(index);
-        self.reading.take_if(|reading| *reading == index);
+        if self.reading == index {
+            self.reading = NO_LINK;
+        }
         let number = link.queue_pair.endpoint().number;
         self.by_number.remove(&number);
         self.deferred.retain(|&deferred| deferred != index);
@@ -39,13 +42,14 @@ impl Rc {
         }
         link.filling.iter().for_each(|filling| self.sends.give_back(filling.slot));
         let is_stopped = link.queue_pair.disconnect().is_ok();
+        link.granted.clear();
         let held = Vec::from_iter(link.held.into_iter().map(|(_, held)| held));
-        let holds_users_memory = held.iter().any(|held| !matches!(held, Held::Packet(_)));
+        let holds_users_memory = held.iter().any(|held| matches!(held, Held::Read(_) | Held::Memory(_)));
         let draining = Draining { queue_pair: link.queue_pair, held, deadline: None };
         match link.own_receives {
-            Some(posted) => {
+            Some(own) => {
                 self.destroy(draining, events);
-                posted.into_iter().for_each(|slot| self.stock.pool.give_back(slot));
+                self.stock.release_own(*own);
             }
             None if link.is_drained || !is_stopped => self.destroy_shared(draining, events),
             None => {
@@ -83,7 +87,7 @@ impl Rc {
 
     fn destroy_shared(&mut self, draining: Draining, events: &mut Events) {
         for slot in self.destroy(draining, events) {
-            self.recycle(slot, events);
+            self.repost(slot, events);
         }
     }
 
@@ -101,6 +105,7 @@ impl Rc {
         self.adapter.distribute_events(&self.inbox);
         self.take_device_events(events);
         let Some((now, timeout)) = clock else { return };
+        self.stock.free_latest();
         let is_overdue = |it: &mut Draining| *it.deadline.get_or_insert(now + DRAINING) <= now;
         for draining in Vec::from_iter(self.draining.extract_if(.., is_overdue)) {
             self.destroy_shared(draining, events);
@@ -163,14 +168,14 @@ impl Link {
     /// Reports the link as broken, once.
     #[cold]
     pub(super) fn break_off(&mut self, cause: String, events: &mut Events) {
-        self.is_clear = false;
+        self.set_clear(false);
         if !std::mem::replace(&mut self.is_broken, true) {
             events.push(LinkEvent::Broken(self.peer, cause));
         }
     }
 
     #[cold]
-    pub(super) fn fail(&mut self, cause: portcullis_verbs::Error, events: &mut Events) {
+    pub(super) fn fail(&mut self, cause: Box<portcullis_verbs::Error>, events: &mut Events) {
         self.break_off(cause.to_string(), events);
     }
 }

@@ -8,6 +8,7 @@
 mod adapter;
 mod credits;
 mod ending;
+mod grants;
 mod one_sided;
 mod packet;
 mod pieces;
@@ -17,6 +18,9 @@ mod receiving;
 mod sending;
 mod soft_roce;
 mod stock;
+#[cfg(test)]
+mod tests;
+mod thresholds;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -24,8 +28,7 @@ use std::time::Duration;
 
 use portcullis_topology::Locality;
 use portcullis_verbs::{
-    AnyAdapter, Channel, Completion, CompletionQueue, Endpoint, Gid, InlineSend, QueuePair, QueuePairOptions,
-    SendRequest,
+    AnyAdapter, Channel, Completion, CompletionQueue, Endpoint, Gid, QueuePair, QueuePairOptions, SendRequest,
 };
 use rustc_hash::FxHashMap;
 use slab::Slab;
@@ -34,27 +37,35 @@ pub(crate) use self::adapter::Adapter;
 use self::adapter::Inbox;
 use self::credits::{Credits, FIRST_WINDOW, WIDEST_WINDOW};
 pub(crate) use self::one_sided::{Local, ResultWord, Work};
-use self::packet::{PACKET, PREFIX};
+use self::packet::PACKET;
 use self::pieces::Pieces;
-use self::pool::{Pool, Slot};
+use self::pool::Pool;
 pub(crate) use self::rail::{PassedOver, Rail, Survey};
 use self::sending::{Filling, Held};
 use self::soft_roce::Watchdog;
-use self::stock::Stock;
-use super::{Bell, Events, Pace, Peer, Read, Receiver, Shape, Traits, Transport};
+use self::stock::{OwnReceives, Stock};
+pub(crate) use self::thresholds::READ_UNREGISTERED_FROM;
+use super::{Bell, Events, Pace, Peer, Read, Receiver, Shape, Span, Traits, Transport};
 use crate::error::error;
+use crate::memory::Exposed;
 use crate::{FabricKind, Result, Settings};
 
 const SEND_DEPTH: u32 = 128;
-const FIRST_COMPLETION_DEPTH: u32 = 1023;
+
+/// The CQ's first part serves 50 links and pins half a mebibyte, or 6 where the memlock limit is low.
+fn first_completion_depth(memlock: Option<u64>) -> u32 {
+    if memlock.is_some_and(|limit| limit < 64 << 20) { 1023 } else { 8191 }
+}
 
 struct Link {
-    /// Declared first: once it is gone, the adapter touches none of the memory below.
+    /// What the peer may read. Its windows go before the QP.
+    granted: Slab<Exposed>,
+    /// Once it is gone, the adapter touches none of the memory below.
     queue_pair: QueuePair<AnyAdapter>,
     peer: Peer,
     credits: Credits,
     /// The receives posted on its own queue, if it does not use the SRQ.
-    own_receives: Option<VecDeque<Slot>>,
+    own_receives: Option<Box<OwnReceives>>,
     /// The packet that frames are being added to.
     filling: Option<Filling>,
     /// Requests that wait for the doorbell, or for a slot.
@@ -63,9 +74,11 @@ struct Link {
     held: VecDeque<(u64, Held)>,
     /// How many requests must be retired for all its one-sided work to be done.
     awaited: u64,
-    /// Packets posted since the poll numbered `burst_poll`.
-    burst: u32,
+    /// The QP's count of posts at which the burst ends that began after the poll numbered `burst_poll`.
+    burst_end: u64,
     burst_poll: u64,
+    /// Up to this count, a request may be posted at once and unsignalled. It is 0 unless the link is clear.
+    lone_until: u64,
     /// Whether a new request would be the next to be posted: nothing is deferred, unposted or broken.
     is_clear: bool,
     /// Whether it is listed in [`Rc::deferred`].
@@ -75,8 +88,8 @@ struct Link {
     is_within_port: bool,
     /// Whether the device has said that it holds no receive of the SRQ any more.
     is_drained: bool,
-    /// The longest frame that is posted inline when it is alone.
-    longest_lone: usize,
+    /// The longest packet that is posted inline when it is alone.
+    longest_lone: u8,
     /// The most bytes that one send may carry.
     longest_packet: usize,
     pieces: Pieces,
@@ -98,7 +111,10 @@ pub(crate) struct Rc {
     completions: Vec<Completion>,
     unhandled: std::ops::Range<usize>,
     /// The link whose packet is being handed over, until it is closed.
-    reading: Option<usize>,
+    reading: usize,
+    /// The links whose windows have been widened, and how many packets have been reviewed.
+    widened: Vec<usize>,
+    reviews: u32,
     sends: Pool,
     results: one_sided::Results,
     /// What the device has last said is wrong with it, or with our port.
@@ -131,19 +147,25 @@ impl Rc {
             return Err(error!(Setting, "the service level is {service_level}, but must be from 0 to 15"));
         }
         let channel = Channel::new(&adapter.rail.device)?;
-        let mut sends = Pool::new(adapter.domain.clone(), None)?;
+        let mut sends = Pool::new(&adapter.registrar, None)?;
         Ok(Self {
             links: Slab::new(),
             draining: Vec::new(),
-            stock: Stock::new(&adapter.domain, locality)?,
-            queue: CompletionQueue::new(&adapter.rail.device, FIRST_COMPLETION_DEPTH, Some(&channel))?,
+            stock: Stock::new(&adapter.registrar, locality)?,
+            queue: CompletionQueue::new(
+                &adapter.rail.device,
+                first_completion_depth(adapter.rail.device.memlock_limit()),
+                Some(&channel),
+            )?,
             by_number: FxHashMap::default(),
             by_low_bits: [0; _],
             completions: vec![Completion::default(); receiving::BATCH],
             unhandled: 0..0,
-            reading: None,
+            reading: receiving::NO_LINK,
             results: one_sided::Results::new(&mut sends),
             sends,
+            widened: Vec::new(),
+            reviews: 0,
             outage: None,
             next_round: None,
             deferred: Vec::new(),
@@ -161,7 +183,7 @@ impl Rc {
     /// Makes a link with its first receives posted.
     pub(super) fn open(&mut self, peer: Peer, gid: Option<Gid>, sequence: u32) -> Result<(usize, Endpoint)> {
         let shared_receives = self.stock.shared_queue_with_room();
-        let own_receives = shared_receives.is_none().then(VecDeque::new);
+        let own_receives = shared_receives.is_none().then(Box::default);
         let options = QueuePairOptions {
             port: &self.adapter.rail.port,
             gid,
@@ -173,20 +195,25 @@ impl Rc {
             traffic_class: self.traffic_class,
             service_level: self.service_level,
         };
-        let queue_pair = QueuePair::new(&self.adapter.domain, &mut self.queue, &options)?;
+        let queue_pair = self
+            .adapter
+            .registrar
+            .making_room(|| QueuePair::new(&self.adapter.domain, &mut self.queue, &options))?;
         let endpoint = *queue_pair.endpoint();
         let mut link = Link {
-            longest_lone: queue_pair.max_inline().min(InlineSend::CAPACITY).saturating_sub(PREFIX),
+            longest_lone: queue_pair.max_inline().try_into().unwrap_or(u8::MAX),
+            granted: Slab::new(),
             queue_pair,
             peer,
-            credits: Credits::new(),
+            credits: Credits::new(own_receives.is_some()),
             own_receives,
             filling: None,
             unposted: Vec::new(),
             held: VecDeque::new(),
             awaited: 0,
-            burst: 0,
-            burst_poll: 0,
+            burst_end: 0,
+            burst_poll: u64::MAX,
+            lone_until: 0,
             is_clear: true,
             is_deferred: false,
             is_broken: false,
@@ -196,7 +223,7 @@ impl Rc {
             pieces: Pieces::default(),
             watchdog: None,
         };
-        self.stock.provide(&mut link, FIRST_WINDOW)?;
+        self.stock.provide(&mut link, 0, FIRST_WINDOW)?;
         let index = self.links.insert(link);
         self.by_number.insert(endpoint.number, index);
         Ok((index, endpoint))
@@ -252,6 +279,14 @@ impl Transport for Rc {
         receiving::poll(receiver)
     }
 
+    fn grant(&mut self, link: usize, pieces: Vec<Exposed>, events: &mut Events) -> Vec<Span> {
+        self.open_spans(link, pieces, events)
+    }
+
+    fn revoke(&mut self, link: usize, spans: &[Span], events: &mut Events) {
+        self.close_spans(link, spans, events);
+    }
+
     fn read(&mut self, link: usize, read: Read, events: &mut Events) {
         self.start_read(link, read, events);
     }
@@ -292,8 +327,8 @@ impl Transport for Rc {
             kind: FabricKind::Verbs,
             needs_registration: true,
             is_readable: true,
-            read_from: 16 << 10,
-            read_unregistered_from: 64 << 10,
+            read_from: thresholds::read_from(self.adapter.rail.port.speed),
+            read_unregistered_from: READ_UNREGISTERED_FROM,
             credits: Some(self.links[link].credits.held()),
         }
     }

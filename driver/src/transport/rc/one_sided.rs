@@ -71,7 +71,7 @@ impl Rc {
     #[inline(always)]
     pub(crate) fn work(&mut self, index: usize, work: Work<'_>, events: &mut Events) -> u64 {
         let link = &mut self.links[index];
-        let is_lone = link.may_post_now(self.polls) && !self.is_holding;
+        let is_lone = (link.may_post_plainly(&self.polls) || link.may_post_now()) && !self.is_holding;
         // A request that holds no memory needs no place in the link's lists.
         let (local, inline) = match work.local {
             _ if !is_lone || link.watchdog.is_some() => return self.queue_work(index, work, is_lone, events),
@@ -86,7 +86,7 @@ impl Rc {
         link.awaited = link.queue_pair.posted() + 1;
         // SAFETY: inline data is not used after the post, and the result words outlive the QP.
         if let Err(cause) = unsafe { link.queue_pair.post(&mut [request.signalled()]) } {
-            link.fail(cause, events);
+            link.fail(Box::new(cause), events);
         }
         link.awaited
     }

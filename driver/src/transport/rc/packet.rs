@@ -1,6 +1,6 @@
 //! A packet is one send, and holds one or more frames, each behind a [`Prefix`].
 
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::transport::{MAX_FRAME, Shape};
 
@@ -12,8 +12,8 @@ pub(super) const PACKET: usize = (PREFIX + MAX_FRAME).next_multiple_of(64);
 /// The kind of a frame that exists only to carry credits, or a [piece](super::pieces) of another.
 pub(super) const CREDITS_ONLY: u8 = 0;
 
-#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C, packed)]
 pub(super) struct Prefix {
     pub length: u16,
     pub kind: u8,
@@ -32,16 +32,11 @@ impl Prefix {
         frame
     }
 
-    /// The kind and the bytes of the first frame in `bytes`, and what follows it.
+    /// The prefix and the bytes of the first frame in `bytes`, and what follows it.
     #[inline(always)]
-    pub(super) fn split(bytes: &[u8]) -> Option<(u8, &[u8], &[u8])> {
-        let (prefix, rest) = Self::read_from_prefix(bytes).ok()?;
+    pub(super) fn split(bytes: &[u8]) -> Option<(&Self, &[u8], &[u8])> {
+        let (prefix, rest) = Self::ref_from_prefix(bytes).ok()?;
         let (frame, rest) = rest.split_at_checked(prefix.length.into())?;
-        Some((prefix.kind, frame, rest))
-    }
-
-    #[inline(always)]
-    pub(super) fn grant(packet: &[u8; PACKET]) -> u8 {
-        packet[std::mem::offset_of!(Self, grant)]
+        Some((prefix, frame, rest))
     }
 }

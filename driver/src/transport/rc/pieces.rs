@@ -27,26 +27,16 @@ impl Link {
 }
 
 impl Rc {
-    /// Takes a frame that fits no packet, unless the one before is still leaving.
+    /// The place of a frame that fits no packet, unless the one before is still leaving.
     #[cold]
-    #[inline(never)]
-    pub(super) fn cut(
-        &mut self,
-        index: usize,
-        shape: Shape,
-        events: &mut Events,
-        fill: impl FnOnce(&mut [u8]),
-    ) -> bool {
+    pub(super) fn reserve_to_cut(&mut self, index: usize, shape: Shape) -> Option<&mut [u8]> {
         let link = &mut self.links[index];
         if link.has_unsent_pieces() || link.is_broken || !link.credits.can_spend() {
-            return false;
+            return None;
         }
         link.seal(&self.sends);
-        let unsent = &mut link.pieces.unsent;
-        unsent.resize(PREFIX + shape.length, 0);
-        fill(Prefix::open(unsent, shape, 0));
-        self.send_pieces(index, events);
-        true
+        link.pieces.unsent.resize(PREFIX + shape.length, 0);
+        Some(Prefix::open(&mut link.pieces.unsent, shape, 0))
     }
 
     /// Sends as many as there are credits and buffers for.
@@ -56,10 +46,9 @@ impl Rc {
         let (mut unsent, mut sent) = (std::mem::take(&mut link.pieces.unsent), 0);
         for piece in unsent.chunks(link.longest_packet - PREFIX) {
             let shape = Shape { kind: PIECE, length: piece.len() };
-            if !self.pack(index, shape, false, events, |it| it.copy_from_slice(piece)) {
-                self.defer(index, events);
-                break;
-            }
+            self.defer(index, events);
+            let Some(frame) = self.reserve(index, shape) else { break };
+            frame.copy_from_slice(piece);
             sent += piece.len();
         }
         unsent.drain(..sent);
@@ -71,8 +60,8 @@ impl Rc {
 #[inline(never)]
 pub(super) fn join(receiver: &mut impl Receiver<Rc>, peer: Peer, piece: &[u8]) {
     let (rc, events) = receiver.transport();
-    let Some(index) = rc.reading.filter(|_| !piece.is_empty()) else { return };
-    let received = &mut rc.links[index].pieces.received;
+    let Some(link) = rc.links.get_mut(rc.reading).filter(|_| !piece.is_empty()) else { return };
+    let received = &mut link.pieces.received;
     received.extend_from_slice(piece);
     let Ok((prefix, bytes)) = Prefix::read_from_prefix(received) else { return };
     let length = usize::from(prefix.length);

@@ -2,12 +2,14 @@
 
 use std::mem::MaybeUninit;
 use std::slice;
+use std::sync::Arc;
 
 use memmap2::{MmapOptions, MmapRaw};
 use portcullis_topology::Locality;
-use portcullis_verbs::{Access, AnyAdapter, Domain, LocalSlice, Region, Registration};
+use portcullis_verbs::{Access, AnyAdapter, LocalSlice, Region, Registration};
 
 use super::packet::PACKET;
+use crate::memory::Registrar;
 use crate::{Error, Result};
 
 const SLOTS_PER_CHUNK: usize = 16;
@@ -24,13 +26,14 @@ pub(super) struct Pool {
     slots: Vec<LocalSlice>,
     free: Vec<Slot>,
     chunks: Vec<Chunk>,
-    domain: Domain<AnyAdapter>,
+    registrar: Arc<Registrar>,
     locality: Option<Locality>,
 }
 
 impl Pool {
-    pub(super) fn new(domain: Domain<AnyAdapter>, locality: Option<Locality>) -> Result<Self> {
-        let mut pool = Self { slots: Vec::new(), free: Vec::new(), chunks: Vec::new(), domain, locality };
+    pub(super) fn new(registrar: &Arc<Registrar>, locality: Option<Locality>) -> Result<Self> {
+        let registrar = Arc::clone(registrar);
+        let mut pool = Self { slots: Vec::new(), free: Vec::new(), chunks: Vec::new(), registrar, locality };
         pool.grow().map(|()| pool)
     }
 
@@ -45,7 +48,8 @@ impl Pool {
             if let Some(locality) = &self.locality {
                 locality.place(slice::from_raw_parts(pages.as_ptr().cast::<MaybeUninit<u8>>(), length));
             }
-            Region::new(&self.domain, &Registration::new(pages.as_ptr(), length, Access::LOCAL_WRITE))?
+            let memory = Registration::new(pages.as_ptr(), length, Access::LOCAL_WRITE);
+            self.registrar.making_room(|| Region::new(&self.registrar.domain, &memory))?
         };
         for offset in (0..length).step_by(PACKET) {
             self.free.push(self.slots.len() as Slot);

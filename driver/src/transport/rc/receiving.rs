@@ -1,11 +1,13 @@
 //! From completions to frames.
 
-use portcullis_verbs::{Completion, ReceiveRequest, Status};
+use portcullis_verbs::{Completion, Status};
 
-use super::Rc;
+use super::credits::{Change, FIRST_WINDOW, Grant};
 use super::packet::{CREDITS_ONLY, PACKET, Prefix};
-use super::pool::Slot;
-use crate::transport::{Events, Peer, Receiver};
+use super::pool::{Pool, Slot};
+use super::sending::Held;
+use super::{Link, Rc};
+use crate::transport::{Events, LinkEvent, Peer, Receiver};
 
 /// Completions taken in one poll.
 pub(super) const BATCH: usize = 16;
@@ -13,99 +15,107 @@ pub(super) const BATCH: usize = 16;
 pub(super) const UNANSWERED: &str =
     "its adapter stopped answering; check the link, or raise PORTCULLIS_TIMEOUT";
 
-/// A completed receive.
-struct Packet {
-    peer: Peer,
-    buffer: ReceiveRequest,
-    length: usize,
-    is_shared: bool,
-}
+pub(super) const NO_LINK: usize = usize::MAX;
+
+/// While spare receives are scarce, quiet peers are looked for after so many reviews.
+const REVIEWS_PER_SWEEP: u32 = 64;
 
 /// Polls the CQ once, and hands over the frames of every packet that it had.
 #[inline(always)]
 pub(super) fn poll(receiver: &mut impl Receiver<Rc>) -> bool {
-    let (rc, events) = receiver.transport();
+    let (mut rc, mut events) = receiver.transport();
     rc.polls += 1;
     if rc.unhandled.is_empty() {
         match rc.queue.poll(&mut rc.completions[..BATCH]) {
-            Ok(0) => return false,
-            Ok(count) => rc.unhandled = 0..count,
-            Err(cause) => return rc.on_queue_failure(&cause, events),
+            Some(0) => return false,
+            Some(count) => rc.unhandled = 0..count,
+            None => return rc.on_queue_failure(events),
         }
     }
-    loop {
-        let (rc, events) = receiver.transport();
-        let Some(position) = rc.unhandled.next() else { return true };
-        let Some(packet) = rc.complete(position, events) else { continue };
-        let start = std::ptr::with_exposed_provenance(packet.buffer.local.address as usize);
-        // SAFETY: the receive has completed, and its buffer is not posted again before `finish_packet`.
-        let mut unread = unsafe { std::slice::from_raw_parts(start, packet.length) };
-        loop {
-            let (rc, events) = receiver.transport();
-            let Some((kind, frame, rest)) = Prefix::split(unread) else {
-                rc.refuse_packet(events);
-                break;
-            };
-            // Replies to a batch share one doorbell. The reply to a lone frame leaves at once.
-            rc.is_holding = rc.is_bundling | !rest.is_empty() | !rc.unhandled.is_empty();
-            if kind == CREDITS_ONLY {
-                super::pieces::join(receiver, packet.peer, frame);
-            } else {
-                receiver.on_frame(packet.peer, kind, frame);
-            }
-            unread = rest;
-            if unread.is_empty() || receiver.transport().0.reading.is_none() {
-                break;
-            }
+    while let Some(position) = rc.unhandled.next() {
+        let Some((peer, packet)) = rc.complete(position, events) else { continue };
+        // SAFETY: the receive has completed, and its buffer is not posted again before the next is handled.
+        let packet = unsafe { &*packet };
+        // Replies to a batch share one doorbell. The reply to a lone frame leaves at once.
+        if !rc.unhandled.is_empty() {
+            rc.is_holding = true;
         }
-        let (rc, events) = receiver.transport();
-        rc.finish_packet(&packet, events);
+        match Prefix::split(packet) {
+            Some((prefix, frame, [])) if prefix.kind != CREDITS_ONLY => {
+                receiver.on_frame(peer, prefix.kind, frame)
+            }
+            _ => unpack(receiver, peer, packet),
+        }
+        (rc, events) = receiver.transport();
+    }
+    rc.is_holding = rc.is_bundling;
+    true
+}
+
+/// Hands over the frames of a packet that has several, or one of the link's own.
+#[inline(never)]
+fn unpack(receiver: &mut impl Receiver<Rc>, peer: Peer, mut unread: &[u8]) {
+    receiver.transport().0.is_holding = true;
+    while receiver.transport().0.reading != NO_LINK {
+        let Some((prefix, frame, rest)) = Prefix::split(unread) else {
+            let (rc, events) = receiver.transport();
+            return rc.refuse_packet(events);
+        };
+        if prefix.kind == CREDITS_ONLY {
+            super::pieces::join(receiver, peer, frame);
+        } else {
+            receiver.on_frame(peer, prefix.kind, frame);
+        }
+        unread = rest;
+        if unread.is_empty() {
+            return;
+        }
     }
 }
 
 impl Rc {
-    /// The link of a QP, unless that is closed.
-    #[inline(always)]
-    fn link_of(&mut self, number: u32) -> Option<usize> {
-        let guess = self.by_low_bits[usize::from(number as u8)] as usize;
-        let is_right = self.links.get(guess).is_some_and(|link| link.queue_pair.endpoint().number == number);
-        if is_right { Some(guess) } else { self.look_up(number) }
-    }
-
-    #[cold]
-    fn look_up(&mut self, number: u32) -> Option<usize> {
-        let &index = self.by_number.get(&number)?;
-        self.by_low_bits[usize::from(number as u8)] = index as u32;
-        Some(index)
-    }
-
     /// Accounts for a completion, and returns its packet if it has one.
     #[inline(always)]
-    fn complete(&mut self, position: usize, events: &mut Events) -> Option<Packet> {
-        let completion = self.completions[position];
-        let index = self.link_of(completion.queue_pair()).filter(|_| completion.status() == Status::SUCCESS);
-        let Some(index) = index else {
-            self.complete_in_vain(position, events);
+    fn complete(&mut self, position: usize, events: &mut Events) -> Option<(Peer, *const [u8])> {
+        let completion = &self.completions[position];
+        let (number, is_good) = (completion.queue_pair(), completion.status() == Status::SUCCESS);
+        let index = self.by_low_bits[usize::from(number as u8)] as usize;
+        let Some(link) =
+            self.links.get_mut(index).filter(|link| link.queue_pair.endpoint().number == number && is_good)
+        else {
+            self.look_again(position, events);
             return None;
         };
         let Some(slot) = completion.receive_id() else {
-            self.retire(index, position, events);
+            if link.retire(completion, &mut self.sends, events) {
+                self.defer(index, events);
+            }
             return None;
         };
-        let (buffer, link) = (self.stock.request(slot), &mut self.links[index]);
-        let packet = Packet {
-            peer: link.peer,
-            buffer,
-            length: completion.length().min(PACKET),
-            is_shared: link.own_receives.is_none(),
-        };
-        // SAFETY: the receive has completed.
-        let grant = Prefix::grant(unsafe { self.stock.pool.bytes(slot) });
-        if !link.credits.receive(grant) | !packet.is_shared {
-            self.review_credits(index, events);
+        let (peer, start, length) = (link.peer, self.stock.address(slot), completion.length().min(PACKET));
+        // SAFETY: the receive has completed, and its buffer is longer than a prefix.
+        let grant = unsafe { start.add(std::mem::offset_of!(Prefix, grant)).read() };
+        self.reading = index;
+        if !link.credits.receive(grant) {
+            self.review(slot, grant, events);
+        } else if let Err(cause) = self.stock.recycle(slot) {
+            self.fail_all(cause, events);
         }
-        self.reading = Some(index);
-        Some(packet)
+        Some((peer, std::ptr::slice_from_raw_parts(start, length)))
+    }
+
+    /// A completion's link was not where its QP's number pointed. If it has one, it is found there the next time.
+    #[cold]
+    fn look_again(&mut self, position: usize, events: &mut Events) {
+        let completion = &self.completions[position];
+        match self.by_number.get(&completion.queue_pair()).filter(|_| completion.status() == Status::SUCCESS)
+        {
+            Some(&index) => {
+                self.by_low_bits[usize::from(completion.queue_pair() as u8)] = index as u32;
+                self.unhandled.start = position;
+            }
+            None => self.complete_in_vain(position, events),
+        }
     }
 
     /// A request has failed, or belongs to a link that is closed.
@@ -119,85 +129,78 @@ impl Rc {
         }
         // A link's own receives go back to the pool when it is closed.
         if let Some(slot) = completion.receive_id().filter(|_| is_shared) {
-            self.recycle(slot, events);
+            self.repost(slot, events);
         }
     }
 
-    pub(super) fn recycle(&mut self, slot: Slot, events: &mut Events) {
-        if let Err(cause) = self.stock.recycle(self.stock.request(slot)) {
-            self.break_all(&cause.to_string(), events);
+    pub(super) fn repost(&mut self, slot: Slot, events: &mut Events) {
+        if let Err(cause) = self.stock.repost(slot) {
+            self.fail_all(cause, events);
         }
     }
 
-    /// A send-side request has completed, and with it all those before it.
+    #[cold]
+    fn fail_all(&mut self, cause: crate::Error, events: &mut Events) {
+        self.break_all(&cause.to_string(), events);
+    }
+
+    /// Takes a packet's buffer back, and does what its credits call for: changes the window, or returns credits in a
+    /// packet of their own.
     #[inline(never)]
-    fn retire(&mut self, index: usize, position: usize, events: &mut Events) {
+    fn review(&mut self, slot: Slot, grant: Grant, events: &mut Events) {
+        let (index, widest) = (self.reading, self.widest_window());
         let link = &mut self.links[index];
-        if link.is_broken || link.has_lost_a_result(events) {
-            return;
-        }
-        link.queue_pair.retire(&self.completions[position]);
-        let retired = link.queue_pair.retired();
-        while let Some((_, held)) = link.held.pop_front_if(|(number, _)| *number < retired) {
-            held.release(true, &mut self.sends, events);
-        }
-        if !link.unposted.is_empty() {
-            self.defer(index, events);
-        }
-    }
-
-    /// Does what a packet's credits call for: widens the window, or returns credits in a packet of their own.
-    #[inline(never)]
-    fn review_credits(&mut self, index: usize, events: &mut Events) {
-        let (widest, link) = (self.widest_window(), &mut self.links[index]);
-        if let Some(posted) = &mut link.own_receives {
-            posted.pop_front();
-        }
-        let Some(wanted) = link.credits.review(widest, self.stock.has_plenty()) else {
-            return link.break_off("it sent more than its credits allow".into(), events);
-        };
-        if (1..=self.stock.spare).contains(&usize::from(wanted)) && self.stock.provide(link, wanted).is_ok() {
-            self.stock.spare -= usize::from(wanted);
-            link.credits.widen(wanted);
+        let recycled =
+            if link.own_receives.is_some() { self.stock.recycle_own(link) } else { self.stock.recycle(slot) };
+        match (recycled, link.credits.review(grant, widest, self.stock.has_plenty())) {
+            (Err(cause), _) => return self.fail_all(cause, events),
+            (_, None) => return link.break_off("it sent more than its credits allow".into(), events),
+            (_, Some(Change::Narrowed(credits))) => self.stock.take_back(link, credits),
+            (_, Some(Change::Wanted(more))) => {
+                let window = link.credits.window();
+                if (1..=self.stock.spare).contains(&usize::from(more))
+                    && self.stock.provide(link, window, more).is_ok()
+                {
+                    self.stock.spare -= usize::from(more);
+                    link.credits.widen(more);
+                    if window == FIRST_WINDOW && !self.widened.contains(&index) {
+                        self.widened.push(index);
+                    }
+                }
+            }
         }
         if link.credits.should_grant() {
             self.defer(index, events);
         }
-    }
-
-    #[inline(always)]
-    fn finish_packet(&mut self, packet: &Packet, events: &mut Events) {
-        self.is_holding = self.is_bundling;
-        if !packet.is_shared {
-            self.repost_own(packet.buffer.id, events);
-        } else if let Err(cause) = self.stock.recycle(packet.buffer) {
-            self.break_all(&cause.to_string(), events);
+        self.reviews = self.reviews.wrapping_add(1);
+        if self.reviews.is_multiple_of(REVIEWS_PER_SWEEP) && !self.stock.has_plenty() {
+            self.recall_quiet_peers(events);
         }
     }
 
-    #[inline(never)]
-    fn repost_own(&mut self, slot: Slot, events: &mut Events) {
-        let Some(link) = self.reading.map(|index| &mut self.links[index]) else {
-            return self.stock.pool.give_back(slot);
-        };
-        link.own_receives.get_or_insert_default().push_back(slot);
-        // SAFETY: the buffer has been read, and the pool outlives the queue.
-        if let Err(cause) = unsafe { link.queue_pair.post_receive(&[self.stock.request(slot)]) } {
-            link.break_off(cause.to_string(), events);
+    #[cold]
+    fn recall_quiet_peers(&mut self, events: &mut Events) {
+        self.widened
+            .retain(|&index| self.links.get(index).is_some_and(|link| link.credits.window() > FIRST_WINDOW));
+        for index in self.widened.clone() {
+            self.links[index].credits.recall_if_quiet();
+            if self.links[index].credits.should_grant() {
+                self.defer(index, events);
+            }
         }
     }
 
     #[cold]
     pub(super) fn refuse_packet(&mut self, events: &mut Events) {
-        if let Some(index) = self.reading {
-            self.links[index].break_off("it sent a malformed packet".into(), events);
+        if let Some(link) = self.links.get_mut(self.reading) {
+            link.break_off("it sent a malformed packet".into(), events);
         }
     }
 
     /// It counts as no work, or a thread would poll a dead CQ for ever.
     #[cold]
-    fn on_queue_failure(&mut self, cause: &portcullis_verbs::Error, events: &mut Events) -> bool {
-        self.break_all(&cause.to_string(), events);
+    fn on_queue_failure(&mut self, events: &mut Events) -> bool {
+        self.break_all("our adapter's completion queue has failed", events);
         false
     }
 
@@ -207,7 +210,7 @@ impl Rc {
             let end = self.unhandled.end;
             self.completions.resize(self.completions.len().max(end + BATCH), Completion::default());
             match self.queue.poll(&mut self.completions[end..]) {
-                Ok(count @ 1..) => self.unhandled.end += count,
+                Some(count @ 1..) => self.unhandled.end += count,
                 _ => return,
             }
         }
@@ -220,6 +223,32 @@ impl Rc {
         self.completions[..others.len()].copy_from_slice(&others);
         self.unhandled = 0..others.len();
         theirs.iter().filter_map(Completion::receive_id).collect()
+    }
+}
+
+impl Link {
+    /// A send-side request has completed, and with it all those before it. Says whether others wait for their slots.
+    #[inline(always)]
+    fn retire(&mut self, completion: &Completion, sends: &mut Pool, events: &mut Events) -> bool {
+        if self.is_broken || self.watchdog.is_some() && self.has_lost_a_result(events) {
+            return false;
+        }
+        self.queue_pair.retire(completion);
+        if !self.held.is_empty() {
+            self.release_retired(sends, events);
+        }
+        !self.unposted.is_empty()
+    }
+
+    #[inline(never)]
+    fn release_retired(&mut self, sends: &mut Pool, events: &mut Events) {
+        let retired = self.queue_pair.retired();
+        while let Some((_, held)) = self.held.pop_front_if(|(number, _)| *number < retired) {
+            match held {
+                Held::Grant(grant) => events.push(LinkEvent::Revoked(self.granted.remove(grant))),
+                held => held.release(true, sends, events),
+            }
+        }
     }
 }
 

@@ -12,7 +12,7 @@ use super::{Link, Rc};
 use crate::memory::Registered;
 use crate::transport::{Events, LinkEvent, Read, Shape};
 
-const BURST: u32 = 12;
+const BURST: u64 = 12;
 
 /// The most send buffers. Beyond them, frames wait for completions.
 pub(super) const SEND_BUFFERS: usize = 128;
@@ -28,6 +28,8 @@ pub(super) enum Held {
     Packet(Slot),
     Read(Read),
     Memory(Registered),
+    /// A window that is being closed, by its place in [`Link::granted`].
+    Grant(usize),
 }
 
 impl Held {
@@ -36,6 +38,7 @@ impl Held {
         match self {
             Self::Packet(slot) => sends.give_back(slot),
             Self::Memory(memory) => drop(memory),
+            Self::Grant(_) => {}
             Self::Read(read) => events.push(LinkEvent::ReadEnded(read, succeeded)),
         }
     }
@@ -48,14 +51,33 @@ impl Link {
         self.queue_pair.posted() + self.unposted.len() as u64
     }
 
-    /// Counts one more request since the poll numbered `poll`, and says whether it may be posted at once.
+    /// Whether a request may be posted at once, and need not be signalled. `poll` numbers the latest poll.
     #[inline(always)]
-    pub(super) fn may_post_now(&mut self, poll: u64) -> bool {
-        if self.burst_poll != poll {
-            (self.burst, self.burst_poll) = (0, poll);
+    pub(super) fn may_post_plainly(&mut self, poll: &u64) -> bool {
+        self.queue_pair.posted() < self.lone_until || self.renew(*poll)
+    }
+
+    #[cold]
+    fn renew(&mut self, poll: u64) -> bool {
+        let posted = self.queue_pair.posted();
+        if std::mem::replace(&mut self.burst_poll, poll) != poll {
+            self.burst_end = posted + BURST;
         }
-        self.burst = self.burst.saturating_add(1);
-        self.burst <= BURST && self.is_clear && self.queue_pair.room() > 0
+        self.lone_until =
+            if self.is_clear { self.burst_end.min(self.queue_pair.unsignalled_limit()) } else { 0 };
+        posted < self.lone_until
+    }
+
+    /// Whether a request that may not be posted plainly is lone all the same.
+    pub(super) fn may_post_now(&self) -> bool {
+        self.is_clear && self.queue_pair.posted() < self.burst_end && self.queue_pair.room() > 0
+    }
+
+    pub(super) fn set_clear(&mut self, is_clear: bool) {
+        self.is_clear = is_clear;
+        if !is_clear {
+            self.lone_until = 0;
+        }
     }
 
     /// Closes the packet being filled, and queues its request.
@@ -73,14 +95,17 @@ impl Link {
     pub(super) fn post(&mut self, sends: &mut Pool, events: &mut Events) {
         self.seal(sends);
         let count = self.before_fence(self.unposted.len().min(self.queue_pair.room()));
-        self.is_clear = count == self.unposted.len() && !(self.is_deferred || self.is_broken);
+        self.set_clear(count == self.unposted.len() && !(self.is_deferred || self.is_broken));
         if count == 0 || self.is_broken {
             return;
         }
         let (first, whole) = (self.queue_pair.posted(), count == self.unposted.len());
         let chain = &mut self.unposted[..count];
         // Buffers come back only with a completion, unless the post has copied them.
-        let copied = whole && chain.iter().all(|request| request.inline);
+        let copied = whole
+            && chain
+                .iter()
+                .all(|request| request.inline || matches!(request.operation, Operation::Bind { .. }));
         chain[count - 1].signalled |= !copied || self.awaited > first;
         // SAFETY: `held` keeps each request's memory until it is retired, or the queue pair is gone.
         if let Err(cause) = unsafe { self.queue_pair.post(chain) } {
@@ -103,63 +128,59 @@ impl Rc {
         fill: impl FnOnce(&mut [u8]),
     ) -> bool {
         let link = &mut self.links[index];
-        let is_lone = link.may_post_now(self.polls) && !self.is_holding;
-        if !(is_lone && shape.length <= link.longest_lone && link.credits.can_spend()) {
-            return self.pack(index, shape, is_lone, events, fill);
-        }
-        let grant = link.credits.spend();
-        let posted = link.queue_pair.post_inline(
-            PREFIX + shape.length,
-            #[inline(always)]
-            |packet| fill(Prefix::open(packet, shape, grant)),
-        );
-        if let Err(cause) = posted {
-            link.fail(cause, events);
+        if link.may_post_plainly(&self.polls)
+            && PREFIX + shape.length <= usize::from(link.longest_lone)
+            && link.credits.has_enough()
+            && !self.is_holding
+        {
+            let (grant, length) = (link.credits.spend_plainly(), (PREFIX + shape.length) as u8);
+            fill(Prefix::open(link.queue_pair.prepare_inline(length), shape, grant));
+            if let Err(cause) = link.queue_pair.post_inline() {
+                link.fail(cause, events);
+            }
+        } else {
+            let Some(frame) = self.reserve(index, shape) else { return false };
+            fill(frame);
+            self.commit(index, events);
         }
         true
     }
 
-    /// Adds a frame to the packet that is being filled, or starts one in a buffer.
+    /// The place of a frame in the packet that is being filled, or in a new one.
     #[inline(never)]
-    pub(super) fn pack(
-        &mut self,
-        index: usize,
-        shape: Shape,
-        is_lone: bool,
-        events: &mut Events,
-        fill: impl FnOnce(&mut [u8]),
-    ) -> bool {
-        let length = shape.length;
-        let link = &mut self.links[index];
+    pub(super) fn reserve(&mut self, index: usize, shape: Shape) -> Option<&mut [u8]> {
+        let (link, length) = (&mut self.links[index], PREFIX + shape.length);
         let (mut filling, grant) =
-            match link.filling.take_if(|filling| filling.used + PREFIX + length <= link.longest_packet) {
+            match link.filling.take_if(|filling| filling.used + length <= link.longest_packet) {
                 Some(filling) => (filling, 0),
-                None if PREFIX + length > link.longest_packet || link.has_unsent_pieces() => {
-                    return self.cut(index, shape, events, fill);
+                None if length > link.longest_packet || link.has_unsent_pieces() => {
+                    return self.reserve_to_cut(index, shape);
                 }
+                None if !link.credits.can_spend() || link.is_broken => return None,
                 None => {
-                    if !link.credits.can_spend() || link.is_broken {
-                        return false;
-                    }
-                    let Some(slot) = self.sends.take().or_else(|| grow_and_take(&mut self.sends)) else {
-                        return false;
-                    };
+                    let slot = self.sends.take().or_else(|| grow_and_take(&mut self.sends))?;
                     link.seal(&self.sends);
                     (Filling { slot, used: 0 }, link.credits.spend())
                 }
             };
         // SAFETY: a packet is not posted while it is being filled.
-        let bytes = unsafe { self.sends.bytes(filling.slot) };
-        fill(Prefix::open(&mut bytes[filling.used..], shape, grant));
-        filling.used += PREFIX + length;
-
+        let bytes = &mut unsafe { self.sends.bytes(filling.slot) }[filling.used..];
+        filling.used += length;
         link.filling = Some(filling);
-        if is_lone {
+        Some(Prefix::open(bytes, shape, grant))
+    }
+
+    /// The reserved frame has been written.
+    #[inline(never)]
+    fn commit(&mut self, index: usize, events: &mut Events) {
+        let link = &mut self.links[index];
+        if link.has_unsent_pieces() {
+            self.send_pieces(index, events);
+        } else if link.may_post_now() && !self.is_holding {
             link.post(&mut self.sends, events);
         } else {
             self.defer(index, events);
         }
-        true
     }
 
     pub(super) fn start_read(&mut self, index: usize, read: Read, events: &mut Events) {
@@ -183,7 +204,8 @@ impl Rc {
     pub(super) fn defer(&mut self, index: usize, events: &mut Events) {
         let link = &mut self.links[index];
         if !std::mem::replace(&mut link.is_deferred, true) {
-            (link.is_clear, events.is_pending) = (false, true);
+            link.set_clear(false);
+            events.is_pending = true;
             self.deferred.push(index);
         }
     }
@@ -196,9 +218,9 @@ impl Rc {
                 self.send_pieces(index, events);
             }
             let link = &mut self.links[index];
-            if link.credits.should_grant() {
+            if link.credits.should_grant() && !link.has_unsent_pieces() {
                 link.seal(&self.sends);
-                self.pack(index, Shape { kind: CREDITS_ONLY, length: 0 }, false, events, |_| ());
+                self.reserve(index, Shape { kind: CREDITS_ONLY, length: 0 });
             }
             // A grant that found no buffer is tried again. Requests that found no slot wait for a completion.
             let link = &mut self.links[index];
@@ -217,12 +239,12 @@ impl Rc {
         }
         if link.watchdog.is_some() {
             // An empty write would upset soft-RoCE's later reads.
-            self.pack(index, Shape { kind: CREDITS_ONLY, length: 0 }, false, events, |_| ());
+            self.reserve(index, Shape { kind: CREDITS_ONLY, length: 0 });
         } else {
             let nothing = Operation::Write(RemoteAddress::default());
             link.unposted.push(SendRequest::new(nothing, LocalSlice::default()).signalled());
-            self.defer(index, events);
         }
+        self.defer(index, events);
         true
     }
 

@@ -87,7 +87,7 @@ impl Link {
     }
 
     /// Breaks the link if the request that has just completed is an atomic whose result has not come.
-    #[inline]
+    #[cold]
     pub(super) fn has_lost_a_result(&mut self, events: &mut Events) -> bool {
         let Some(watchdog) = &mut self.watchdog else { return false };
         // These links signal every request, so each completion ends one.

@@ -4,13 +4,17 @@
 //! still being read. So each receive queue holds some *slack* beyond its links' windows. On the SRQ the
 //! slack is a whole batch, and used buffers are posted again a batch at a time, with one doorbell.
 
+use std::collections::VecDeque;
+use std::sync::Arc;
+
 use portcullis_topology::Locality;
-use portcullis_verbs::{AnyAdapter, Domain, ReceiveRequest, SharedReceiveQueue};
+use portcullis_verbs::{AnyAdapter, PrebuiltReceive, ReceiveChain, ReceiveRequest, SharedReceiveQueue};
 
 use super::Link;
 use super::credits::FIRST_WINDOW;
 use super::pool::{Pool, Slot};
 use crate::Result;
+use crate::memory::Registrar;
 
 const SHARED_DEPTH: u32 = 4096;
 
@@ -20,11 +24,24 @@ const BATCH: usize = 12;
 /// Receives that busy peers share, beyond each one's first window.
 const SPARE: usize = 256;
 
+/// The receives of a link that does not use the SRQ.
+#[derive(Default)]
+pub(super) struct OwnReceives {
+    posted: VecDeque<Slot>,
+    /// The buffer of its latest packet, which is posted again when the next has come.
+    latest: Option<Slot>,
+}
+
 pub(super) struct Stock {
     shared: Option<SharedReceiveQueue<AnyAdapter>>,
     pub pool: Pool,
-    /// Buffers of the SRQ that have been read, and wait to be posted again.
-    used: Vec<ReceiveRequest>,
+    /// The work request of each of the pool's buffers.
+    requests: Vec<PrebuiltReceive>,
+    /// Buffers of the SRQ that wait to be posted again, and how many more will before that is done.
+    used: ReceiveChain,
+    until_batch: usize,
+    /// The latest buffers of closed links' own queues, which a handler may still be reading.
+    latest: Vec<Slot>,
     /// The buffers that belong to the SRQ, and the sum of its links' windows. A closed link's stay for the next.
     shared_buffers: usize,
     shared_windows: usize,
@@ -33,11 +50,16 @@ pub(super) struct Stock {
 }
 
 impl Stock {
-    pub(super) fn new(domain: &Domain<AnyAdapter>, locality: Option<Locality>) -> Result<Self> {
+    pub(super) fn new(registrar: &Arc<Registrar>, locality: Option<Locality>) -> Result<Self> {
         Ok(Self {
-            shared: SharedReceiveQueue::new(domain, SHARED_DEPTH)?,
-            pool: Pool::new(domain.clone(), locality)?,
-            used: Vec::with_capacity(BATCH),
+            shared: SharedReceiveQueue::new(&registrar.domain, SHARED_DEPTH)
+                .inspect_err(|cause| tracing::info!("each connection gets receives of its own: {cause}"))
+                .unwrap_or_default(),
+            pool: Pool::new(registrar, locality)?,
+            requests: Vec::new(),
+            used: ReceiveChain::default(),
+            until_batch: BATCH,
+            latest: Vec::new(),
             shared_buffers: 0,
             shared_windows: 0,
             spare: SPARE,
@@ -55,18 +77,21 @@ impl Stock {
         self.spare > SPARE / 2
     }
 
-    /// Posts the receives for `more` credits of a link.
-    pub(super) fn provide(&mut self, link: &mut Link, more: u8) -> Result<()> {
-        let more = usize::from(more);
+    /// Posts the receives for `more` credits of a link, whose window is `window` without them.
+    pub(super) fn provide(&mut self, link: &mut Link, window: u8, more: u8) -> Result<()> {
+        let (window, more) = (usize::from(window), usize::from(more));
         let count = match &link.own_receives {
-            Some(posted) => more + usize::from(posted.is_empty()),
+            Some(own) => (window + more + usize::from(own.latest.is_none())).saturating_sub(own.posted.len()),
             None => (self.shared_windows + more + BATCH).saturating_sub(self.shared_buffers),
         };
         while self.pool.available() < count {
             self.pool.grow()?;
         }
+        for id in self.requests.len() as Slot..self.pool.len() as Slot {
+            self.requests.push(PrebuiltReceive::new(ReceiveRequest { local: self.pool.slice(id), id }));
+        }
         let slots = Vec::from_iter(std::iter::from_fn(|| self.pool.take()).take(count));
-        let chain = Vec::from_iter(slots.iter().map(|&slot| self.request(slot)));
+        let chain = Vec::from_iter(slots.iter().map(|&slot| self.requests[slot as usize].request()));
         // SAFETY: the buffers are out of the pool until they complete, and the pool outlives the queues.
         unsafe {
             match (&mut link.own_receives, &mut self.shared) {
@@ -75,8 +100,8 @@ impl Stock {
                     (self.shared_buffers, self.shared_windows) =
                         (self.shared_buffers + count, self.shared_windows + more);
                 }
-                (posted, _) => {
-                    posted.get_or_insert_default().extend(slots);
+                (own, _) => {
+                    own.get_or_insert_default().posted.extend(slots);
                     link.queue_pair.post_receive(&chain)?;
                 }
             }
@@ -84,24 +109,56 @@ impl Stock {
         Ok(())
     }
 
+    /// Where a buffer starts.
     #[inline(always)]
-    pub(super) fn request(&self, slot: Slot) -> ReceiveRequest {
-        ReceiveRequest { local: self.pool.slice(slot), id: slot }
+    pub(super) fn address(&self, slot: Slot) -> *const u8 {
+        std::ptr::with_exposed_provenance(self.requests[slot as usize].request().local.address as usize)
     }
 
-    /// Takes back a buffer of the SRQ that has been read.
+    /// Takes back a buffer of the SRQ. It may be read until the next is taken back.
     #[inline(always)]
-    pub(super) fn recycle(&mut self, request: ReceiveRequest) -> Result<()> {
-        self.used.push(request);
-        if self.used.len() < BATCH { Ok(()) } else { self.post_used() }
+    pub(super) fn recycle(&mut self, slot: Slot) -> Result<()> {
+        let posted = if self.until_batch == 0 { self.post_used() } else { Ok(()) };
+        // SAFETY: a receive completes once for each post, and the requests live as long as the chain.
+        unsafe { self.used.push(&mut self.requests[slot as usize]) };
+        self.until_batch -= 1;
+        posted
     }
 
     #[inline(never)]
     fn post_used(&mut self) -> Result<()> {
+        let used = std::mem::take(&mut self.used);
+        self.until_batch = BATCH;
         // SAFETY: the buffers have been read, and are not again until they complete.
-        let posted = self.shared.as_mut().map_or(Ok(()), |shared| unsafe { shared.post(&self.used) });
-        self.used.clear();
-        Ok(posted?)
+        Ok(self.shared.as_mut().map_or(Ok(()), |shared| unsafe { shared.post_chain(used) })?)
+    }
+
+    /// Posts a buffer of the SRQ again whose packet is not read.
+    pub(super) fn repost(&mut self, slot: Slot) -> Result<()> {
+        let request = self.requests[slot as usize].request();
+        // SAFETY: nothing reads the buffer until it completes.
+        Ok(self.shared.as_mut().map_or(Ok(()), |shared| unsafe { shared.post(&[request]) })?)
+    }
+
+    /// A packet has come on a link's own queue, so the buffer of the one before is free.
+    pub(super) fn recycle_own(&mut self, link: &mut Link) -> Result<()> {
+        let Some(own) = &mut link.own_receives else { return Ok(()) };
+        let Some(slot) = std::mem::replace(&mut own.latest, own.posted.pop_front()) else { return Ok(()) };
+        if own.posted.len() >= usize::from(link.credits.window()) {
+            self.pool.give_back(slot);
+            return Ok(());
+        }
+        own.posted.push_back(slot);
+        // SAFETY: the buffer has been read, and the pool outlives the queue.
+        Ok(unsafe { link.queue_pair.post_receive(&[self.requests[slot as usize].request()]) }?)
+    }
+
+    /// A link's window has become narrower by so much.
+    pub(super) fn take_back(&mut self, link: &Link, credits: u8) {
+        self.spare += usize::from(credits);
+        if link.own_receives.is_none() {
+            self.shared_windows -= usize::from(credits);
+        }
     }
 
     /// A link is closed, and needs its window no more.
@@ -110,6 +167,17 @@ impl Stock {
         if link.own_receives.is_none() {
             self.shared_windows -= usize::from(link.credits.window());
         }
+    }
+
+    /// Takes back the buffers of a queue that has been destroyed.
+    pub(super) fn release_own(&mut self, own: OwnReceives) {
+        own.posted.into_iter().for_each(|slot| self.pool.give_back(slot));
+        self.latest.extend(own.latest);
+    }
+
+    /// No handler is running.
+    pub(super) fn free_latest(&mut self) {
+        self.latest.drain(..).for_each(|slot| self.pool.give_back(slot));
     }
 
     /// A link has failed, perhaps in the middle of a packet. Soft-RoCE never completes the receive that

@@ -7,6 +7,7 @@ mod flood;
 mod model;
 mod rendezvous;
 mod requests;
+mod scopes;
 mod stalls;
 
 use std::time::Duration;

@@ -22,7 +22,7 @@ on_every_fabric! {
     }
 
     fn memory_that_cannot_be_read_in_place_is_asked_for_again(fabric) {
-        let pieces = |bytes: &[u8]| Buffer::gather(bytes.chunks(30_000).map(|it| Buffer::from_slice(it).unwrap()));
+        let pieces = |bytes: &[u8]| Buffer::gather(bytes.chunks(3000).map(|it| Buffer::from_slice(it).unwrap()));
         let (data, zeros) = (pattern(1, 300_000), vec![0; 300_000]);
         run(fabric, 2, tiny(true), |_, messenger| {
             for scattered in [FIRST, SECOND] {

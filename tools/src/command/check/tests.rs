@@ -36,7 +36,10 @@ fn partners_agree_and_each_host_meets_all_others_or_sixteen() {
 
 /// Runs the check on simulated hosts of two ranks. `before` may do harm first.
 fn simulate(ranks: u32, before: impl Fn(&Process)) -> Report {
-    let outcome = World::new(ranks, 1).run(|process| {
+    // Each measurement is one operation, so a registration would make its pair look slow.
+    let mut costs = portcullis::sim::Costs::default();
+    (costs.registration_microseconds, costs.registration_nanoseconds_per_byte) = (0.0, 0.0);
+    let outcome = World::new(ranks, 1).with_costs(costs).run(|process| {
         let job = Job::join().unwrap();
         let (interface, plan) = (job.interface().unwrap(), Plan::new(job.processes()));
         process.rendezvous();
