@@ -17,6 +17,7 @@ pub struct Report {
     pub fabrics: Vec<&'static str>,
     pub devices: Vec<Device>,
     pub memlock: Memlock,
+    pub registration_cache: RegistrationCache,
     pub topology: Option<Topology>,
     pub problems: Vec<Problem>,
 }
@@ -72,6 +73,13 @@ pub struct Memlock {
 }
 
 #[derive(Serialize)]
+pub struct RegistrationCache {
+    /// Whether a program's own memory stays registered between transfers. A `Buffer`'s always does.
+    pub applies: bool,
+    pub reason: String,
+}
+
+#[derive(Serialize)]
 pub struct Topology {
     pub packages: usize,
     pub numa_nodes: usize,
@@ -87,6 +95,11 @@ impl Report {
         let memlock = Memlock { bytes: verbs::memlock_limit(), exempt: verbs::may_pin_freely() };
         problems.extend(memlock.bytes.filter(|_| !memlock.exempt).and_then(Problem::memlock));
         let topology = topology().inspect_err(|error| problems.push(Problem::topology(error))).ok();
+        let watching = portcullis::check_watching();
+        let registration_cache = RegistrationCache {
+            applies: watching.is_ok(),
+            reason: watching.err().unwrap_or_else(|| "userfaultfd reports when pages go".into()),
+        };
         let usable = devices.iter().any(|device| device.chosen_port.is_some());
         Self {
             version: env!("CARGO_PKG_VERSION"),
@@ -94,6 +107,7 @@ impl Report {
             fabrics: if usable { vec!["shm", "verbs"] } else { vec!["shm"] },
             devices,
             memlock,
+            registration_cache,
             topology,
             problems,
         }

@@ -22,6 +22,9 @@ impl Display for Report {
                 writeln!(f, "  memlock   {} KiB, which does not bind this user", bytes / 1024)?
             }
         }
+        let cache = &self.registration_cache;
+        let how = if cache.applies { "once, and cached" } else { "for each transfer" };
+        writeln!(f, "  memory    registered {how}: {}", cache.reason)?;
         self.devices.iter().try_for_each(|device| write!(f, "\n{device}"))?;
         for problem in &self.problems {
             writeln!(f, "\nProblem: {}", problem.problem)?;
