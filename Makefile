@@ -82,6 +82,7 @@ ROUNDS := 6
 
 compare: openmpi
 	cargo build --release --workspace --bin portcullis-compare
+	benches/compare/run "$(TARGET)" model
 	benches/compare/run "$(TARGET)" shm --sweep --rounds $(ROUNDS)
 	benches/compare/run "$(TARGET)" verbs --sweep --rounds $(ROUNDS)
 

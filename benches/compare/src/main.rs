@@ -2,6 +2,7 @@
 //! `benches/compare/run` builds what it needs, and starts it.
 
 mod floor;
+mod model;
 mod plot;
 mod program;
 mod report;
@@ -21,6 +22,8 @@ use crate::report::{Figure, Results, Row};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Fabric {
+    /// The simulator, which has no peers
+    Model,
     Shm,
     Verbs,
 }
@@ -70,6 +73,7 @@ fn main() -> Result<()> {
     let mut options = Options::parse();
     options.target = options.target.canonicalize()?;
     let (name, Plan { programs, mut rows }) = match options.fabric {
+        Fabric::Model => return model::plot(&options.target),
         Fabric::Shm => ("shm", shared_memory::plan(&options)),
         Fabric::Verbs => ("verbs", verbs::plan(&options)?),
     };

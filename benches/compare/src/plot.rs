@@ -18,6 +18,16 @@ pub fn against_size(path: &Path, test: &str, fabric: &str, outcomes: &[Outcome])
             .or_default()
             .extend(entry.series.median.map(|median| (entry.figure.size as f64, median)));
     }
+    draw(path, &format!("{test} over {fabric}"), unit, lines)
+}
+
+/// Each line's points are a size in bytes, and a value in `unit`.
+pub fn draw(
+    path: &Path,
+    caption: &str,
+    unit: &str,
+    mut lines: BTreeMap<&str, Vec<(f64, f64)>>,
+) -> Result<()> {
     lines.retain(|_, points| !points.is_empty());
     let range = |pick: fn(&(f64, f64)) -> f64| {
         let values = || lines.values().flatten().map(pick);
@@ -28,7 +38,7 @@ pub fn against_size(path: &Path, test: &str, fabric: &str, outcomes: &[Outcome])
     let area = SVGBackend::new(path, (720, 440)).into_drawing_area();
     area.fill(&WHITE)?;
     let mut chart = ChartBuilder::on(&area)
-        .caption(format!("{test} over {fabric}"), ("sans-serif", 20))
+        .caption(caption, ("sans-serif", 20))
         .margin(12)
         .x_label_area_size(40)
         .y_label_area_size(64)
