@@ -167,7 +167,16 @@ impl Window {
                 // If the cause is a death, some members may have made the window, and would wait for us.
                 windows.states[place].spread_fault(portals, cause);
                 windows.states[place].say_that_we_left(portals, group);
-                windows.remove(portals, place);
+                if cause.kind() != crate::ErrorKind::PeerFailed {
+                    return windows.remove(portals, place);
+                }
+                // They may be using our keys too, so the memory stays open, as that of a dropped window does.
+                let state = &mut windows.states[place];
+                if !memory.data.is_allocated() {
+                    state.openings[Part::Data as usize].close(portals);
+                }
+                state.is_orphan = true;
+                state.begin_leaving(portals);
             });
         })?;
 
