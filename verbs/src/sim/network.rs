@@ -102,6 +102,8 @@ pub struct Counts {
     pub copied_bytes: u64,
     /// Regions that it has ever registered.
     pub registrations: u64,
+    /// The bytes that left it: those that it sent and wrote, and those that peers read from it.
+    pub bytes_sent: u64,
     /// Queue pairs that it has ever connected.
     pub connections: u64,
     /// Queue pairs that it has now.

@@ -243,10 +243,12 @@ impl State {
     }
 
     fn next_piece(&mut self, transfer: Transfer, destination: u64) -> (Range<u32>, bool) {
-        let Transfer { requester, number, request, origin, .. } = transfer;
+        let Transfer { requester, number, request, origin, target, .. } = transfer;
         if self.work(requester, number).pieces.is_empty() {
             self.work(requester, number).pieces = self.cut(destination, request.local.length);
             self.devices[origin].counts.bytes += u64::from(request.local.length);
+            let sender = if matches!(request.operation, Operation::Read(_)) { target } else { origin };
+            self.devices[sender].counts.bytes_sent += u64::from(request.local.length);
         }
         let pieces = &mut self.work(requester, number).pieces;
         (pieces.pop().expect("a message has a piece"), pieces.is_empty())
