@@ -133,4 +133,4 @@ pub use node::progress::this_thread;
 pub use settings::spelling;
 pub use settings::{FabricKind, ProgressMode, Settings};
 #[doc(no_inline)]
-pub use {bitflags, bytes, zerocopy};
+pub use {bitflags, bytes, half, zerocopy};

@@ -66,6 +66,20 @@ fn a_size_out_of_range_is_refused_with_the_limit() {
     }
 }
 
+/// The bytes count all that a rank's adapter sends, wire-up and headers included. The ratios fall as the vector grows.
+#[test]
+fn the_busiest_rank_sends_little_more_than_the_least_that_is_possible() {
+    for (ranks, vector) in [(24, 2 << 20), (64, 2 << 20)] {
+        for (scenario, most) in
+            [("allreduce", 2.1), ("broadcast", 2.1), ("reduce-scatter", 1.05), ("allgather", 1.05)]
+        {
+            let report = report(&format!("{scenario} --ranks {ranks} --ranks-per-host 1 --size {vector}"));
+            let times = report["max_bytes_sent"].as_f64().unwrap() / f64::from(vector);
+            assert!((0.9..=most).contains(&times), "{report}");
+        }
+    }
+}
+
 /// The formulas of docs/scale.md.
 #[test]
 fn connections_and_memory_stay_within_their_formulas() {

@@ -51,7 +51,8 @@ impl Ends {
 
 #[inline]
 fn arithmetic(operation: u8, datatype: u8) -> Outcome<(Operation, Datatype)> {
-    let known = Operation::from_code(operation).zip(Datatype::from_code(datatype));
+    let in_portals = Datatype::from_code(datatype).filter(|_| datatype <= Datatype::ComplexLongDouble as u8);
+    let known = Operation::from_code(operation).zip(in_portals);
     known.ok_or_else(|| invalid!("operation {} or datatype {} is unknown", { operation }, { datatype }))
 }
 

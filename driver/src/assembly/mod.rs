@@ -138,13 +138,11 @@ impl Job {
     }
 
     fn assemble(node: Node, launcher: Box<dyn Launcher>) -> Result<Self> {
-        Collectives::install(&mut node.runner().lock(), Rank(launcher.rank()))?;
+        node.runner().lock().install(Collectives::new(Rank(launcher.rank())));
         let job = Self::wire_up(node, launcher)?;
         job.node()
             .with_threads(|own| own.add_own(crate::node::progress::threads::named(launcher::CLIENT_THREAD)));
-        job.node().runner().lock().serve(|collectives: &mut Collectives, portals| {
-            collectives.open(portals, job.shared_processes())
-        })?;
+        job.node().runner().lock().with(Collectives::open);
         Ok(job)
     }
 }

@@ -1,34 +1,42 @@
-//! What a collective is called, what it was called for, and how a control message's three words say both.
+//! What a collective is called, what it was called for, and how its messages say both.
 
 use std::fmt;
+
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::Rank;
 use crate::node::Words;
 use crate::portals::{Datatype, Operation};
 
-/// The most data that rides in the control messages of an exchange.
-pub(super) const SHORT: usize = 2 << 10;
-
-const LENGTH_BITS: u32 = 56;
-
-/// The kinds of control message.
+/// The kinds of collective.
 pub(super) mod kind {
     pub const BARRIER: u8 = 0;
-    /// Its detail is the root's rank in the job.
     pub const BROADCAST: u8 = 1;
-    /// Its detail is the operation, and above it the datatype.
     pub const ALLREDUCE: u8 = 2;
-    pub const ALLGATHER: u8 = 3;
-    /// The collective has failed. Its detail says whether a rank is lost, and its data says why.
-    pub const FAILED: u8 = 4;
+    pub const REDUCE: u8 = 3;
+    pub const REDUCE_SCATTER: u8 = 4;
+    pub const SCAN: u8 = 5;
+    pub const EXCLUSIVE_SCAN: u8 = 6;
+    pub const ALLGATHER: u8 = 7;
+    /// An allgather in which no member knows the others' lengths.
+    pub const RAGGED: u8 = 8;
+    pub const GATHER: u8 = 9;
+    pub const SCATTER: u8 = 10;
+    pub const ALLTOALL: u8 = 11;
+}
+
+/// The kinds of control message. They concern a collective, and are no step of it.
+pub(super) mod notice {
+    /// The collective has failed. Its detail is the kind of error, and its data says why.
+    pub const FAILED: u32 = 0;
     /// The sender wants to hear when we leave.
-    pub const WATCH: u8 = 5;
+    pub const WATCH: u32 = 1;
     /// The sender waits for us, perhaps because of a [disagreement](crate::collective::disagreement).
-    pub const INQUIRY: u8 = 7;
+    pub const INQUIRY: u32 = 2;
     /// The steps of a [retirement](crate::collective::retirement). The detail of the last two is 1 for yes.
-    pub const PROPOSAL: u8 = 8;
-    pub const VOTE: u8 = 9;
-    pub const OUTCOME: u8 = 10;
+    pub const PROPOSAL: u32 = 3;
+    pub const VOTE: u32 = 4;
+    pub const OUTCOME: u32 = 5;
 }
 
 /// One collective, among all of the job's.
@@ -40,78 +48,130 @@ pub(super) struct Name {
 }
 
 impl Name {
-    pub fn digest(self) -> u64 {
-        mix(self.group, self.number.into())
+    /// The words of a [`notice`] about it.
+    pub fn notice(self, kind: u32, detail: u32) -> Words {
+        [self.group, self.number.into(), u64::from(kind) << 32 | u64::from(detail)]
+    }
+
+    /// A notice's name, kind and detail.
+    pub fn of_notice([group, number, what]: Words) -> (Self, u32, u32) {
+        (Self { group, number: number as u32 }, (what >> 32) as u32, what as u32)
     }
 }
 
 /// What all members must agree on.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
 pub(super) struct Call {
-    pub kind: u8,
+    /// The bytes of the vector, or of one block. With uneven counts, their sum if all members know it.
+    pub length: u64,
+    /// The root's rank in the job, or a digest of the counts, or of a scan's order.
     pub detail: u32,
-    pub length: usize,
+    pub kind: u8,
+    is_uneven: u8,
+    /// The code of a reduction's operation plus one, and that of its datatype.
+    arithmetic: [u8; 2],
+}
+
+impl PartialEq for Call {
+    #[inline(always)]
+    fn eq(&self, other: &Self) -> bool {
+        let words = |call: Self| -> [u64; 2] { zerocopy::transmute!(call) };
+        words(*self) == words(*other)
+    }
 }
 
 impl Call {
-    #[inline]
-    pub const fn plain(kind: u8) -> Self {
-        Self { kind, detail: 0, length: 0 }
+    #[inline(always)]
+    pub fn new(kind: u8, length: usize) -> Self {
+        Self { kind, length: length as u64, ..Self::default() }
     }
 
-    #[inline]
-    pub fn broadcast(root: Rank, length: usize) -> Self {
-        Self { kind: kind::BROADCAST, detail: root.0, length }
+    #[inline(always)]
+    pub fn reducing(self, operation: Operation, datatype: Datatype) -> Self {
+        Self { arithmetic: [operation as u8 + 1, datatype as u8], ..self }
     }
 
-    #[inline]
-    pub fn allreduce(operation: Operation, datatype: Datatype, length: usize) -> Self {
-        Self { kind: kind::ALLREDUCE, detail: operation as u32 | (datatype as u32) << 8, length }
+    pub fn uneven(self) -> Self {
+        Self { is_uneven: 1, ..self }
     }
 
-    /// How the control messages' data is combined. To a short broadcast, all but the root contribute zeros.
-    #[inline]
+    #[inline(always)]
+    pub fn is_uneven(self) -> bool {
+        self.is_uneven != 0
+    }
+
     pub fn arithmetic(self) -> Option<(Operation, Datatype)> {
-        match self.kind {
-            kind::BROADCAST => Some((Operation::BitwiseOr, Datatype::U8)),
-            kind::ALLREDUCE => {
-                Operation::from_code(self.detail as u8).zip(Datatype::from_code((self.detail >> 8) as u8))
-            }
-            _ => None,
-        }
-    }
-
-    /// How much of its data rides in each control message.
-    #[inline]
-    pub fn short_length(self) -> usize {
-        if self.length <= SHORT { self.length } else { 0 }
-    }
-
-    #[inline]
-    pub fn to_words(self, name: Name) -> Words {
-        let shape = u64::from(self.kind) << LENGTH_BITS | self.length as u64 & ((1 << LENGTH_BITS) - 1);
-        [name.group, u64::from(name.number) | u64::from(self.detail) << 32, shape]
-    }
-
-    #[inline]
-    pub fn from_words([group, middle, shape]: Words) -> (Name, Self) {
-        let (kind, length) = ((shape >> LENGTH_BITS) as u8, shape as usize & ((1 << LENGTH_BITS) - 1));
-        (Name { group, number: middle as u32 }, Self { kind, detail: (middle >> 32) as u32, length })
+        let operation = match self.arithmetic[0].checked_sub(1)? {
+            code if code == Operation::Average as u8 => Operation::Average,
+            code => Operation::from_code(code)?,
+        };
+        Some((operation, Datatype::from_code(self.arithmetic[1])?))
     }
 }
 
 impl fmt::Display for Call {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { detail, length, .. } = self;
-        match (self.kind, self.arithmetic()) {
-            (kind::BARRIER, _) => formatter.write_str("a barrier"),
-            (kind::ALLGATHER, _) => formatter.write_str("an allgather"),
-            (kind::BROADCAST, _) => write!(formatter, "a broadcast of {length} bytes from rank {detail}"),
-            (_, Some((operation, datatype))) => {
-                write!(formatter, "an allreduce ({operation:?} of {} {datatype:?})", length / datatype.size())
-            }
-            _ => formatter.write_str("an unknown collective"),
+        let Self { length, detail, .. } = *self;
+        let (name, has_blocks, towards_root) = match self.kind {
+            kind::BARRIER => return formatter.write_str("a barrier"),
+            kind::RAGGED => return formatter.write_str("an allgather"),
+            kind::BROADCAST => ("a broadcast", false, Some("from")),
+            kind::ALLREDUCE => ("an allreduce", false, None),
+            kind::REDUCE => ("a reduce", false, Some("to")),
+            kind::REDUCE_SCATTER => ("a reduce-scatter", true, None),
+            kind::SCAN => ("a scan", false, None),
+            kind::EXCLUSIVE_SCAN => ("an exclusive scan", false, None),
+            kind::ALLGATHER => ("an allgather", true, None),
+            kind::GATHER => ("a gather", true, Some("to")),
+            kind::SCATTER => ("a scatter", true, Some("from")),
+            kind::ALLTOALL => ("an all-to-all", true, None),
+            _ => return formatter.write_str("an unknown collective"),
+        };
+        formatter.write_str(name)?;
+        let each = if has_blocks && !self.is_uneven() { " each" } else { "" };
+        match self.arithmetic() {
+            Some((operation, datatype)) => write!(
+                formatter,
+                " ({operation:?} of {} {datatype:?}{each})",
+                length / datatype.size() as u64
+            )?,
+            None if self.is_uneven() && length == 0 => {}
+            None => write!(formatter, " of {length} bytes{each}")?,
         }
+        if self.is_uneven() {
+            formatter.write_str(" with uneven counts")?;
+        }
+        towards_root.map_or(Ok(()), |word| write!(formatter, " {word} rank {detail}"))
+    }
+}
+
+/// The header of a step's message.
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct Envelope {
+    pub group: u64,
+    pub call: Call,
+    pub number: u32,
+    pub source: u32,
+    /// Counts the messages from its source to its target in this collective.
+    pub tag: u32,
+    pub role: u32,
+}
+
+/// What a frame does for its message.
+pub(super) mod role {
+    pub const DATA: u32 = 0;
+    /// Data, the last of which is held back until the receiver says [`CLEAR`].
+    pub const STREAM: u32 = 1;
+    /// The receiver is ready for the rest of a stream.
+    pub const CLEAR: u32 = 2;
+}
+
+impl Envelope {
+    #[inline(always)]
+    pub fn name(&self) -> Name {
+        Name { group: self.group, number: self.number }
     }
 }
 
@@ -121,7 +181,7 @@ pub(super) fn digest_of(members: &[Rank]) -> u64 {
 }
 
 /// SplitMix64's step, with `value` stirred in. Every bit of the input moves half of the output.
-fn mix(state: u64, value: u64) -> u64 {
+pub(super) fn mix(state: u64, value: u64) -> u64 {
     let mixed = (state ^ value).wrapping_add(0x9e37_79b9_7f4a_7c15);
     let mixed = (mixed ^ mixed >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);

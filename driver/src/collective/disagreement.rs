@@ -11,14 +11,13 @@ use std::time::Duration;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::Collectives;
-use super::call::{Call, Name, kind};
-use super::failure::failure_words;
-use super::failure::peer_of;
+use super::call::{Name, notice};
+use super::failure::{tell, tell_failure};
 use super::operation::Phase;
 use crate::Rank;
 use crate::error::error;
 use crate::inspect::Topic;
-use crate::portals::state::Portals;
+use crate::node::{Addressed, Core};
 
 #[derive(Default)]
 pub(super) struct Doubts {
@@ -30,7 +29,7 @@ pub(super) struct Doubts {
     passed: BTreeMap<(u32, usize), u32>,
 }
 
-/// The data of a control message of the kind [`kind::INQUIRY`]. What the asker waits in follows, as text.
+/// The data of a control message of the kind [`notice::INQUIRY`]. What the asker waits in follows, as text.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Inquiry {
@@ -44,42 +43,41 @@ struct Inquiry {
 
 impl Collectives {
     /// A neighbour has started its first collective of a group.
-    pub(super) fn doubt(&mut self, portals: &mut Portals<'_>, name: Name) {
+    pub(super) fn doubt(&mut self, core: &mut Core, name: Name) {
         if !self.teams_by_id.contains_key(&name.group) && !self.doubts.unmade.contains(&name) {
             self.doubts.unmade.push(name);
-            self.doubts.next_look = portals.core.now() + portals.core.timeout();
-            portals.set_alarm(self.doubts.next_look);
+            self.doubts.next_look = core.now() + core.timeout();
+            core.set_alarm(Self::ID, self.doubts.next_look);
         }
     }
 
     /// The collective that this rank's program has long been blocked in.
-    fn blocked_in(&self, portals: &Portals<'_>) -> Option<usize> {
-        let is_long = portals.core.blocked_threads() == 1 && portals.core.is_every_thread_blocked();
-        let Some(Topic::Collective(key)) = portals.core.latest_wait() else { return None };
+    fn blocked_in(&self, core: &Core) -> Option<usize> {
+        let is_long = core.blocked_threads() == 1 && core.is_every_thread_blocked();
+        let Some(Topic::Collective(key)) = core.latest_wait() else { return None };
         (is_long && self.operations[key].phase == Phase::Running).then_some(key)
     }
 
     fn has_failed_elsewhere(&self, name: Name) -> bool {
-        let mut arrivals = self.open.get(name).into_iter().flat_map(|key| &self.operations[key].arrivals);
-        arrivals.any(|arrival| arrival.call.kind == kind::FAILED)
+        self.open.get(name).is_some_and(|key| self.operations[key].failure.is_some())
     }
 
     #[cold]
-    pub(super) fn look_into_doubts(&mut self, portals: &mut Portals<'_>) {
-        let now = portals.core.now();
+    pub(super) fn look_into_doubts(&mut self, core: &mut Core) {
+        let now = core.now();
         if self.doubts.next_look <= now {
-            self.doubts.next_look = now + portals.core.timeout();
+            self.doubts.next_look = now + core.timeout();
             let mut unmade = std::mem::take(&mut self.doubts.unmade);
             unmade.retain(|&name| !self.has_failed_elsewhere(name));
-            if let Some(key) = self.blocked_in(portals) {
-                unmade.iter().for_each(|&name| self.inquire(portals, key, name));
+            if let Some(key) = self.blocked_in(core) {
+                unmade.iter().for_each(|&name| self.inquire(core, key, name));
             }
             self.doubts.unmade = unmade;
         }
-        portals.set_alarm(self.doubts.next_look);
+        core.set_alarm(Self::ID, self.doubts.next_look);
     }
 
-    fn inquire(&mut self, portals: &mut Portals<'_>, key: usize, unmade: Name) {
+    fn inquire(&mut self, core: &mut Core, key: usize, unmade: Name) {
         self.doubts.inquiries += 1;
         let own = self.operations[key].name;
         let inquiry = Inquiry {
@@ -88,28 +86,26 @@ impl Collectives {
             asker: self.rank.0,
             serial: self.doubts.inquiries,
         };
-        self.pass_on(portals, key, &[inquiry.as_bytes(), self.title(key).as_bytes()].concat());
+        self.pass_on(core, key, &[inquiry.as_bytes(), self.title(key).as_bytes()].concat());
     }
 
-    fn pass_on(&self, portals: &mut Portals<'_>, key: usize, data: &[u8]) {
+    fn pass_on(&self, core: &mut Core, key: usize, data: &[u8]) {
         let operation = &self.operations[key];
         for rank in self.awaited(operation) {
-            if let Some(peer) = peer_of(portals, rank) {
-                portals.send_control(peer, Call::plain(kind::INQUIRY).to_words(operation.name), data);
-            }
+            tell(core, rank, operation.name.notice(notice::INQUIRY, 0), data);
         }
     }
 
     /// An inquiry has come from a rank that waits for this one in the collective `name`.
     #[cold]
-    pub(super) fn read_inquiry(&mut self, portals: &mut Portals<'_>, name: Name, data: &[u8]) {
+    pub(super) fn read_inquiry(&mut self, core: &mut Core, name: Name, data: &[u8]) {
         let Ok((Inquiry { groups, numbers, asker, serial }, title)) = Inquiry::read_from_prefix(data) else {
             return;
         };
         let [askers, unmade] = [0, 1].map(|it| Name { group: groups[it], number: numbers[it] });
         let key = match self.open.get(name).filter(|&key| self.operations[key].phase == Phase::Running) {
             None if self.is_over(name) => None,
-            None => self.blocked_in(portals),
+            None => self.blocked_in(core),
             running => running,
         };
         let Some(key) = key.filter(|_| (asker as usize) < self.processes.len()) else { return };
@@ -122,14 +118,12 @@ impl Collectives {
                 self.title(key),
                 String::from_utf8_lossy(title)
             );
-            if let Some(peer) = peer_of(portals, Rank(asker)) {
-                portals.send_control(peer, failure_words(askers, &cause), cause.to_string().as_bytes());
-            }
+            tell_failure(core, Rank(asker), askers, &cause);
             // If the program tries again, that is announced as the group's first collective was.
             self.teams[self.operations[key].team].is_watching = false;
-            self.fail(portals, key, cause);
+            self.fail(core, key, cause);
         } else if self.doubts.passed.insert((asker, key), serial) != Some(serial) {
-            self.pass_on(portals, key, data);
+            self.pass_on(core, key, data);
         }
     }
 }

@@ -1,8 +1,10 @@
 //! The collectives in flight, and whom they wait for. Ranks are those of the job.
 
+use std::collections::BTreeSet;
+
 use super::Collectives;
-use super::call::kind;
 use super::operation::{Operation, Phase};
+use super::schedule::Action;
 use crate::Rank;
 use crate::inspect::{Item, LISTED_ON_REQUEST, Report, Section, ranks};
 
@@ -21,15 +23,17 @@ fn runs_of(members: &[Rank]) -> String {
 }
 
 impl Collectives {
+    /// The ranks whose messages an operation could take now, or else those that have yet to take its own.
     pub(super) fn awaited(&self, operation: &Operation) -> Vec<Rank> {
-        let stage = self.teams[operation.team].plan.stages_of(operation.call.kind).get(operation.stage);
-        match (stage, &operation.pipeline) {
-            _ if operation.phase != Phase::Running => Vec::new(),
-            (Some(stage), _) => {
-                stage.sources.iter().copied().filter(|&it| !operation.has_heard(it)).collect()
-            }
-            (None, pipeline) => pipeline.iter().flat_map(|pipeline| pipeline.awaited()).collect(),
-        }
+        let run = operation.run.as_ref().filter(|_| operation.phase == Phase::Running);
+        let fired = run.iter().flat_map(|run| run.unfinished()).filter(|(.., progress)| progress.has_fired());
+        let (receives, sends): (Vec<_>, _) =
+            fired.partition(|(action, ..)| matches!(action, Action::Receive { .. }));
+        let mut ranks: Vec<Rank> =
+            if receives.is_empty() { sends } else { receives }.iter().map(|it| it.1).collect();
+        ranks.sort_unstable();
+        ranks.dedup();
+        ranks
     }
 
     /// What an operation that has been called is, with the members that this rank believes in.
@@ -68,10 +72,17 @@ impl Collectives {
                 report.add(Section::Collectives, || {
                     item(self.describe(key).unwrap_or_default(), &self.awaited(operation))
                 });
-            } else if let Some(first) = operation.arrivals.iter().find(|it| it.call.kind != kind::FAILED) {
-                let (call, number) = (first.call, operation.name.number);
+            } else if let Some(first) = operation.inbox.arrivals.first() {
+                let (call, number) = (first.envelope.call, operation.name.number);
                 report.add(Section::Collectives, || {
-                    let others = ranks(operation.arrivals.iter().map(|arrival| arrival.source));
+                    let others = ranks(
+                        operation
+                            .inbox
+                            .arrivals
+                            .iter()
+                            .map(|it| Rank(it.envelope.source))
+                            .collect::<BTreeSet<_>>(),
+                    );
                     let group = match self.teams_by_id.get(&operation.name.group) {
                         Some(&team) => format!("the group [{}]", runs_of(&self.teams[team].plan.members)),
                         None => "a group that this rank has not made".into(),

@@ -1,31 +1,38 @@
-//! Barrier, broadcast, allreduce and allgather, on any group.
+//! Collectives, on any group.
 //!
-//! Every collective starts with one [`exchange`] of control messages along its group's [`plan`]. Each control message
-//! says what its sender was [`call`]ed for, and no rank finishes before word from every other has
-//! reached it. So ranks that disagree get an error, and never a hang or a wrong result. Short data
-//! rides in the control messages. Long data follows in a [`pipeline`]. Both are chains of triggered
-//! operations, which go on in whichever thread is making progress. [`failure`] ends what cannot.
+//! A [`call`] picks one of the [`algorithms`] for its size and its group's [`plan`]. A [`builder`] turns that
+//! into this rank's [`schedule`]: steps that each fire when those before them are done, in whichever thread is
+//! making progress. It is [`run`] in the caller's own memory, and kept in a [`cache`] for the next such call.
 //!
-//! The nth collective of a group on one rank meets the nth on the others. A control message that comes before
-//! the local call makes the [`Operation`] that the call will find. A [`team`] keeps that count, until
-//! its [`retirement`].
+//! Every message says what its sender was called for, and no rank finishes before word from every other has
+//! reached it. So ranks that disagree get an error, and never a hang or a wrong result. [`failure`] ends what
+//! cannot finish.
+//!
+//! The nth collective of a group on one rank meets the nth on the others. A message that comes before the local
+//! call makes the [`Operation`] that the call will find. A [`team`] keeps that count, until its [`retirement`].
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod agreement;
+mod algorithms;
+mod areas;
+mod builder;
+mod cache;
 mod call;
 mod disagreement;
-mod exchange;
 mod explain;
 mod failure;
-mod gather;
 mod group;
+mod hazards;
+mod inbox;
 mod open;
 mod operation;
-mod pipeline;
 mod plan;
+mod ragged;
 mod requests;
 mod retirement;
+mod run;
+mod schedule;
 mod team;
 #[cfg(all(test, feature = "sim"))]
 mod tests;
@@ -35,20 +42,19 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use self::call::{Call, Name, kind};
+use self::cache::Cache;
+use self::call::{Name, notice};
 use self::disagreement::Doubts;
 use self::failure::Watch;
 pub use self::group::Group;
 use self::open::Open;
-use self::operation::{Operation, Phase};
+use self::operation::Operation;
 use self::team::Team;
-use crate::active::HandlerId;
+use crate::active::{Body, HandlerId, Header, Outcome};
+use crate::connection::Peer;
 use crate::inspect::{Report, Topic};
-use crate::node::{Control, Worker};
-use crate::portals::service::Service;
-use crate::portals::state::Portals;
-use crate::portals::{EventQueue, Limits, PortalOptions};
-use crate::{ProcessId, Rank, Result};
+use crate::node::{Addressed, Control, Core, Handler};
+use crate::{ProcessId, Rank};
 
 /// The place of the whole job's team.
 const WORLD: usize = 0;
@@ -57,108 +63,74 @@ pub(crate) struct Collectives {
     rank: Rank,
     /// Empty until the job is wired up.
     processes: Arc<[ProcessId]>,
+    /// Whether the ranks of this host are reached through shared memory.
+    shares_memory: bool,
     teams: Vec<Team>,
     vacant_teams: Vec<usize>,
     teams_by_id: FxHashMap<u64, usize>,
     /// The ids of teams that this rank may have to let go of, oldest first.
     teams_by_age: VecDeque<u64>,
-    /// Each is used again and again, with its memory and counter.
+    /// Each is used again and again.
     operations: Vec<Operation>,
     vacant: Vec<usize>,
     open: Open,
     /// Operations that have been called and not claimed.
     in_flight: usize,
+    cache: Cache,
     watch: Watch,
     doubts: Doubts,
-    /// Where pipelines report.
-    events: EventQueue,
-    pipelines: u32,
 }
 
 impl Collectives {
-    pub(crate) fn install(worker: &mut Worker, rank: Rank) -> Result<()> {
-        let most = usize::MAX;
-        let limits = Limits {
-            entries: most,
-            list_length: most,
-            counters: most,
-            triggers: most,
-            atomic_size: most,
-            ..Limits::default()
-        };
-        worker.start_service(limits, |portals| {
-            let events = portals.create_event_queue(usize::MAX)?;
-            portals.open_portal(Some(pipeline::PORTAL), Some(events), PortalOptions::empty())?;
-            Ok(Self {
-                rank,
-                processes: Arc::default(),
-                teams: Vec::new(),
-                vacant_teams: Vec::new(),
-                teams_by_id: FxHashMap::default(),
-                teams_by_age: VecDeque::new(),
-                operations: Vec::new(),
-                vacant: Vec::new(),
-                open: Open::default(),
-                in_flight: 0,
-                watch: Watch::default(),
-                doubts: Doubts::default(),
-                events,
-                pipelines: 0,
-            })
+    pub(crate) fn new(rank: Rank) -> Self {
+        Self {
+            rank,
+            processes: Arc::default(),
+            shares_memory: false,
+            teams: Vec::new(),
+            vacant_teams: Vec::new(),
+            teams_by_id: FxHashMap::default(),
+            teams_by_age: VecDeque::new(),
+            operations: Vec::new(),
+            vacant: Vec::new(),
+            open: Open::default(),
+            in_flight: 0,
+            cache: Cache::default(),
+            watch: Watch::default(),
+            doubts: Doubts::default(),
+        }
+    }
+
+    /// The job is wired up. Makes the team at [`WORLD`].
+    pub(crate) fn open(&mut self, core: &mut Core) {
+        self.processes = Arc::clone(core.membership.processes());
+        self.shares_memory = core.connections().neighbourhood().is_some();
+        self.team_of(core, (0..self.processes.len() as u32).map(Rank).collect());
+    }
+
+    /// The operation of this name, which is made if no message or call has made it yet.
+    #[inline(always)]
+    fn operation_named(&mut self, name: Name) -> usize {
+        self.open.get(name).unwrap_or_else(|| {
+            let key = self.vacant_operation();
+            self.operations[key].name = name;
+            self.open.insert(name, key);
+            key
         })
     }
 
-    /// Takes the job's map, and makes the team at [`WORLD`].
-    pub(crate) fn open(&mut self, portals: &mut Portals<'_>, processes: Arc<[ProcessId]>) -> Result<()> {
-        portals.set_map(Arc::clone(&processes))?;
-        self.processes = processes;
-        self.team_of(portals, (0..self.processes.len() as u32).map(Rank).collect());
-        Ok(())
-    }
-
-    /// The operation of this name, which is made if no control message or call has made it yet.
+    /// The operation that a message is for, unless that is over.
     #[inline(always)]
-    fn operation_named(&mut self, portals: &mut Portals<'_>, name: Name) -> Result<usize> {
-        if let Some(key) = self.open.get(name) {
-            return Ok(key);
-        }
-        let key = self.vacant_operation(portals)?;
-        self.operations[key].name = name;
-        self.open.insert(name, key);
-        Ok(key)
+    fn operation_for(&mut self, name: Name) -> Option<usize> {
+        self.open.get(name).or_else(|| (!self.is_over(name)).then(|| self.operation_named(name)))
     }
 
     #[inline(always)]
-    fn vacant_operation(&mut self, portals: &mut Portals<'_>) -> Result<usize> {
-        if let Some(key) = self.vacant.pop() {
-            return Ok(key);
-        }
-        self.operations.push(Operation::new(portals)?);
-        Ok(self.operations.len() - 1)
-    }
-
-    #[inline(always)]
-    fn read(&mut self, portals: &mut Portals<'_>, control: &Control, data: &[u8]) {
-        let (name, call) = Call::from_words(control.words);
-        match call.kind {
-            ..kind::WATCH => {}
-            kind::WATCH => return self.doubt(portals, name),
-            kind::INQUIRY => return self.read_inquiry(portals, name, data),
-            _ => return self.read_about_retirement(portals, control),
-        }
-        let key = match self.open.get(name) {
-            Some(key) => key,
-            None if self.is_over(name) => return,
-            None => match self.operation_named(portals, name) {
-                Ok(key) => key,
-                Err(cause) => return portals.core.abort(cause),
-            },
-        };
-        let operation = &mut self.operations[key];
-        operation.keep(control.source, call, data);
-        if operation.phase == Phase::Running {
-            self.drive(portals, key);
-        }
+    fn vacant_operation(&mut self) -> usize {
+        self.vacant.pop().unwrap_or_else(|| {
+            self.operations.push(Operation::default());
+            self.operations.len() - 1
+        })
     }
 
     #[inline]
@@ -169,37 +141,51 @@ impl Collectives {
     }
 }
 
-impl Service for Collectives {
+impl Addressed for Collectives {
     const ID: HandlerId = HandlerId(2);
+}
 
-    fn explain(&mut self, _: &mut Portals<'_>, report: &mut Report) {
+impl Handler for Collectives {
+    fn on_message(&mut self, core: &mut Core, _: Peer, header: &Header, payload: &[u8]) {
+        self.deliver(core, &zerocopy::transmute!(*header), payload, None);
+    }
+
+    /// No step sends more than a frame, but by rendezvous.
+    fn on_long_message(&mut self, core: &mut Core, header: &Header, body: Body, _: &[u8]) {
+        if matches!(body, Body::Rendezvous(_)) {
+            self.deliver(core, &zerocopy::transmute!(*header), &[], Some(body));
+        }
+    }
+
+    fn on_control(&mut self, core: &mut Core, control: &Control, data: &[u8]) {
+        match Name::of_notice(control.words) {
+            (name, notice::FAILED, code) => self.read_failure(core, name, code, data),
+            (name, notice::WATCH, _) => self.doubt(core, name),
+            (name, notice::INQUIRY, _) => self.read_inquiry(core, name, data),
+            _ => self.read_about_retirement(core, control),
+        }
+    }
+
+    fn on_done(&mut self, core: &mut Core, _: Peer, token: u64, outcome: Outcome) {
+        self.take_token(core, token, outcome);
+    }
+
+    fn on_alarm(&mut self, core: &mut Core) {
+        self.end_the_doomed(core);
+        if !self.doubts.unmade.is_empty() {
+            self.look_into_doubts(core);
+        }
+    }
+
+    fn on_departure(&mut self, core: &mut Core, rank: Rank) {
+        self.miss(core, rank);
+    }
+
+    fn explain(&mut self, _: &mut Core, report: &mut Report) {
         self.explain_operations(report);
     }
 
     fn describe_wait(&self, topic: Topic) -> Option<String> {
         if let Topic::Collective(key) = topic { self.describe(key) } else { None }
-    }
-
-    fn advance(&mut self, portals: &mut Portals<'_>) {
-        while self.pipelines > 0
-            && let Ok(Some(event)) = portals.take_event(self.events)
-        {
-            self.take_event(portals, &event);
-        }
-    }
-
-    fn on_control(&mut self, portals: &mut Portals<'_>, control: &Control, data: &[u8]) {
-        self.read(portals, control, data);
-    }
-
-    fn on_alarm(&mut self, portals: &mut Portals<'_>) {
-        self.end_the_doomed(portals);
-        if !self.doubts.unmade.is_empty() {
-            self.look_into_doubts(portals);
-        }
-    }
-
-    fn on_departure(&mut self, portals: &mut Portals<'_>, rank: Rank) {
-        self.miss(portals, rank);
     }
 }

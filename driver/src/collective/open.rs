@@ -1,8 +1,8 @@
-//! The operations that control messages may still come for, by name.
+//! The operations that messages may still come for, by name.
 //!
 //! A blocking program has two at most: its own, and the next, which a faster rank has started.
 //! Those are not hashed. A hash table reads back what it has just written in a way that has to
-//! wait for the control message that was sent before.
+//! wait for the message that was sent before.
 
 use rustc_hash::FxHashMap;
 

@@ -1,110 +1,76 @@
-//! One collective on one rank, from its first control message or its call until its result is taken.
+//! One collective on one rank, from its first message or its call until its result is taken.
 
-use std::ops::Range;
-
-use super::Collectives;
-use super::call::{Call, Name, SHORT, kind};
-use super::pipeline::Pipeline;
+use super::algorithms::{self, Shape};
+use super::areas::Memory;
+use super::call::{Call, Envelope, Name, kind, mix};
+use super::inbox::Inbox;
+use super::run::{Run, Signature};
+use super::{Collectives, ragged};
+use crate::active::{Body, Outcome};
 use crate::error::error;
 use crate::inspect::Topic;
-use crate::portals::Counter;
-use crate::portals::state::Portals;
-use crate::{Buffer, Error, Rank, Result};
+use crate::node::Core;
+use crate::{Error, Rank, Result};
 
 /// The most collectives that a rank may have started, and not taken the results of.
 const MOST_IN_FLIGHT: usize = 1 << 16;
 
-/// The most memory for control messages that a vacant operation keeps.
-const KEPT: usize = 16 * SHORT;
-
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub(super) enum Phase {
-    /// It is vacant, or has only control messages.
+    /// It is vacant, or has only messages.
+    #[default]
     Uncalled,
     /// It has been called, and waits for a [retirement](super::retirement) to settle its number.
     Deferred,
     Running,
-    /// It has failed, and its pipeline has yet to let go of the buffer.
+    /// It has failed, and transfers have yet to let go of its memory.
     Draining,
     Over,
 }
 
-/// A control message that has come.
-pub(super) struct Arrival {
-    pub source: Rank,
-    pub call: Call,
-    pub data: Range<usize>,
-}
-
-/// What a rank brings to a collective.
-#[derive(Clone, Copy)]
-pub(super) enum Input<'a> {
-    /// Data for the control messages.
-    Short(&'a [u8]),
-    /// Memory for a pipeline.
-    Long(&'a Buffer),
-}
-
+#[derive(Default)]
 pub(super) struct Operation {
     pub name: Name,
     pub phase: Phase,
     pub team: usize,
     pub call: Call,
-    pub arrivals: Vec<Arrival>,
-    /// How many of them are known to agree with the call.
-    pub checked: usize,
-    /// Their data.
-    pub bytes: Vec<u8>,
-    /// Its stage of the exchange, and how many of that stage's sources have been heard.
-    pub stage: usize,
-    pub heard: usize,
-    /// The short data as combined so far, and what triggered puts send it from.
-    pub value: Buffer,
-    /// Counts the stages that are finished.
-    pub counter: Counter,
-    /// An allgather's value. Others use it while they combine.
-    pub spare: Vec<u8>,
-    pub pipeline: Option<Box<Pipeline>>,
+    pub inbox: Inbox,
+    /// It has one from its call on, unless that was refused.
+    pub run: Option<Box<Run>>,
+    /// Where the contributions to a [ragged] allgather are, once that is known.
+    pub places: ragged::Places,
+    /// Before its call, this is what another rank has reported.
     pub failure: Option<Error>,
     is_abandoned: bool,
 }
 
+#[cold]
+fn objection(number: u32, (rank, ours): (Rank, Call), theirs: &Envelope) -> Error {
+    let Envelope { source, call, .. } = *theirs;
+    let theirs = match call.to_string() {
+        text if text != ours.to_string() => text,
+        _ if call.is_uneven() => "the same with other counts".into(),
+        _ => "the same with the members in another order".into(),
+    };
+    error!(
+        InvalidArgument,
+        "the ranks disagree on their group's collective {number}: rank {rank} calls {ours}, and rank {source} {theirs}"
+    )
+}
+
 impl Operation {
-    #[cold]
-    pub fn new(portals: &mut Portals<'_>) -> Result<Self> {
-        let value = Buffer::scratch(SHORT);
-        Ok(Self {
-            name: Name::default(),
-            phase: Phase::Uncalled,
-            team: 0,
-            call: Call::default(),
-            arrivals: Vec::new(),
-            checked: 0,
-            bytes: Vec::new(),
-            stage: 0,
-            heard: 0,
-            value,
-            counter: portals.create_counter()?,
-            spare: Vec::new(),
-            pipeline: None,
-            failure: None,
-            is_abandoned: false,
-        })
-    }
-
-    /// Keeps a control message. Only the first from each source is ever combined.
-    #[inline(always)]
-    pub fn keep(&mut self, source: Rank, call: Call, data: &[u8]) {
-        let start = self.bytes.len();
-        if !data.is_empty() {
-            self.bytes.extend_from_slice(data);
+    /// Checks what has come early, and hands it to the steps.
+    #[inline(never)]
+    fn list_arrivals(&mut self, rank: Rank) -> Result<()> {
+        for index in 0..self.inbox.arrivals.len() {
+            let arrival = &self.inbox.arrivals[index];
+            if arrival.envelope.call != self.call {
+                return Err(objection(self.name.number, (rank, self.call), &arrival.envelope));
+            } else if let Some(run) = self.run.as_mut().filter(|_| !arrival.is_listed) {
+                run.list(&mut self.inbox, index as u32);
+            }
         }
-        self.arrivals.push(Arrival { source, call, data: start..self.bytes.len() });
-    }
-
-    #[inline]
-    pub fn has_heard(&self, source: Rank) -> bool {
-        self.arrivals.iter().any(|arrival| arrival.source == source)
+        Ok(())
     }
 }
 
@@ -113,84 +79,176 @@ impl Collectives {
     #[inline(always)]
     pub(super) fn start(
         &mut self,
-        portals: &mut Portals<'_>,
+        core: &mut Core,
         team: usize,
-        call: Call,
-        input: Input<'_>,
+        shape: &Shape<'_>,
+        memory: Memory,
     ) -> Result<usize> {
-        if self.in_flight >= MOST_IN_FLIGHT {
-            let cause = error!(LimitReached, "{MOST_IN_FLIGHT} collectives are in flight; wait for some");
-            return Err(self.refuse(portals, team, cause));
-        }
-        let is_usual = self.teams[team].is_watching
-            && !self.teams[team].has_failed
-            && portals.core.membership.is_whole();
-        if !is_usual && self.teams[team].retirement.is_some() {
-            return self.defer(portals, team, call, input);
-        }
-        let name = self.next_name(team);
-        // Everything else is set up while the first control messages are on their way.
-        let has_sent = match input {
-            Input::Short(data) if is_usual => {
-                self.send_first(portals, team, call.to_words(name), call.kind, data);
-                true
-            }
-            _ => false,
+        let counts = if shape.call.is_uneven() { digest_of_counts(shape) } else { 0 };
+        let signature = Signature { call: shape.call, order: shape.order, counts };
+        let mut run = match self.cache.take(signature) {
+            Some(run) if self.in_flight < MOST_IN_FLIGHT => run,
+            _ => self.build(core, team, shape, signature).map_err(|cause| self.refuse(core, team, cause))?,
         };
-        let key = self.operation_named(portals, name)?;
+        run.areas.bind(memory);
+        let is_deferred = self.teams[team].retirement.is_some();
+        let key = if is_deferred { self.defer(team) } else { self.next_operation(team) };
         let operation = &mut self.operations[key];
-        (operation.phase, operation.team, operation.call) = (Phase::Running, team, call);
+        (operation.team, operation.call, operation.run) = (team, shape.call, Some(run));
         self.in_flight += 1;
-        match input {
-            Input::Short(data) if call.kind == kind::ALLGATHER => operation.spare = data.to_vec(),
-            Input::Short(data) => operation.value.copy_in(0, data),
-            Input::Long(_) => {}
-        }
-        let started = if has_sent { Ok(()) } else { self.start_with_care(portals, key, input) };
-        match started.and_then(|()| self.set_triggers(portals, key)) {
-            Ok(()) => self.drive(portals, key),
-            Err(cause) => self.fail(portals, key, cause),
+        if !is_deferred {
+            self.launch(core, key);
         }
         Ok(key)
     }
 
-    /// Starts a team's first collective, a long one, or one in a job that ranks have gone from.
     #[inline(never)]
-    fn start_with_care(&mut self, portals: &mut Portals<'_>, key: usize, input: Input<'_>) -> Result<()> {
-        let Operation { team, name, call, .. } = self.operations[key];
-        portals.connections().check_open()?;
-        self.watch_neighbours(portals, team, matches!(input, Input::Long(_)));
-        if let Some(death) = self.death_in(&portals.core.membership, team) {
-            return Err(death);
+    fn build(
+        &mut self,
+        core: &mut Core,
+        team: usize,
+        shape: &Shape<'_>,
+        signature: Signature,
+    ) -> Result<Box<Run>> {
+        if self.in_flight >= MOST_IN_FLIGHT {
+            return Err(error!(LimitReached, "{MOST_IN_FLIGHT} collectives are in flight; wait for some"));
         }
-        self.operations[key].check_arrivals(self.rank)?;
-        let data = match input {
-            Input::Short(data) => data,
-            // Whoever has heard our control message may send, so the entries come first.
-            Input::Long(buffer) => self.lay_pipeline(portals, key, buffer).map(|()| &[])?,
-        };
-        if let Some(absence) = self.absence(&portals.core.membership, key) {
-            return Err(absence);
-        }
-        self.send_first(portals, team, call.to_words(name), call.kind, data);
-        Ok(())
+        Run::new(core, algorithms::schedule(&self.teams[team].plan, shape, 0), Some(signature))
     }
 
+    /// The operation of a team's next collective.
     #[inline(always)]
-    pub(super) fn next_name(&mut self, team: usize) -> Name {
+    pub(super) fn next_operation(&mut self, team: usize) -> usize {
         let team = &mut self.teams[team];
-        let number = team.next;
-        team.next = number.wrapping_add(1);
-        team.in_flight += 1;
-        Name { group: team.id, number }
+        let name = Name { group: team.id, number: team.next };
+        (team.next, team.in_flight) = (team.next.wrapping_add(1), team.in_flight + 1);
+        self.operation_named(name)
+    }
+
+    /// Fires the first steps of an operation that has its name and its schedule.
+    #[inline(always)]
+    pub(super) fn launch(&mut self, core: &mut Core, key: usize) {
+        let operation = &mut self.operations[key];
+        let (Name { group, number }, call, Some(run)) = (operation.name, operation.call, &mut operation.run)
+        else {
+            return;
+        };
+        run.rewind(Envelope { group, call, number, source: self.rank.0, tag: 0, role: 0 }, key);
+        operation.phase = Phase::Running;
+        let team = &self.teams[operation.team];
+        let is_usual = run.is_watching && team.is_watching && !team.has_failed && core.membership.is_whole();
+        let outcome = if !is_usual || operation.failure.is_some() {
+            self.launch_with_care(core, key)
+        } else if operation.inbox.unread > 0 {
+            operation.list_arrivals(self.rank)
+        } else {
+            Ok(())
+        };
+        self.drive(core, key, outcome);
+    }
+
+    /// For a new schedule, a team's first collective, or one in a job that ranks have gone from.
+    #[inline(never)]
+    fn launch_with_care(&mut self, core: &mut Core, key: usize) -> Result<()> {
+        core.connections().check_open()?;
+        self.watch_peers(core, key);
+        if let Some(death) = self.death_in(&core.membership, self.operations[key].team) {
+            return Err(death);
+        }
+        self.operations[key].list_arrivals(self.rank)?;
+        self.operations[key]
+            .failure
+            .take()
+            .or_else(|| self.absence(&core.membership, key))
+            .map_or(Ok(()), Err)
+    }
+
+    /// Takes a running operation as far as it can go, after something that has had this `outcome`.
+    #[inline(always)]
+    fn drive(&mut self, core: &mut Core, key: usize, outcome: Result<()>) {
+        let Operation { run: Some(run), inbox, call, .. } = &mut self.operations[key] else { return };
+        match outcome.and_then(|()| run.advance(core, inbox)) {
+            Ok(()) if run.left > 0 => {}
+            Ok(()) if call.kind == kind::RAGGED => self.go_on_gathering(core, key),
+            Ok(()) => self.finish(core, key),
+            Err(cause) => self.fail(core, key, cause),
+        }
+    }
+
+    #[inline(never)]
+    fn go_on_gathering(&mut self, core: &mut Core, key: usize) {
+        let Operation { run: Some(run), places, team, .. } = &mut self.operations[key] else { return };
+        if !places.is_empty() {
+            return self.finish(core, key);
+        }
+        let second;
+        (*places, second) = match ragged::go_on(core, &self.teams[*team].plan, run) {
+            Ok(rest) => rest,
+            Err(cause) => return self.fail(core, key, cause),
+        };
+        let Some(second) = second else { return self.finish(core, key) };
+        self.cache.keep(std::mem::replace(run, second));
+        self.launch(core, key);
+    }
+
+    /// Takes a frame, or a rendezvous.
+    #[inline(always)]
+    pub(super) fn deliver(&mut self, core: &mut Core, envelope: &Envelope, data: &[u8], body: Option<Body>) {
+        let Some(key) = self.operation_for(envelope.name()) else {
+            return body.into_iter().for_each(|body| core.active.discard(body));
+        };
+        let operation = &mut self.operations[key];
+        match (operation.phase, &mut operation.run) {
+            (Phase::Running, Some(run)) if envelope.call == operation.call => {
+                let outcome = run.on_message((core, &mut operation.inbox), envelope, data, body);
+                self.drive(core, key, outcome);
+            }
+            (Phase::Uncalled, _) if operation.failure.is_none() => {
+                _ = operation.inbox.keep(envelope, data, body)
+            }
+            _ => self.turn_away(core, key, envelope, body),
+        }
+    }
+
+    #[cold]
+    fn turn_away(&mut self, core: &mut Core, key: usize, envelope: &Envelope, body: Option<Body>) {
+        let Operation { phase, name, call, .. } = self.operations[key];
+        if phase == Phase::Running {
+            self.fail(core, key, objection(name.number, (self.rank, call), envelope));
+        }
+        body.into_iter().for_each(|body| core.active.discard(body));
+    }
+
+    pub(super) fn take_token(&mut self, core: &mut Core, token: u64, outcome: Outcome) {
+        let (key, step) = ((token >> 32) as usize, token as u32 as usize);
+        let Operation { phase, run: Some(run), .. } = &mut self.operations[key] else { return };
+        run.take_token(step);
+        if *phase == Phase::Running {
+            let outcome = run.resume(core, step, outcome);
+            self.drive(core, key, outcome);
+        } else {
+            self.drain(core, key);
+        }
+    }
+
+    /// Ends an operation that has failed, as soon as no transfer has its memory.
+    pub(super) fn drain(&mut self, core: &mut Core, key: usize) {
+        let operation = &mut self.operations[key];
+        operation.phase = Phase::Draining;
+        operation.inbox.discard(&mut core.active);
+        operation.run.take_if(|run| run.in_transit == 0);
+        if operation.run.is_none() {
+            self.finish(core, key);
+        }
     }
 
     /// Ends an operation that touches no memory any more.
     #[inline(always)]
-    pub(super) fn finish(&mut self, portals: &mut Portals<'_>, key: usize) {
-        portals.core.wake(Topic::Collective(key));
+    fn finish(&mut self, core: &mut Core, key: usize) {
+        core.wake(Topic::Collective(key));
         let operation = &mut self.operations[key];
         operation.phase = Phase::Over;
+        operation.inbox.discard(&mut core.active);
         self.open.remove(operation.name);
         if operation.is_abandoned {
             self.vacate(key);
@@ -199,11 +257,7 @@ impl Collectives {
 
     /// Once an operation is over, lets `take` have its result, and frees it.
     #[inline(always)]
-    pub(super) fn claim<T>(
-        &mut self,
-        key: usize,
-        take: impl FnOnce(&mut Operation) -> T,
-    ) -> Option<Result<T>> {
+    pub(super) fn claim<T>(&mut self, key: usize, take: impl FnOnce(&Operation) -> T) -> Option<Result<T>> {
         let operation = Some(&mut self.operations[key]).filter(|operation| operation.phase == Phase::Over)?;
         let outcome = operation.failure.take().map_or_else(|| Ok(take(operation)), Err);
         self.vacate(key);
@@ -220,14 +274,21 @@ impl Collectives {
     fn vacate(&mut self, key: usize) {
         let operation = &mut self.operations[key];
         (operation.phase, operation.failure, operation.is_abandoned) = (Phase::Uncalled, None, false);
-        (operation.checked, operation.stage, operation.heard) = (0, 0, 0);
-        operation.arrivals.clear();
-        for bytes in [&mut operation.bytes, &mut operation.spare] {
-            bytes.clear();
-            bytes.shrink_to(KEPT);
+        if !operation.places.is_empty() {
+            operation.places = Vec::new();
+        }
+        if let Some(run) = operation.run.take() {
+            self.cache.keep(run);
         }
         self.teams[operation.team].in_flight -= 1;
         self.in_flight -= 1;
         self.vacant.push(key);
     }
+}
+
+fn digest_of_counts(shape: &Shape<'_>) -> u64 {
+    let side = |digest, counts: &[usize]| {
+        counts.iter().fold(mix(digest, counts.len() as u64), |it, &count| mix(it, count as u64))
+    };
+    shape.counts.into_iter().fold(0, side)
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::plan::Plan;
 use super::retirement::Retirement;
 use super::{Collectives, WORLD, call};
-use crate::portals::state::Portals;
+use crate::node::Core;
 use crate::{Error, Rank};
 
 /// So many teams are left alone, so that a program which makes the same groups again pays nothing.
@@ -29,7 +29,7 @@ pub(super) struct Team {
     pub handles: Arc<()>,
     /// Its operations that have been called and not claimed.
     pub in_flight: usize,
-    /// Control messages of a collective that has failed may come at any time, so its number is never used again.
+    /// Messages of a collective that has failed may come at any time, so its number is never used again.
     pub has_failed: bool,
     /// The loss of a member that has failed one. The job's own news of it may still be on its way.
     pub loss: Option<Error>,
@@ -48,16 +48,18 @@ impl Team {
 
 impl Collectives {
     /// The place of the team of `members`, which ascend, and have this rank among them.
-    pub(super) fn team_of(&mut self, portals: &mut Portals<'_>, members: Arc<[Rank]>) -> usize {
+    pub(super) fn team_of(&mut self, core: &mut Core, members: Arc<[Rank]>) -> usize {
         let id = call::digest_of(&members);
         if let Some(&place) = self.teams_by_id.get(&id) {
             return place;
         }
         self.doubts.unmade.retain(|name| name.group != id);
-        self.look_for_idle_teams(portals);
+        self.look_for_idle_teams(core);
         let team = Team {
             id,
-            plan: Plan::new(members, self.rank, |rank| self.processes[rank.0 as usize].host),
+            plan: Plan::new(members, (self.rank, self.shares_memory), |rank| {
+                self.processes[rank.0 as usize].host
+            }),
             next: 0,
             is_watching: false,
             handles: Arc::default(),
@@ -78,7 +80,7 @@ impl Collectives {
         place
     }
 
-    fn look_for_idle_teams(&mut self, portals: &mut Portals<'_>) {
+    fn look_for_idle_teams(&mut self, core: &mut Core) {
         for _ in 0..LOOKS.min(self.teams_by_age.len().saturating_sub(KEPT)) {
             let Some(id) = self.teams_by_age.pop_front() else { return };
             let Some(&place) = self.teams_by_id.get(&id) else { continue };
@@ -92,7 +94,7 @@ impl Collectives {
             } else if team.next == 0 {
                 self.forget_team(place);
             } else {
-                self.begin_retirement(portals, place);
+                self.begin_retirement(core, place);
             }
         }
     }

@@ -65,6 +65,8 @@ pub(super) fn check_arithmetic(
 ) -> Result<()> {
     let problem = if !operation.accepts(datatype) {
         "it is not defined for that type"
+    } else if operation == Operation::Average {
+        "only a group's reductions take an average"
     } else if operation.is_swap() && !fetches {
         "a swap must fetch"
     } else if !length.is_multiple_of(datatype.size()) {

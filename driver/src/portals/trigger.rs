@@ -12,9 +12,7 @@ use super::transfer::Request;
 use super::{
     Count, Counter, Datatype, DescriptorHandle, EntryHandle, Fetch, MatchEntry, Operation, Portal, Transfer,
 };
-use crate::connection::Peer;
-use crate::node::Words;
-use crate::{Buffer, Result};
+use crate::Result;
 
 /// What a trigger does. Each is the [`Interface`](super::Interface) call of the same name.
 #[derive(Clone, Debug)]
@@ -62,8 +60,6 @@ pub(super) enum Deferred {
     Action(Action),
     /// Links an entry that is [dormant](Stage::Dormant).
     Append(Id),
-    /// Sends a control message to the interface's handler at a peer, with what the buffer holds by then.
-    Control(Peer, Words, Buffer),
 }
 
 impl Portals<'_> {
@@ -98,18 +94,6 @@ impl Portals<'_> {
         let id = self.state.enrol(portal, entry, Stage::Dormant)?;
         self.defer(counter, threshold, Deferred::Append(id));
         Ok(EntryHandle(id))
-    }
-
-    /// As [`Self::trigger`], for a service's control message.
-    #[inline]
-    pub(crate) fn trigger_control(
-        &mut self,
-        (counter, threshold): (Counter, u64),
-        peer: Peer,
-        words: Words,
-        data: Buffer,
-    ) {
-        self.defer(counter, threshold, Deferred::Control(peer, words, data));
     }
 
     #[inline]
@@ -151,12 +135,6 @@ impl Portals<'_> {
             let outcome = match self.withdraw(trigger) {
                 Deferred::Append(entry) => self.state.activate(entry),
                 Deferred::Action(action) => self.perform(&action),
-                Deferred::Control(peer, words, data) => {
-                    self.state.scratch.resize(data.len(), 0);
-                    data.copy_out(0, &mut self.state.scratch);
-                    self.core.send_control((peer, self.state.handler), words, &self.state.scratch);
-                    Ok(())
-                }
             };
             if let Err(cause) = outcome {
                 tracing::debug!("a trigger fired in vain: {cause}");

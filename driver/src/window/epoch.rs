@@ -247,7 +247,9 @@ impl<'w> Epoch<'w> {
         let start = self.window.members.remote(target, Part::Data, 0).address as usize;
         let end = start + self.window.len_of(target).unwrap_or_default();
         let (first, last) = (start + offset, start + offset + source.len());
-        let problem = if !operation.accepts(datatype) {
+        let problem = if operation == Operation::Average {
+            "only a group's reductions take an average"
+        } else if !operation.accepts(datatype) {
             "it is not defined for that type"
         } else if operation.takes_operand() && operand.is_empty() {
             "it needs an operand; use compare_and_swap"

@@ -10,7 +10,7 @@ use crate::harness::TIMEOUT;
 type Call = fn(&Group) -> Result<()>;
 
 /// What most ranks call, what the odd one does, and what the error must mention.
-const DISAGREEMENTS: [(Call, Call, [&str; 2]); 9] = [
+const DISAGREEMENTS: [(Call, Call, [&str; 2]); 15] = [
     (
         |it| it.allreduce(Operation::Sum, &mut [1_u32]),
         |it| it.allreduce(Operation::Sum, &mut [1_u32; 2]),
@@ -44,7 +44,30 @@ const DISAGREEMENTS: [(Call, Call, [&str; 2]); 9] = [
         ["root 99", "outside the group"],
     ),
     (Group::barrier, |it| it.allreduce(Operation::BitwiseOr, &mut [1.0]), ["BitwiseOr", "not defined"]),
+    (
+        |it| it.allreduce(Operation::Sum, &mut vec![1_u8; 400_000]),
+        |it| it.broadcast(Rank(0), &mut vec![1_u8; 400_000]),
+        ["an allreduce", "a broadcast"],
+    ),
+    (|it| to_each(it, 0), |it| to_each(it, 1), ["counts", "an all-to-all"]),
+    (|it| to_each(it, 0), |it| to_each(it, 50_000), ["counts", "an all-to-all"]),
+    (|it| from_one(it, 0), |it| from_one(it, 1), ["an allgather", "other counts"]),
+    (Group::barrier, |it| it.alltoall(&[0_u8; 19], &mut [0; 19]), ["the input has 19 bytes", "for each of"]),
+    (Group::barrier, |it| it.allreduce(Operation::Average, &mut [1_u8]), ["Average", "not defined"]),
 ];
+
+/// An all-to-all in which nothing is expected, and `count` bytes go to the next member.
+fn to_each(group: &Group, count: usize) -> Result<()> {
+    let (size, mut sent) = (group.size() as usize, vec![0; group.size() as usize]);
+    sent[(group.rank().0 as usize + 1) % size] = count;
+    group.alltoall_uneven(&vec![0_u8; count], &sent, &mut [], &vec![0; size])
+}
+
+/// An allgather to which only one member is thought to contribute.
+fn from_one(group: &Group, member: u32) -> Result<()> {
+    let counts = Vec::from_iter((0..group.size()).map(|rank| usize::from(rank == member)));
+    group.allgather_uneven(&vec![0_u8; counts[group.rank().0 as usize]], &mut [0], &counts)
+}
 
 on_every_fabric! {
     fn an_allgather_of_values_refuses_a_contribution_that_is_not_whole_ones(fabric) {
@@ -81,7 +104,13 @@ on_every_fabric! {
         fabric.run(2, |job| {
             let (own, other, world) = (job.rank(), Rank(1 - job.rank().0), job.world());
             let reduce = |operation, length| world.start_allreduce(operation, Datatype::U32, Buffer::zeroed(length)?);
+            let (whole, order) = (Buffer::zeroed(8)?, job.group(&[own, other])?);
             for (error, cause) in [
+                (world.start_alltoall(whole.clone(), whole).unwrap_err(), "the input and the output overlap"),
+                (world.allgather_uneven(&[0_u8], &mut [0; 2], &[2]).unwrap_err(), "1 counts, for a group of 2"),
+                (world.allgather_uneven(&[0_u8], &mut [0; 3], &[1, 1]).unwrap_err(), "its counts add up to 2"),
+                (world.allgather_uneven(&[0_u8], &mut [0; 4], &[2, 2]).unwrap_err(), "own block has 1 bytes"),
+                (order.scan(Operation::Sum, &mut [1]).unwrap_err(), "the members in another order"),
                 (job.group(&[own, Rank(2)]).unwrap_err(), "rank 2 is outside the job of 2"),
                 (job.group(&[own, other, own]).unwrap_err(), "twice"),
                 (job.group(&[other]).unwrap_err(), "is not in the group"),

@@ -8,8 +8,8 @@ use portcullis::{Buffer, Group, Job, Rank, Result};
 
 use crate::harness::{TIMEOUT, block_on, compute, pattern};
 
-/// Lengths on both sides of each change of protocol: in the notes, one frame, one segment, several.
-const LENGTHS: [usize; 7] = [0, 8, 2048, 2056, 9000, 65_536, 140_008];
+/// Lengths on both sides of each change of protocol: in the exchange, one frame, several, a stream or a rendezvous.
+const LENGTHS: [usize; 7] = [0, 8, 4096, 4104, 9000, 32_776, 140_008];
 
 fn broadcasts(group: &Group, root: u32, length: usize) -> Result<()> {
     let expected = pattern(root as usize + length, length);
@@ -43,7 +43,7 @@ fn reduces<T: Element + PartialEq>(
     of: fn(u8) -> T,
     fold: fn(T, T) -> T,
 ) -> Result<()> {
-    for count in [3, 2049 / size_of::<T>() + 1] {
+    for count in [3, 4097 / size_of::<T>() + 1] {
         let value = |rank: u32, index: usize| of(((index + 2 * rank as usize) % 5) as u8);
         let mut values: Vec<T> = (0..count).map(|index| value(job.rank().0, index)).collect();
         job.world().allreduce(operation, &mut values)?;

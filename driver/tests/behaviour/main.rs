@@ -10,6 +10,7 @@ mod atomics;
 mod bad_input;
 mod channels;
 mod collective_errors;
+mod collective_reference;
 mod collectives;
 mod connections;
 mod flush;

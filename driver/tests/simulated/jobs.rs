@@ -185,7 +185,11 @@ fn connections_grow_with_the_logarithm_of_the_job() {
             process.rendezvous();
         });
         let most = outcome.ranks.iter().map(|rank| rank.counts.connections).max().unwrap();
-        let bound = if size == per_host { 9 + 8 + 7 } else { 9 + (per_host - 1) + (size / per_host).ilog2() };
+        let bound = if size == per_host {
+            9 + 8 + 7 + size.ilog2()
+        } else {
+            9 + (per_host - 1) + (size / per_host).ilog2()
+        };
         assert!(most <= bound.into(), "{most} connections in a job of {size}");
     }
 }

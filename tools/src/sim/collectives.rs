@@ -7,8 +7,10 @@ use portcullis::portals::Operation;
 use portcullis::sim::Process;
 use portcullis::{Job, Rank};
 
-/// Vectors of 8-byte values that ride in the exchange, and that take a pipeline.
-const COUNTS: [u64; 2] = [1, 2000];
+/// The 8-byte values in the vector of `--size`. Without one: a vector that rides in the exchange, and a longer one.
+fn counts(size: Option<usize>) -> Vec<u64> {
+    size.map_or(vec![1, 2000], |bytes| vec![bytes.div_ceil(size_of::<u64>()) as u64])
+}
 
 /// The latest that a rank comes.
 const SKEW: Duration = Duration::from_micros(100);
@@ -34,13 +36,16 @@ pub fn barrier(job: &Job, process: &Process) -> Result<()> {
     Ok(())
 }
 
-pub fn broadcast(job: &Job, process: &Process) -> Result<()> {
+pub fn broadcast(job: &Job, process: &Process, size: Option<usize>) -> Result<()> {
     let values_of = |rank: Rank, count| (0..count).map(move |index| index << 32 | u64::from(rank.0));
-    for (root, count) in [Rank(job.size() - 1), Rank(job.size() / 3)].into_iter().zip(COUNTS) {
+    for (root, count) in [Rank(job.size() - 1), Rank(job.size() / 3)].into_iter().zip(counts(size)) {
         dawdle(process);
         let mut values: Vec<u64> = values_of(job.rank(), count).collect();
         job.world().broadcast(root, &mut values)?;
         ensure!(values.into_iter().eq(values_of(root, count)), "it has the wrong values from rank {root}");
+    }
+    if size.is_some() {
+        return Ok(());
     }
     let (origin, text) = (Rank(job.size() / 2), "through the root, compressed once; ".repeat(500));
     if job.rank() == origin {
@@ -54,7 +59,16 @@ pub fn broadcast(job: &Job, process: &Process) -> Result<()> {
     Ok(())
 }
 
-pub fn allgather(job: &Job, process: &Process) -> Result<()> {
+pub fn allgather(job: &Job, process: &Process, size: Option<usize>) -> Result<()> {
+    if size.is_some() {
+        let (own, ranks) = (u64::from(job.rank().0), u64::from(job.size()));
+        let block = counts(size)[0].div_ceil(ranks);
+        let mut all = vec![0; (block * ranks) as usize];
+        dawdle(process);
+        job.world().allgather_into(&Vec::from_iter(own * block..(own + 1) * block), &mut all)?;
+        ensure!(all.into_iter().eq(0..block * ranks), "it has the wrong blocks of {block} values");
+        return Ok(());
+    }
     let share = |rank: u32| rank.to_le_bytes().into_iter().take(rank as usize % 5);
     dawdle(process);
     let shares = job.world().allgather(&share(job.rank().0).collect::<Vec<_>>())?;
@@ -65,14 +79,39 @@ pub fn allgather(job: &Job, process: &Process) -> Result<()> {
     Ok(())
 }
 
-pub fn allreduce(job: &Job, process: &Process) -> Result<()> {
+pub fn allreduce(job: &Job, process: &Process, bytes: Option<usize>) -> Result<()> {
     let (own, size) = (u64::from(job.rank().0), u64::from(job.size()));
-    for count in COUNTS {
+    for count in counts(bytes) {
         dawdle(process);
         let mut values: Vec<f64> = (0..count).map(|index| (index + own) as f64).collect();
         job.world().allreduce(Operation::Sum, &mut values)?;
         let sums = (0..count).map(|index| (index * size + size * (size - 1) / 2) as f64);
         ensure!(values.into_iter().eq(sums), "it has the wrong sums of {count} values");
     }
+    Ok(())
+}
+
+pub fn reduce_scatter(job: &Job, process: &Process, bytes: Option<usize>) -> Result<()> {
+    let (own, size) = (u64::from(job.rank().0), u64::from(job.size()));
+    for block in counts(bytes).into_iter().map(|count| count.div_ceil(size)) {
+        dawdle(process);
+        let (values, mut ours) = (Vec::from_iter(own..own + block * size), vec![0; block as usize]);
+        job.world().reduce_scatter(Operation::Sum, &values, &mut ours)?;
+        let sums = (own * block..(own + 1) * block).map(|index| index * size + size * (size - 1) / 2);
+        ensure!(ours.into_iter().eq(sums), "it has the wrong sums in its block of {block} values");
+    }
+    Ok(())
+}
+
+pub fn alltoall(job: &Job, process: &Process, bytes: Option<usize>) -> Result<()> {
+    let (own, size) = (u64::from(job.rank().0), u64::from(job.size()));
+    let block = counts(bytes)[0].div_ceil(size);
+    let between =
+        |source: u64, target: u64| (target * block..(target + 1) * block).map(move |it| it * size + source);
+    let (values, mut ours) =
+        (Vec::from_iter((0..size).flat_map(|to| between(own, to))), vec![0; (block * size) as usize]);
+    dawdle(process);
+    job.world().alltoall(&values, &mut ours)?;
+    ensure!(ours.into_iter().eq((0..size).flat_map(|from| between(from, own))), "it has the wrong blocks");
     Ok(())
 }

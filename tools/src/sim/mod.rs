@@ -30,7 +30,7 @@ pub struct Scenario {
 /// What the command line says to a scenario.
 #[derive(Debug, clap::Args)]
 pub struct Parameters {
-    /// Bytes in a message, such as 8 or 64k [default for stream: 1M]
+    /// Bytes in a message, or in a collective's whole vector, such as 8 or 64k [default for stream: 1M]
     #[arg(short, long, value_name = "BYTES", value_parser = size)]
     pub size: Option<usize>,
 
@@ -74,17 +74,27 @@ pub static SCENARIOS: &[Scenario] = &[
     Scenario {
         name: "broadcast",
         about: "A short, a long and a tagged broadcast",
-        run: |job, process, _| collectives::broadcast(job, process),
+        run: |job, process, given| collectives::broadcast(job, process, given.size),
     },
     Scenario {
         name: "allgather",
         about: "Gather up to four bytes from each rank",
-        run: |job, process, _| collectives::allgather(job, process),
+        run: |job, process, given| collectives::allgather(job, process, given.size),
     },
     Scenario {
         name: "allreduce",
         about: "Sum a short and a long vector",
-        run: |job, process, _| collectives::allreduce(job, process),
+        run: |job, process, given| collectives::allreduce(job, process, given.size),
+    },
+    Scenario {
+        name: "reduce-scatter",
+        about: "Sum a short and a long vector, and leave each rank a block",
+        run: |job, process, given| collectives::reduce_scatter(job, process, given.size),
+    },
+    Scenario {
+        name: "alltoall",
+        about: "Send each rank its block of a short vector",
+        run: |job, process, given| collectives::alltoall(job, process, given.size),
     },
     Scenario {
         name: "flood",

@@ -45,6 +45,7 @@ struct Costs {
     messages: u64,
     bytes: u64,
     /// This and the rest are each the most that any rank had.
+    max_bytes_sent: u64,
     max_connections: u64,
     max_memory_bytes: u64,
     max_pinned_bytes: u64,
@@ -57,6 +58,7 @@ impl Costs {
         Self {
             messages: ranks.iter().map(|rank| rank.counts.messages).sum(),
             bytes: ranks.iter().map(|rank| rank.counts.bytes).sum(),
+            max_bytes_sent: most(|rank| rank.counts.bytes_sent),
             max_connections: most(|rank| rank.counts.connections),
             max_memory_bytes: most(|rank| rank.counts.peak_pinned_bytes + rank.peak_heap),
             max_pinned_bytes: most(|rank| rank.counts.peak_pinned_bytes),
@@ -108,6 +110,7 @@ impl fmt::Display for Report {
         self.figures.iter().try_for_each(|(name, figure)| writeln!(formatter, "  {name:<14} {figure}"))?;
         let Some(costs) = &self.costs else { return Ok(()) };
         writeln!(formatter, "  messages       {} ({} moved)", costs.messages, HumanBytes(costs.bytes))?;
+        writeln!(formatter, "  sent           {} by the busiest rank", HumanBytes(costs.max_bytes_sent))?;
         writeln!(formatter, "  connections    {} at the busiest rank", costs.max_connections)?;
         let [memory, pinned, heap] =
             [costs.max_memory_bytes, costs.max_pinned_bytes, costs.max_heap_bytes].map(HumanBytes);

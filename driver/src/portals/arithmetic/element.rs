@@ -42,3 +42,4 @@ macro_rules! elements {
 
 elements!(i8 => I8, u8 => U8, i16 => I16, u16 => U16, i32 => I32, u32 => U32, i64 => I64, u64 => U64);
 elements!(f32 => F32, f64 => F64, Complex<f32> => ComplexF32, Complex<f64> => ComplexF64);
+elements!(half::f16 => F16, half::bf16 => BF16);

@@ -1,11 +1,12 @@
-//! The loops. The operation and the type are chosen once, outside a loop simple enough to vectorise.
+//! What each operation does to each type. Both are chosen once, outside the [loop](super::vectors).
 
 use std::ops::{Add, BitAnd, BitOr, BitXor, Mul, Not, Sub};
 
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use half::{bf16, f16};
 
 use super::float::Float;
 use super::long_double::LongDouble;
+use super::vectors::{Narrow, Plain, Vectors};
 use super::{Complex, Datatype, Operation};
 
 /// Combines `source` into `target`, element by element. Neither need be aligned.
@@ -19,7 +20,24 @@ pub(crate) fn apply(
     source: &[u8],
     operand: &[u8],
 ) {
-    let work = Work { operation, target, source, operand };
+    combine(operation, datatype, Vectors::in_place(target, source), operand);
+}
+
+/// Divides each element of the right operand, if the datatype has an [average](Operation::Average).
+pub(crate) fn divide(datatype: Datatype, vectors: Vectors<'_>, divisor: f64) {
+    let single = move |_: f32, value: f32| value / divisor as f32;
+    match datatype {
+        Datatype::F16 => f16::each(vectors, single),
+        Datatype::BF16 => bf16::each(vectors, single),
+        Datatype::F32 | Datatype::ComplexF32 => vectors.each(single),
+        Datatype::F64 | Datatype::ComplexF64 => vectors.each(|_, value: f64| value / divisor),
+        _ => {}
+    }
+}
+
+/// As [`apply`], where the result need not replace the left operand.
+pub(crate) fn combine(operation: Operation, datatype: Datatype, vectors: Vectors<'_>, operand: &[u8]) {
+    let work = Work { operation, vectors, operand };
     match datatype {
         Datatype::I8 => work.integer(i8::wrapping_add, i8::wrapping_mul),
         Datatype::U8 => work.integer(u8::wrapping_add, u8::wrapping_mul),
@@ -29,6 +47,8 @@ pub(crate) fn apply(
         Datatype::U32 => work.integer(u32::wrapping_add, u32::wrapping_mul),
         Datatype::I64 => work.integer(i64::wrapping_add, i64::wrapping_mul),
         Datatype::U64 => work.integer(u64::wrapping_add, u64::wrapping_mul),
+        Datatype::F16 => work.narrow::<f16>(),
+        Datatype::BF16 => work.narrow::<bf16>(),
         Datatype::F32 => work.float::<f32>(),
         Datatype::F64 => work.float::<f64>(),
         Datatype::LongDouble => work.float::<LongDouble>(),
@@ -38,13 +58,9 @@ pub(crate) fn apply(
     }
 }
 
-trait Plain: FromBytes + IntoBytes + Immutable + Copy + PartialEq {}
-impl<T: FromBytes + IntoBytes + Immutable + Copy + PartialEq> Plain for T {}
-
 struct Work<'a> {
     operation: Operation,
-    target: &'a mut [u8],
-    source: &'a [u8],
+    vectors: Vectors<'a>,
     operand: &'a [u8],
 }
 
@@ -78,6 +94,16 @@ impl Work<'_> {
         match self.operation {
             Operation::Min => self.each(T::smaller),
             Operation::Max => self.each(T::larger),
+            _ => self.ordered(T::add, T::mul),
+        }
+    }
+
+    fn narrow<T: Narrow + PartialOrd + Add<Output = T> + Mul<Output = T>>(self) {
+        match self.operation {
+            Operation::Min => T::each(self.vectors, f32::smaller),
+            Operation::Max => T::each(self.vectors, f32::larger),
+            Operation::Sum => T::each(self.vectors, f32::add),
+            Operation::Product => T::each(self.vectors, f32::mul),
             _ => self.ordered(T::add, T::mul),
         }
     }
@@ -120,20 +146,12 @@ impl Work<'_> {
     }
 
     fn each<T: Plain>(self, combine: impl Fn(T, T) -> T) {
-        let sources = self.source.chunks_exact(size_of::<T>());
-        for (target, source) in self.target.chunks_exact_mut(size_of::<T>()).zip(sources) {
-            if let (Some(old), Some(new)) = (first(target), first(source)) {
-                target.copy_from_slice(combine(old, new).as_bytes());
-            }
-        }
+        self.vectors.each(combine);
     }
 
     fn swap_if<T: Plain>(self, holds: impl Fn(&T, &T) -> bool) {
-        if let (Some(operand), Some(old), Some(new)) =
-            (first(self.operand), first(self.target), first::<T>(self.source))
-            && holds(&operand, &old)
-        {
-            self.target[..size_of::<T>()].copy_from_slice(new.as_bytes());
+        if let Some(operand) = first(self.operand) {
+            self.vectors.swap_if(|old| holds(&operand, old));
         }
     }
 }

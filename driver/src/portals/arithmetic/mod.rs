@@ -9,9 +9,11 @@ mod kernel;
 mod long_double;
 #[cfg(test)]
 mod tests;
+mod vectors;
 
 pub use element::{Complex, Element};
-pub(crate) use kernel::apply;
+pub(crate) use kernel::{apply, combine, divide};
+pub(crate) use vectors::Vectors;
 
 /// How an atomic combines the initiator's value with the target's.
 ///
@@ -59,6 +61,8 @@ pub enum Operation {
     CompareSwapGreater = 16,
     /// Swaps the bits that are set in the operand.
     MaskedSwap = 17,
+    /// The sum, divided by the number of its terms. Only a [`Group`](crate::Group)'s reductions take it.
+    Average = 18,
 }
 
 impl Operation {
@@ -90,11 +94,15 @@ impl Operation {
     }
 
     /// Whether the operation is defined on `datatype`: only integers have bits and truth, and complex
-    /// numbers have no order.
+    /// numbers have no order. Integers and `long double` have no average.
     pub fn accepts(self, datatype: Datatype) -> bool {
         use Operation::*;
         match self {
             Sum | Product | Swap | CompareSwap | CompareSwapNotEqual => true,
+            Average => {
+                !datatype.is_integer()
+                    && !matches!(datatype, Datatype::LongDouble | Datatype::ComplexLongDouble)
+            }
             Min | Max => !datatype.is_complex(),
             CompareSwapLessOrEqual | CompareSwapLess | CompareSwapGreaterOrEqual | CompareSwapGreater => {
                 !datatype.is_complex()
@@ -108,13 +116,13 @@ impl Operation {
     /// Whether this is one of the swaps, which always return the target's old value.
     #[doc(hidden)]
     pub fn is_swap(self) -> bool {
-        self as u8 >= Self::Swap as u8
+        (Self::Swap as u8..=Self::MaskedSwap as u8).contains(&(self as u8))
     }
 
     /// Whether the operation needs an operand. Those that do work on a single element.
     #[doc(hidden)]
     pub fn takes_operand(self) -> bool {
-        self as u8 >= Self::CompareSwap as u8
+        self.is_swap() && self != Self::Swap
     }
 }
 
@@ -151,14 +159,18 @@ pub enum Datatype {
     LongDouble = 12,
     /// C's `long double _Complex`.
     ComplexLongDouble = 13,
+    /// [`half::f16`]. Portals has no such type, so the C interface lacks it.
+    F16 = 14,
+    /// [`half::bf16`], likewise.
+    BF16 = 15,
 }
 
 impl Datatype {
-    /// The datatype with this Portals value.
+    /// The datatype with this value, which is its Portals value if it has one.
     #[doc(hidden)]
     pub fn from_code(code: u8) -> Option<Self> {
         use Datatype::*;
-        const ALL: [Datatype; 14] = [
+        const ALL: [Datatype; 16] = [
             I8,
             U8,
             I16,
@@ -173,6 +185,8 @@ impl Datatype {
             ComplexF64,
             LongDouble,
             ComplexLongDouble,
+            F16,
+            BF16,
         ];
         ALL.get(usize::from(code)).copied()
     }
@@ -181,7 +195,7 @@ impl Datatype {
     pub fn size(self) -> usize {
         match self {
             Self::I8 | Self::U8 => 1,
-            Self::I16 | Self::U16 => 2,
+            Self::I16 | Self::U16 | Self::F16 | Self::BF16 => 2,
             Self::I32 | Self::U32 | Self::F32 => 4,
             Self::I64 | Self::U64 | Self::F64 | Self::ComplexF32 => 8,
             Self::ComplexF64 | Self::LongDouble => 16,
@@ -190,7 +204,8 @@ impl Datatype {
     }
 
     fn is_integer(self) -> bool {
-        !self.is_complex() && !matches!(self, Self::F32 | Self::F64 | Self::LongDouble)
+        !self.is_complex()
+            && !matches!(self, Self::F16 | Self::BF16 | Self::F32 | Self::F64 | Self::LongDouble)
     }
 
     fn is_complex(self) -> bool {

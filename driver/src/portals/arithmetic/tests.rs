@@ -14,8 +14,9 @@ fn operations() -> impl Iterator<Item = Operation> {
     (0..=u8::MAX).filter_map(Operation::from_code)
 }
 
+/// Those on which the model is exact.
 fn datatypes() -> impl Iterator<Item = Datatype> {
-    (0..=u8::MAX).filter_map(Datatype::from_code)
+    (0..=u8::MAX).filter_map(Datatype::from_code).filter(|it| ![Datatype::F16, Datatype::BF16].contains(it))
 }
 
 fn model(operation: Operation, old: Value, new: Value, operand: Value) -> Value {
@@ -39,6 +40,7 @@ fn model(operation: Operation, old: Value, new: Value, operand: Value) -> Value 
         CompareSwapLess => swap_if(operand < old),
         CompareSwapGreaterOrEqual => swap_if(operand >= old),
         CompareSwapGreater => swap_if(operand > old),
+        Average => unreachable!("it has no Portals value"),
         MaskedSwap => (a ^ ((a ^ b) & operand.0), 0),
     }
 }
@@ -91,7 +93,7 @@ proptest! {
     #![proptest_config(ProptestConfig { cases: 48, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
     #[test]
-    fn every_pair_agrees_with_the_model(pairs in vec((bits(), bits()), 1..40), operand in bits(), skew in 0..8usize) {
+    fn every_pair_agrees_with_the_model(pairs in vec((bits(), bits()), 1..80), operand in bits(), skew in 0..8usize) {
         for (operation, datatype) in operations().flat_map(|o| datatypes().map(move |d| (o, d))) {
             let pairs = if operation.takes_operand() { &pairs[..1] } else { &pairs };
             let operand = narrow(datatype, operand);
@@ -117,6 +119,37 @@ proptest! {
 fn codes_are_the_discriminants() {
     assert!(operations().map(|operation| operation as u8).eq(0..18));
     assert!(datatypes().map(|datatype| datatype as u8).eq(0..14));
+}
+
+/// Every value meets several others, so this covers ties, subnormal numbers, overflow and NaNs.
+#[test]
+fn sixteen_bit_floats_are_combined_in_f32_and_rounded_once() {
+    use half::{bf16, f16};
+    use zerocopy::IntoBytes;
+
+    use super::float::Float;
+
+    type Conversions = (Datatype, fn(u16) -> f32, fn(f32) -> u16);
+    let types: [Conversions; 2] = [
+        (Datatype::F16, |bits| f16::from_bits(bits).to_f32(), |value| f16::from_f32(value).to_bits()),
+        (Datatype::BF16, |bits| bf16::from_bits(bits).to_f32(), |value| bf16::from_f32(value).to_bits()),
+    ];
+    let models: [fn(f32, f32) -> f32; 4] = [|a, b| a + b, |a, b| a * b, f32::smaller, f32::larger];
+    for (datatype, widen, round) in types {
+        for ((operation, model), step) in
+            [Sum, Product, Min, Max].into_iter().zip(models).zip([3, 77, 257, 40_503])
+        {
+            let mut values: Vec<u16> = (0..=u16::MAX).chain(1..6).collect();
+            let others: Vec<u16> = values.iter().map(|value| value.wrapping_mul(step)).collect();
+            let expected: Vec<_> =
+                values.iter().zip(&others).map(|(&a, &b)| model(widen(a), widen(b))).collect();
+            apply(operation, datatype, values.as_mut_bytes(), others.as_bytes(), &[]);
+            for (found, expected) in values.into_iter().zip(expected) {
+                let is_nan = expected.is_nan() && widen(found).is_nan();
+                assert!(is_nan || found == round(expected), "{operation:?} on {datatype:?} gives {expected}");
+            }
+        }
+    }
 }
 
 #[test]

@@ -117,7 +117,6 @@ impl State {
                 format!("counter {:#x} is set to {}", counter.0, count.success)
             }
             Deferred::Action(Action::Unlink(entry)) => format!("entry {:#x} is unlinked", entry.0),
-            Deferred::Control(.., data) => format!("a control message of {} bytes", data.len()),
             Deferred::Append(entry) => format!("entry {entry:#x} is appended"),
         }
     }

@@ -117,8 +117,9 @@ fn messages(job: &Job) -> Result<()> {
 fn collectives(job: &Job) -> Result<()> {
     let world = job.world();
     world.allreduce(Operation::Sum, &mut [1_u64])?;
-    world.allreduce(Operation::Sum, &mut [1_u64; 400])?;
+    world.allreduce(Operation::Sum, &mut [1_u64; 600])?;
     world.broadcast(Rank(1), &mut [1_u8; 3000])?;
+    world.alltoall_uneven(&[1_u8; 3], &[1; 3], &mut [0; 3], &[1; 3])?;
     world.allgather(&[1, 2, 3][job.rank().0 as usize..])?;
     if job.rank() == Rank(1) {
         job.start_tagged_broadcast(7, &[9; 5000])?.wait()?;

@@ -8,7 +8,7 @@ use portcullis::{Buffer, Group, Pending, Rank};
 use crate::data;
 use crate::member::Member;
 
-/// More than two segments of the pipeline.
+/// More than two pieces of a message.
 const LONGEST: usize = 1_200_000;
 
 /// Waits for a collective, and checks its result.
@@ -21,7 +21,7 @@ pub fn start(member: &Member) -> Result<Vec<Finish>> {
         let mut random = member.random(("collective", number));
         let ranks = member.plan.some_ranks(&mut random);
         if ranks.contains(&member.rank) {
-            let collective = [barrier, broadcast, allreduce, allgather][random.usize(..4)];
+            let collective = [barrier, broadcast, allreduce, allgather, alltoall][random.usize(..5)];
             // One member may block where another does not.
             let blocks = member.random(("blocks", number, member.rank)).bool();
             started.extend(collective(&member.job.group(&ranks)?, &mut random, blocks)?);
@@ -79,6 +79,25 @@ fn allgather(group: &Group, random: &mut Rng, blocks: bool) -> Result<Option<Fin
         return check(group.allgather(&ours)?).map(|()| None);
     }
     Ok(later(group.start_allgather(&ours)?, check))
+}
+
+fn alltoall(group: &Group, random: &mut Rng, blocks: bool) -> Result<Option<Finish>> {
+    let (own, size) = (group.rank().0 as usize, group.size() as usize);
+    let all: Vec<_> = (0..size * size).map(|_| (random.u64(..), data::length(random, 70_000))).collect();
+    let side = |first: usize, step: usize| {
+        let blocks = all[first..].iter().step_by(step).take(size);
+        let bytes = blocks.clone().flat_map(|&(seed, length)| data::bytes(seed, length));
+        (Vec::from_iter(bytes), Vec::from_iter(blocks.map(|&(_, length)| length)))
+    };
+    let ((input, sent), (expected, received)) = (side(own * size, 1), side(own, size));
+    let mut output = vec![0; expected.len()];
+    let check = move |found: &[u8]| data::compare(found, &expected, "an all-to-all");
+    if blocks {
+        group.alltoall_uneven(&input, &sent, &mut output, &received)?;
+        return check(&output).map(|()| None);
+    }
+    let (input, output) = (Buffer::from_slice(&input)?, Buffer::from_slice(&output)?);
+    Ok(later(group.start_alltoall_uneven(input, &sent, output, &received)?, move |it| check(&it.to_vec())))
 }
 
 /// The round's tagged broadcasts, with their origins, and the requests for this rank's own.
