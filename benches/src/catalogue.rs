@@ -85,6 +85,14 @@ static TESTS: &[Test] = &[
 
     any_ranks("barrier_lat", Latency, collectives::barrier_lat, "One barrier of all ranks"),
     any_ranks("allreduce_lat", Latency, collectives::allreduce_lat, "One sum of doubles over all ranks"),
+    any_ranks("reduce_lat", Latency, collectives::reduce_lat, "One sum of doubles at each rank in turn"),
+    any_ranks("scan_lat", Latency, collectives::scan_lat, "One running sum of doubles over all ranks"),
+    any_ranks("broadcast_lat", Latency, collectives::broadcast_lat, "One broadcast from each rank in turn"),
+    any_ranks("reduce_scatter_lat", Latency, collectives::reduce_scatter_lat, "One sum of doubles, of which each rank gets a block of --size"),
+    any_ranks("allgather_lat", Latency, collectives::allgather_lat, "A block from each rank, to all"),
+    any_ranks("gather_lat", Latency, collectives::gather_lat, "A block from each rank, to each in turn"),
+    any_ranks("scatter_lat", Latency, collectives::scatter_lat, "A block to each rank, from each in turn"),
+    any_ranks("alltoall_lat", Latency, collectives::alltoall_lat, "A block from every rank to every other"),
 
     pair("match_lat", Latency, matching::match_lat, "put_lat into use-once entries, behind --depth that never match"),
     pair("unexpected_lat", Latency, matching::unexpected_lat, "put_lat into use-once entries, behind --depth unexpected headers"),
@@ -98,7 +106,7 @@ static TESTS: &[Test] = &[
     pair("thread_rate", Rate, messages::thread_rate, "tag_rate from two threads of each rank, in total"),
     pair("self_rate", Rate, threads::self_rate, "Windows of tagged messages from a thread to itself"),
     pair("worker_rate", Rate, threads::worker_rate, "self_rate from two threads with a worker and a core each, in total"),
-    any_ranks("alltoall_lat", Latency, messages::alltoall_lat, "A tagged message from every rank to every other"),
+    any_ranks("tag_alltoall_lat", Latency, messages::alltoall_lat, "A tagged message from every rank to every other"),
     any_ranks("flood", Rate, messages::flood, "-n messages from all other ranks to one that is slow"),
 
     pair("overlap", Hidden, overlap::message, "The part of a message's transfer that needs no call"),

@@ -28,6 +28,9 @@ struct Row {
     p99: f64,
     /// The median of the means of the run's five fifths, which leaves no slow step out.
     mean: f64,
+    /// A collective's bus bandwidth at the median, as nccl-tests defines it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    bus_gb_s: Option<f64>,
     iterations: u64,
     ranks: u32,
     #[serde(flatten)]
@@ -59,13 +62,15 @@ impl Report {
                     if self.test.metric == Metric::Latency { ["min", "p99"] } else { ["max", "p1"] };
                 text += &format!("{} over {}, {} ranks, in {}\n", row.test, row.fabric, row.ranks, row.unit);
                 text += &format!(
-                    "{:>10} {:>11} {best:>11} {:>11} {p99:>11} {:>11}\n",
+                    "{:>10} {:>11} {best:>11} {:>11} {p99:>11} {:>11}",
                     "bytes", "iterations", "median", "mean"
                 );
+                text += if row.bus_gb_s.is_some() { "    bus GB/s\n" } else { "\n" };
             }
             let Row { size, iterations, best, value, p99, mean, .. } = row;
             text +=
                 &format!("{size:>10} {iterations:>11} {best:>11.3} {value:>11.3} {p99:>11.3} {mean:>11.3}");
+            text.extend(row.bus_gb_s.map(|bandwidth| format!(" {bandwidth:>11.3}")));
             text.extend(row.figures.iter().map(|(name, figure)| format!("  {name} {figure}")));
         }
         self.bar.suspend(|| writeln!(io::stdout(), "{text}"))?;
@@ -97,6 +102,7 @@ impl Report {
             best: quantile(0.0),
             p99: quantile(0.99),
             mean: figure(means[means.len() / 2]),
+            bus_gb_s: run.bus_bytes.get().map(|bytes| bytes / quantile(0.5) / 1e3),
             iterations: *iterations,
             ranks: run.job.size(),
             figures: run.figures.take(),

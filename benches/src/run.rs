@@ -1,6 +1,6 @@
 //! Timing a test's steps, and checking its data.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
@@ -27,6 +27,8 @@ pub struct Run<'a> {
     pub iterations: Option<u64>,
     /// What the test reports besides its times.
     pub figures: RefCell<BTreeMap<&'static str, u64>>,
+    /// What a collective's bus bandwidth counts in each step.
+    pub bus_bytes: Cell<Option<f64>>,
 }
 
 /// Microseconds for one operation, in each batch, in the order in which they ran.
@@ -37,7 +39,14 @@ pub struct Samples {
 
 impl<'a> Run<'a> {
     pub fn new(job: &'a Job, options: &Options, size: usize) -> Self {
-        Self { job, size, depth: options.depth, iterations: options.iterations, figures: RefCell::default() }
+        Self {
+            job,
+            size,
+            depth: options.depth,
+            iterations: options.iterations,
+            figures: RefCell::default(),
+            bus_bytes: Cell::default(),
+        }
     }
 
     /// Adds a figure to the report.

@@ -50,6 +50,18 @@ fn a_sweep_has_a_row_for_each_power_of_two() {
 }
 
 #[test]
+fn a_collectives_bus_bandwidth_has_the_factors_of_nccl_tests() {
+    for (test, factor) in [("allreduce", 1.5), ("broadcast", 1.0), ("reduce_scatter", 3.0), ("alltoall", 3.0)]
+    {
+        let row =
+            &rows(perf(&format!("{test}_lat -n 2 -s 8000 --ranks 4 --fabric shm --json")).output().unwrap())
+                [0];
+        let bytes = row["bus_gb_s"].as_f64().unwrap() * row["value"].as_f64().unwrap() * 1e3;
+        assert!((bytes - factor * 8000.0).abs() < 1.0, "{row}");
+    }
+}
+
+#[test]
 fn a_client_and_a_server_pair_by_hand_if_they_agree() {
     for (server_size, agree) in [(8, true), (16, false)] {
         let arguments = format!("put_lat -n 5 -s {server_size} --fabric shm --server 127.0.0.1:0");

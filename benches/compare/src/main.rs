@@ -1,6 +1,7 @@
 //! Runs Portcullis and its peers in turns, several times, and reports medians, spread and ratios.
 //! `benches/compare/run` builds what it needs, and starts it.
 
+mod collectives;
 mod floor;
 mod model;
 mod plot;
@@ -9,7 +10,7 @@ mod report;
 mod shared_memory;
 mod verbs;
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::fs;
 use std::path::PathBuf;
 
@@ -98,8 +99,14 @@ fn main() -> Result<()> {
     outcomes.iter().for_each(|outcome| print!("{outcome}"));
     fs::create_dir_all(&folder)?;
     fs::write(folder.join(format!("{name}.json")), serde_json::to_string_pretty(&outcomes)?)?;
-    for test in ["tag_lat", "tag_bw"].into_iter().filter(|_| options.sweep) {
-        plot::against_size(&folder.join(format!("{name}-{test}.svg")), test, name, &outcomes)?;
+    let swept = outcomes.iter().filter_map(|outcome| outcome.name.strip_prefix("sweep ")?.split(' ').next());
+    for test in swept.collect::<BTreeSet<_>>() {
+        let rows =
+            Vec::from_iter(outcomes.iter().filter(|it| it.name.starts_with(&format!("sweep {test} "))));
+        if let Some(mean) = report::geometric_mean(&rows) {
+            println!("sweep {test}: {mean:.2} x in the geometric mean");
+        }
+        plot::against_size(&folder.join(format!("{name}-{test}.svg")), test, name, &rows)?;
     }
     eprintln!("the results are in {}", folder.display());
     Ok(())

@@ -8,10 +8,9 @@ use plotters::prelude::*;
 
 use crate::report::Outcome;
 
-pub fn against_size(path: &Path, test: &str, fabric: &str, outcomes: &[Outcome]) -> Result<()> {
-    let swept = outcomes.iter().filter(|outcome| outcome.name.starts_with(&format!("sweep {test}")));
+pub fn against_size(path: &Path, test: &str, fabric: &str, swept: &[&Outcome]) -> Result<()> {
     let (mut lines, mut unit) = (BTreeMap::<&str, Vec<(f64, f64)>>::new(), "");
-    for entry in swept.flat_map(|outcome| &outcome.entries) {
+    for entry in swept.iter().flat_map(|outcome| &outcome.entries) {
         unit = entry.figure.unit();
         lines
             .entry(&entry.figure.who)

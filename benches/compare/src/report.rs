@@ -122,6 +122,12 @@ impl Results {
     }
 }
 
+/// Of the ratios that there are.
+pub fn geometric_mean(outcomes: &[&Outcome]) -> Option<f64> {
+    let logarithms: Vec<f64> = outcomes.iter().filter_map(|outcome| outcome.ratio.map(f64::ln)).collect();
+    (!logarithms.is_empty()).then(|| (logarithms.iter().sum::<f64>() / logarithms.len() as f64).exp())
+}
+
 impl fmt::Display for Outcome {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "{}, in {}", self.name, self.unit)?;

@@ -1,5 +1,6 @@
 //! The comparison within one host: ours beside each MPI, which runs `mpi_yardstick.c`.
 
+use crate::collectives::{Peer, Sweep};
 use crate::program::{Reading, Source, Words, words};
 use crate::report::{Figure, Row};
 use crate::{Options, Plan, floor};
@@ -27,6 +28,8 @@ struct Mpi {
     /// What binds two ranks to cores, and what lets eight share two.
     bound: &'static str,
     crowded: &'static str,
+    /// Which build of our C programs it runs.
+    build: &'static str,
     yardstick: String,
 }
 
@@ -55,16 +58,44 @@ impl Planner<'_> {
                 [vec![launcher], words("--allow-run-as-root"), loopback(build), words(flags)].concat();
             let crowded = "--oversubscribe --bind-to none --mca mpi_yield_when_idle 1";
             let yardstick = self.path(&format!("compare/yardstick-{build}"));
-            self.mpis.push(Mpi { name, launcher, bound: "--bind-to core", crowded, yardstick });
+            self.mpis.push(Mpi { name, launcher, bound: "--bind-to core", crowded, build, yardstick });
         }
-        let yardstick = self.path("compare/yardstick-mpich");
-        self.mpis.push(Mpi {
-            name: "MPICH",
-            launcher: words("mpiexec.hydra"),
-            bound: "-bind-to core",
-            crowded: "",
-            yardstick,
-        });
+        for (name, launcher, build) in [
+            ("MPICH", "mpiexec.hydra".into(), "mpich"),
+            ("current MPICH", self.path("mpich/bin/mpiexec"), "current-mpich"),
+        ] {
+            let (launcher, yardstick) = (vec![launcher], self.path(&format!("compare/yardstick-{build}")));
+            self.mpis.push(Mpi { name, launcher, bound: "-bind-to core", crowded: "", build, yardstick });
+        }
+    }
+
+    /// The collectives at each size, on two ranks with a core each, and on eight that share two.
+    fn sweep_collectives(&mut self) {
+        let peers = |is_crowded: bool| {
+            let mpis =
+                self.mpis.iter().filter(|mpi| mpi.name != HOSTED && !(is_crowded && mpi.crowded.is_empty()));
+            Vec::from_iter(mpis.map(|mpi| {
+                let launcher =
+                    [mpi.launcher.clone(), words(if is_crowded { mpi.crowded } else { mpi.bound })];
+                Peer { name: mpi.name, launcher: launcher.concat(), build: mpi.build }
+            }))
+        };
+        let (sizes, [bound, crowded]) =
+            (Vec::from_iter((3..=24).step_by(3).map(|power| 1 << power)), [false, true].map(peers));
+        let pair = Sweep {
+            prefix: "sweep ",
+            suffix: "",
+            ranks: 2,
+            fabric: "shm",
+            confinement: "",
+            sizes: &sizes,
+            peers: &bound,
+            target: Some(1.0),
+        };
+        pair.add_to(&mut self.plan, self.options);
+        let (suffix, confinement) = ("-crowded", "taskset -c 0,1");
+        Sweep { suffix, ranks: 8, confinement, peers: &crowded, target: None, ..pair }
+            .add_to(&mut self.plan, self.options);
     }
 
     /// Our figure is the mean, since the yardstick's is.
@@ -116,7 +147,7 @@ impl Planner<'_> {
         let peers = self
             .mpis
             .iter()
-            .filter(|mpi| mpi.name != HOSTED && (test == "start" || mpi.name != "MPICH"))
+            .filter(|mpi| mpi.name != HOSTED && (test == "start" || !mpi.crowded.is_empty()))
             .map(add)
             .collect();
         self.plan.rows.push(Row {
@@ -181,6 +212,9 @@ pub fn plan(options: &Options) -> Plan {
     for size in (6..=24).step_by(2).map(|power| 1 << power).filter(|_| options.sweep) {
         planner.against_all(format!("sweep tag_bw {size}"), "tag_bw", size, Some(1.0));
         planner.against_all(format!("sweep tag_lat {size}"), "tag_lat", size, Some(1.0));
+    }
+    if options.sweep {
+        planner.sweep_collectives();
     }
     planner.plan
 }

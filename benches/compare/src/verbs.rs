@@ -6,6 +6,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
+use crate::collectives::{Peer, Sweep};
 use crate::program::{Reading, Source, Words, words};
 use crate::report::{Figure, Row};
 use crate::{Options, Plan};
@@ -176,5 +177,21 @@ pub fn plan(options: &Options) -> Result<Plan> {
         add(format!("sweep tag_lat {size}"), ("tag_lat", "ib_send_lat", size, None), Statistic::Median);
         add(format!("sweep tag_bw {size}"), ("tag_bw", "ib_write_bw", size, None), Statistic::Median);
     }
+    let [device, port, _] = &planner.rail;
+    let settings = format!(
+        "env MPIR_CVAR_CH4_NETMOD=ucx MPIR_CVAR_NOLOCAL=1 UCX_TLS=rc,ud,self UCX_NET_DEVICES={device}:{port}"
+    );
+    let launcher = [words(&settings), planner.path("mpich/bin/mpiexec")].concat();
+    let four = Sweep {
+        prefix: "",
+        suffix: ", 4 ranks of this host",
+        ranks: 4,
+        fabric: "verbs",
+        confinement: "",
+        sizes: &[8, MEBIBYTE],
+        peers: &[Peer { name: "current MPICH + UCX", launcher, build: "current-mpich" }],
+        target: Some(1.0),
+    };
+    four.add_to(&mut planner.plan, options);
     Ok(planner.plan)
 }
