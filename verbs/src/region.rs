@@ -114,8 +114,7 @@ impl<A: Adapter> MemoryWindow<A> {
 
     /// Takes a new key, and returns the request that lets it read `length` bytes of `region` from `address` on.
     pub fn bind(&mut self, region: &Region<A>, address: u64, length: u64) -> (SendRequest, u32) {
-        // The low byte is ours to change, and the rest names the window.
-        self.key = self.key & !0xff | self.key.wrapping_add(1) & 0xff;
+        self.key = advanced_key(self.key, 1);
         let bind =
             Operation::Bind { window: self.owned.handle, key: self.key, region: region.owned.handle, length };
         (SendRequest::new(bind, LocalSlice { address, ..LocalSlice::default() }), self.key)
@@ -125,4 +124,9 @@ impl<A: Adapter> MemoryWindow<A> {
     pub fn invalidate(&self) -> SendRequest {
         SendRequest::new(Operation::Invalidate(self.key), LocalSlice::default())
     }
+}
+
+/// The low byte of a window's key is ours to change, and the rest names the window.
+pub(crate) fn advanced_key(key: u32, steps: i32) -> u32 {
+    key & !0xff | key.wrapping_add_signed(steps) & 0xff
 }

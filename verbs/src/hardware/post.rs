@@ -126,6 +126,9 @@ fn describe_send(request: &SendRequest, work: &mut sys::ibv_send_wr) {
             Opcode::IBV_WR_ATOMIC_CMP_AND_SWP
         }
         Operation::Bind { window, key, region, length } => {
+            // Providers take the window's present key from its struct, and leave it to us to keep that up to date.
+            // SAFETY: whoever posts a bind has its window to itself.
+            unsafe { (*pointer::<sys::ibv_mw>(window)).rkey = crate::region::advanced_key(key, -1) };
             let bind = &mut work.__bindgen_anon_2;
             (bind.bind_mw.mw, bind.bind_mw.rkey) = (pointer(window), key);
             bind.bind_mw.bind_info = sys::ibv_mw_bind_info {

@@ -263,6 +263,12 @@ fn a_window_opens_its_own_bytes_until_it_is_invalidated(rig: &Rig) {
         let region = b.register(4096, Access::LOCAL_WRITE | Access::BIND | Access::RELAXED_ORDERING).unwrap();
         let (mut window, address) =
             (MemoryWindow::new(&b.domain).unwrap(), b.fill(100, &pattern(64)).address);
+        // It is used again and again, until its keys have come round.
+        for _ in 0..260 {
+            let (bind, _) = window.bind(&region, address, 1);
+            assert_eq!(b.run(bind.operation, bind.local), Status::SUCCESS);
+            assert_eq!(b.run(window.invalidate().operation, LocalSlice::default()), Status::SUCCESS);
+        }
         let (bind, key) = window.bind(&region, address, 64);
         assert_eq!(b.run(bind.operation, bind.local), Status::SUCCESS);
         assert_eq!(a.run(Read(RemoteAddress { address, key }), a.local(0, 64)), Status::SUCCESS);
