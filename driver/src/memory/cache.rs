@@ -16,7 +16,7 @@ use super::monitor::{Monitor, Probe, Process};
 /// The most entries. Adapters have room for far more regions.
 const MOST_ENTRIES: usize = 1 << 16;
 
-/// Whether an entry's own key opens it to peers, and where it starts.
+/// Whether an entry holds only bytes that have been offered to peers, and where it starts.
 type Key = (bool, usize);
 
 struct Entry {
@@ -56,8 +56,8 @@ impl Entries {
     }
 
     fn remove_overlapping(&mut self, range: &Range<usize>, is_meant: impl Fn(&Entry) -> bool) {
-        for is_open in [false, true] {
-            let below = self.by_address.range((is_open, 0)..(is_open, range.end)).rev();
+        for is_exact in [false, true] {
+            let below = self.by_address.range((is_exact, 0)..(is_exact, range.end)).rev();
             let overlapping =
                 below.take_while(|(_, entry)| entry.end > range.start).filter(|(_, entry)| is_meant(entry));
             for key in Vec::from_iter(overlapping.map(|(&key, _)| key)) {
@@ -72,21 +72,21 @@ impl Entries {
         }
     }
 
-    fn covering(&self, is_open: bool, range: &Range<usize>) -> Option<Key> {
-        let (&key, entry) = self.by_address.range((is_open, 0)..=(is_open, range.start)).next_back()?;
+    fn covering(&self, is_exact: bool, range: &Range<usize>) -> Option<Key> {
+        let (&key, entry) = self.by_address.range((is_exact, 0)..=(is_exact, range.start)).next_back()?;
         (entry.end >= range.end).then_some(key)
     }
 
     fn find(
         &mut self,
-        is_open: bool,
+        is_exact: bool,
         range: &Range<usize>,
         monitor: Option<&Monitor>,
     ) -> Result<Option<Pinned>, Busy> {
-        let Some(mut key) = self.covering(is_open, range) else { return Ok(None) };
+        let Some(mut key) = self.covering(is_exact, range) else { return Ok(None) };
         if let Some(monitor) = monitor.filter(|_| !self.by_address[&key].watched.is_empty()) {
             self.apply_changes(Some(monitor));
-            let Some(found) = self.covering(is_open, range) else { return Ok(None) };
+            let Some(found) = self.covering(is_exact, range) else { return Ok(None) };
             key = found;
             match self.by_address[&key]
                 .watched
@@ -125,8 +125,8 @@ impl Cache {
     /// A registration that covers `range`, of one of these kinds. It ends none, and so is never slow.
     pub(super) fn find(&self, kinds: &[bool], range: &Range<usize>) -> Result<Option<Pinned>, Busy> {
         let mut entries = self.entries.lock();
-        for &is_open in kinds {
-            if let found @ Some(_) = entries.find(is_open, range, self.process.started_monitor())? {
+        for &is_exact in kinds {
+            if let found @ Some(_) = entries.find(is_exact, range, self.process.started_monitor())? {
                 return Ok(found);
             }
         }
@@ -135,16 +135,16 @@ impl Cache {
 
     pub(super) fn insert(
         &self,
-        (is_open, range): (bool, Range<usize>),
+        (is_exact, range): (bool, Range<usize>),
         pinned: Pinned,
         watched: Box<[Range<usize>]>,
     ) {
         self.change(|entries| {
             entries.apply_changes(self.process.started_monitor());
-            if entries.covering(is_open, &range).is_some() {
+            if entries.covering(is_exact, &range).is_some() {
                 return;
             }
-            let from_here = entries.by_address.range((is_open, range.start)..(is_open, range.end));
+            let from_here = entries.by_address.range((is_exact, range.start)..(is_exact, range.end));
             let contained = from_here.take_while(|(_, entry)| entry.end <= range.end).map(|(&key, _)| key);
             let oldest =
                 entries.by_use.values().next().copied().filter(|_| entries.by_use.len() >= MOST_ENTRIES);
@@ -152,9 +152,9 @@ impl Cache {
                 entries.remove(key);
             }
             entries.uses += 1;
-            entries.by_use.insert(entries.uses, (is_open, range.start));
+            entries.by_use.insert(entries.uses, (is_exact, range.start));
             entries.by_address.insert(
-                (is_open, range.start),
+                (is_exact, range.start),
                 Entry { end: range.end, pinned, watched, used: entries.uses },
             );
         });

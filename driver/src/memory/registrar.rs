@@ -4,7 +4,8 @@
 //! go stale. Memory that cannot be [watched](super::monitor) is registered for one transfer.
 //!
 //! A peer's key must open only what it was offered. With memory windows, no region is open to peers, and each
-//! transfer binds a window to its own bytes. Without them, a source is registered to the byte.
+//! transfer binds a window to its own bytes. Without them, a source is registered to the byte. So it is on soft-RoCE,
+//! which checks a read against the region and not against the window.
 
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
@@ -101,13 +102,13 @@ impl Registrar {
         buffer.is_allocated() || self.is_watching.load(Relaxed) && !self.process.cannot_watch()
     }
 
-    /// Whether the region for a role must itself be open to peers.
-    fn must_open(&self, role: Role) -> bool {
-        role == Role::Source && self.windows.is_none()
+    /// Whether the region for a role may hold only bytes that have been offered.
+    fn must_be_exact(&self, role: Role) -> bool {
+        role == Role::Source && (self.windows.is_none() || self.domain.device().description().is_software)
     }
 
     fn find(&self, buffer: &Buffer, role: Role) -> Result<Option<Pinned>, Busy> {
-        self.cache.find(if self.must_open(role) { &[true] } else { &[false, true] }, &range_of(buffer))
+        self.cache.find(if self.must_be_exact(role) { &[true] } else { &[false, true] }, &range_of(buffer))
     }
 
     fn needs_window(exposed: &Exposed, role: Role) -> bool {
@@ -168,7 +169,7 @@ impl Registrar {
     }
 
     fn pin_to_keep(&self, buffer: &Buffer, role: Role, around: &Buffer) -> Option<Pinned> {
-        let (is_open, exact) = (self.must_open(role), range_of(buffer));
+        let (is_exact, exact) = (self.must_be_exact(role), range_of(buffer));
         let (wide, watched) = if let Backing::Allocated(allocation) = buffer.hold.backing() {
             let (whole, wanted) = (allocation.range(), range_of(around));
             let (start, end) = (wanted.start - whole.start, wanted.end - whole.start);
@@ -178,22 +179,20 @@ impl Registrar {
                 Box::default(),
             )
         } else {
-            let pages = pages_of(&if is_open { exact.clone() } else { range_of(around) });
+            let pages = pages_of(&if is_exact { exact.clone() } else { range_of(around) });
             let monitor = self.would_keep(buffer).then(|| self.process.monitor())??;
             (pages.clone(), monitor.watch(pages)?)
         };
         // Most memory is used both ways. And a page that is pinned only for reading may yet be copied on a write.
         let access = Access::LOCAL_WRITE
-            | if is_open {
-                Access::REMOTE_READ
-            } else if self.windows.is_some() {
-                Access::BIND
-            } else {
-                Access::empty()
+            | match self.windows {
+                Some(_) => Access::BIND,
+                None if is_exact => Access::REMOTE_READ,
+                None => Access::empty(),
             };
-        let range = if is_open || watched.is_empty() && wide.len() > self.budget / 4 { exact } else { wide };
+        let range = if is_exact || watched.is_empty() && wide.len() > self.budget / 4 { exact } else { wide };
         let pinned = self.register(range.clone(), access)?;
-        self.cache.insert((is_open, range), pinned.clone(), watched);
+        self.cache.insert((is_exact, range), pinned.clone(), watched);
         Some(pinned)
     }
 

@@ -260,6 +260,10 @@ fn every_pose_connects_to_its_like_and_to_a_lesser_one() {
 fn a_window_opens_its_own_bytes_until_it_is_invalidated(rig: &Rig) {
     for (offset, is_closed) in [(1, false), (0, true)] {
         let (mut a, mut b) = rig.pair();
+        // Soft-RoCE checks a read against the region alone.
+        if !is_closed && b.domain.device().description().is_software {
+            continue;
+        }
         let region = b.register(4096, Access::LOCAL_WRITE | Access::BIND | Access::RELAXED_ORDERING).unwrap();
         let (mut window, address) =
             (MemoryWindow::new(&b.domain).unwrap(), b.fill(100, &pattern(64)).address);
