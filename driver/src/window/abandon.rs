@@ -44,10 +44,13 @@ impl Window {
 impl Context<'_, '_> {
     #[cold]
     pub(super) fn abandon_fence(&mut self) {
+        // An epoch is often dropped because an operation has met a death, and this news may outrun the death's.
+        let loss = (0..self.state.layout.members).find_map(|member| self.check_alive(Rank(member)).err());
         let cause = error!(
             PeerFailed,
-            "rank {} abandoned a fence epoch, so no later fence of the window can end; end each with `close`",
-            self.in_job(self.state.rank)
+            "rank {} abandoned a fence epoch, so no later fence of the window can end; {}",
+            self.in_job(self.state.rank),
+            loss.map_or("end each with `close`".into(), |loss| loss.to_string())
         );
         let opened_by = self.state.fences as u32;
         self.state.spread_abandoned_fence(self.portals, AbandonedFence { opened_by, cause });
