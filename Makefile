@@ -85,6 +85,7 @@ compare: openmpi
 	benches/compare/run "$(TARGET)" model
 	benches/compare/run "$(TARGET)" shm --sweep --rounds $(ROUNDS)
 	benches/compare/run "$(TARGET)" verbs --sweep --rounds $(ROUNDS)
+	benches/compare/run "$(TARGET)" tcp --rounds $(ROUNDS)
 
 # The instructions in each step of an operation, on shared memory and on soft-RoCE.
 instructions:

@@ -209,7 +209,7 @@ fn bad_commands_are_refused_with_the_cause() {
         ("-n 2 no-such-program", 127, "no-such-program"),
         ("-n 2 /dev/null", 126, "Permission denied"),
         ("-n 0 true", 2, "1..=4096"),
-        ("-n 2 --fabric tcp true", 2, "verbs, shm"),
+        ("-n 2 --fabric udp true", 2, "verbs, shm, tcp"),
         ("-n 2 --fabrik shm true", 2, "--fabric"),
         ("-n 2", 2, "PROGRAM"),
     ] {

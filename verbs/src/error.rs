@@ -12,7 +12,9 @@ pub type Result<T> = std::result::Result<T, Error>;
 #[non_exhaustive]
 pub enum Error {
     /// The machine has no RDMA device.
-    #[error("no RDMA device was found; `portcullis info` says how to set one up")]
+    #[error(
+        "no RDMA device was found; `portcullis info` says how to set one up, and PORTCULLIS_FABRIC=tcp needs none"
+    )]
     NoDevice,
     /// No device has the given name.
     #[error("no RDMA device is named {name:?}; this machine has: {}", .present.join(", "))]

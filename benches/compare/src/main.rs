@@ -8,6 +8,7 @@ mod plot;
 mod program;
 mod report;
 mod shared_memory;
+mod tcp;
 mod verbs;
 
 use std::collections::{BTreeSet, HashSet};
@@ -27,6 +28,7 @@ enum Fabric {
     Model,
     Shm,
     Verbs,
+    Tcp,
 }
 
 /// Compares Portcullis with its peers on one fabric.
@@ -76,6 +78,7 @@ fn main() -> Result<()> {
     let (name, Plan { programs, mut rows }) = match options.fabric {
         Fabric::Model => return model::plot(&options.target),
         Fabric::Shm => ("shm", shared_memory::plan(&options)),
+        Fabric::Tcp => ("tcp", tcp::plan(&options)),
         Fabric::Verbs => ("verbs", verbs::plan(&options)?),
     };
     rows.retain(|row| options.only.is_empty() || options.only.iter().any(|word| row.name.contains(word)));

@@ -1,4 +1,4 @@
-//! NCCL's layouts and constants. The two versions differ only in a device's properties.
+//! NCCL's layouts and constants. Versions 11 and 12 differ only in a device's properties.
 
 use std::ffi::{c_char, c_int, c_ulong, c_void};
 
@@ -33,7 +33,7 @@ pub const SUBSYSTEM_ALL: c_ulong = !0;
 /// Takes a level, subsystems, a file, a line, and a format with its arguments.
 pub type Logger = unsafe extern "C" fn(c_int, c_ulong, *const c_char, c_int, *const c_char, ...);
 
-/// `ncclNetProperties_v11_t`, with room for `FUSED` devices in one and `Rest` after its last field.
+/// `ncclNetProperties_v9_t`, with room for `FUSED` devices in one and `Rest` after its last field.
 #[repr(C)]
 pub struct Properties<const FUSED: usize, Rest> {
     pub name: *const c_char,
@@ -53,13 +53,18 @@ pub struct Properties<const FUSED: usize, Rest> {
     pub fused: [c_int; FUSED],
     pub max_point_to_point_bytes: usize,
     pub max_collective_bytes: usize,
-    pub max_multi_request_size: c_int,
     pub rest: Rest,
 }
 
-pub type PropertiesV11 = Properties<4, ()>;
-/// It ends in the ids of a rail and a plane.
-pub type PropertiesV12 = Properties<8, [i16; 2]>;
+/// It ends in the most requests that one call may start.
+pub type PropertiesV11 = Properties<4, c_int>;
+pub type PropertiesV12 = Properties<8, RestV12>;
+
+#[repr(C)]
+pub struct RestV12 {
+    pub max_multi_request_size: c_int,
+    pub rail_and_plane: [i16; 2],
+}
 
 const _: () = assert!(size_of::<PropertiesV11>() == 112 && size_of::<PropertiesV12>() == 128);
 
@@ -69,7 +74,7 @@ pub type GetProperties<P> = unsafe extern "C" fn(c_int, *mut P) -> Code;
 pub type Unused = *mut c_void;
 
 /// A function that a plugin may leave out.
-type Absent = Option<extern "C" fn()>;
+pub type Absent = Option<extern "C" fn()>;
 
 /// `ncclNet_v11_t` and `ncclNet_v12_t`.
 #[repr(C)]

@@ -11,7 +11,7 @@ use portcullis::Settings;
 use portcullis::channel::{Adapter, Endpoint, MAX_PARTS, adapters};
 
 use crate::abi::{Code, Logger, POINTER_CUDA, POINTER_DMA_BUF, POINTER_HOST};
-use crate::abi::{Properties, PropertiesV11, PropertiesV12, Unused};
+use crate::abi::{Properties, PropertiesV11, PropertiesV12, RestV12, Unused};
 use crate::log::{self, c_string};
 use crate::refusal::{Outcome, answer, misuse, result};
 
@@ -124,16 +124,17 @@ pub unsafe extern "C" fn count(count: *mut c_int) -> Code {
 
 pub unsafe extern "C" fn properties_v11(number: c_int, out: *mut PropertiesV11) -> Code {
     // SAFETY: NCCL's promise.
-    answer("getProperties", || unsafe { result(out, properties(number, ())?) }.map(drop))
+    answer("getProperties", || unsafe { result(out, properties(number, 1)?) }.map(drop))
 }
 
 pub unsafe extern "C" fn properties_v12(number: c_int, out: *mut PropertiesV12) -> Code {
     const UNDEFINED: i16 = -1;
+    let rest = RestV12 { max_multi_request_size: 1, rail_and_plane: [UNDEFINED; 2] };
     // SAFETY: NCCL's promise.
-    answer("getProperties", || unsafe { result(out, properties(number, [UNDEFINED; 2])?) }.map(drop))
+    answer("getProperties", || unsafe { result(out, properties(number, rest)?) }.map(drop))
 }
 
-fn properties<const FUSED: usize, Rest>(number: c_int, rest: Rest) -> Outcome<Properties<FUSED, Rest>> {
+pub fn properties<const FUSED: usize, Rest>(number: c_int, rest: Rest) -> Outcome<Properties<FUSED, Rest>> {
     let mut library = LIBRARY.lock();
     let Device { adapter, name, pci_path, .. } = library.device(number)?;
     let mut fused = [0; FUSED];
@@ -159,7 +160,6 @@ fn properties<const FUSED: usize, Rest>(number: c_int, rest: Rest) -> Outcome<Pr
         fused,
         max_point_to_point_bytes: MAX_BYTES,
         max_collective_bytes: MAX_BYTES,
-        max_multi_request_size: 1,
         rest,
     })
 }

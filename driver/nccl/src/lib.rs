@@ -1,4 +1,4 @@
-//! `libnccl-net-portcullis.so`: versions 11 and 12 of NCCL's network plugin interface.
+//! `libnccl-net-portcullis.so`: versions 8 to 12 of NCCL's network plugin interface.
 //!
 //! It translates to `portcullis::channel`, and holds no protocol. Every function trusts that a
 //! pointer from NCCL is null or what the interface says, and that NCCL uses a connection from one
@@ -7,15 +7,18 @@
 mod abi;
 mod connections;
 mod devices;
+mod legacy;
 mod log;
 mod refusal;
 mod transfers;
 
 use abi::{Plugin, PropertiesV11, PropertiesV12};
 
+const NAME: &std::ffi::CStr = c"Portcullis";
+
 const fn plugin<P>(get_properties: abi::GetProperties<P>) -> Plugin<P> {
     Plugin {
-        name: c"Portcullis".as_ptr(),
+        name: NAME.as_ptr(),
         init: devices::init,
         devices: devices::count,
         get_properties,

@@ -37,7 +37,7 @@ unsafe fn span<'a>(region: *const Region, address: usize, length: usize) -> Outc
 /// # Safety
 ///
 /// It must be null, or have `count` elements for `'a`.
-unsafe fn group<'a, T>(first: *const T, count: c_int) -> Outcome<&'a [T]> {
+pub unsafe fn group<'a, T>(first: *const T, count: c_int) -> Outcome<&'a [T]> {
     if first.is_null() || !(1..=MAX_PARTS as c_int).contains(&count) {
         return Err(misuse!("it takes arrays of 1 to {MAX_PARTS} buffers, but has {count} at {first:?}"));
     }

@@ -2,10 +2,12 @@
 
 use std::path::PathBuf;
 
+use portcullis_verbs::Interface;
 use sha2::{Digest, Sha256};
 
+use crate::connection::contact_address;
 use crate::transport::rc::{Rail, Survey};
-use crate::{Result, Settings};
+use crate::{FabricKind, Result, Settings};
 
 /// One working port of an adapter.
 #[derive(Clone, Debug)]
@@ -26,12 +28,15 @@ pub struct Adapter {
     pub takes_dma_bufs: bool,
 }
 
-/// Every port that works, and that [`Settings::device`] allows.
+/// Every port that works, and that [`Settings::device`] allows. Over TCP, the one network interface in use.
 ///
 /// # Errors
 ///
 /// [`Device`](crate::ErrorKind::Device), with the reason, if there is none.
 pub fn adapters(settings: &Settings) -> Result<Vec<Adapter>> {
+    if settings.fabric == Some(FabricKind::Tcp) {
+        return Ok(vec![interface(settings)?]);
+    }
     let survey = Survey::take(settings)?;
     survey.check()?;
     let mut adapters = Vec::from_iter(survey.rails.iter().map(describe));
@@ -53,16 +58,32 @@ fn tell_apart(adapters: &mut [Adapter]) {
     }
 }
 
+fn pci_path(device: &str) -> Option<PathBuf> {
+    let path = std::fs::canonicalize(format!("{device}/device")).ok()?;
+    path.join("subsystem").read_link().is_ok_and(|bus| bus.ends_with("pci")).then_some(path)
+}
+
+fn interface(settings: &Settings) -> Result<Adapter> {
+    /// What NCCL assumes of an interface that does not tell its speed.
+    const USUAL_SPEED: u32 = 10_000;
+    let address = contact_address(settings, &[])?;
+    let name =
+        Interface::all().into_iter().find(|it| it.address == address).map_or("tcp".into(), |it| it.name);
+    let folder = format!("/sys/class/net/{name}");
+    let speed =
+        std::fs::read_to_string(format!("{folder}/speed")).ok().and_then(|text| text.trim().parse().ok());
+    let (speed, pci_path) = (speed.unwrap_or(USUAL_SPEED), pci_path(&folder));
+    Ok(Adapter { name, port: 1, guid: 1, speed, pci_path, has_peer_memory: false, takes_dma_bufs: false })
+}
+
 fn describe(rail: &Rail) -> Adapter {
     let (device, port) = (rail.device.description(), &rail.port);
-    let path = std::fs::canonicalize(format!("/sys/class/infiniband/{}/device", device.name)).ok();
-    let is_pci = |path: &PathBuf| path.join("subsystem").read_link().is_ok_and(|bus| bus.ends_with("pci"));
     Adapter {
         name: device.name.clone(),
         port: port.number,
         guid: device.guid,
         speed: port.speed,
-        pci_path: path.filter(is_pci),
+        pci_path: pci_path(&format!("/sys/class/infiniband/{}", device.name)),
         has_peer_memory: Rail::has_peer_memory(),
         takes_dma_bufs: rail.takes_dma_bufs(),
     }

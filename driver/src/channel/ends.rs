@@ -54,8 +54,10 @@ impl Sender {
     pub fn send(&self, source: Span<'_>, tag: i32) -> Result<Option<Request>> {
         source.check(&self.endpoint, Purpose::Sending)?;
         let queue_pairs = self.endpoint.node().settings().queue_pairs;
-        self.endpoint
-            .poll(|switch, core| switch.sender(self.id).send(core, source, tag, queue_pairs).transpose())
+        self.endpoint.poll(|switch, core| {
+            let (sender, copies) = switch.sender_with_copies(self.id);
+            sender.send((core, copies), source, tag, queue_pairs).transpose()
+        })
     }
 
     /// A send's length, once it has ended.

@@ -19,7 +19,7 @@ pub(super) enum Purpose {
 pub struct Memory {
     pub(super) id: Id,
     pub(super) needs_flush: bool,
-    /// An empty buffer cannot be registered, and need not be.
+    /// An empty buffer cannot be registered, and need not be. Nor need any over TCP.
     share: Option<Share>,
     buffer: Buffer,
     endpoint: Endpoint,
@@ -32,6 +32,9 @@ impl Memory {
         buffer: &Buffer,
         placement: Placement<'_>,
     ) -> Result<Self> {
+        if endpoint.is_over_tcp() && (placement.on_device || placement.dma_buf.is_some()) {
+            return Err(error!(InvalidArgument, "TCP carries only host memory"));
+        }
         let needs_flush = placement.on_device && endpoint.node().settings().flush;
         let must_be_writable = purpose == Purpose::Receiving;
         let id = endpoint.try_with(|switch, core| {
@@ -41,7 +44,8 @@ impl Memory {
             Ok(switch.new_id())
         })?;
         let claim = Claim { id, buffer, placement, must_be_writable };
-        let share = (!buffer.is_empty()).then(|| endpoint.registry.lock().hold(endpoint.node(), &claim));
+        let share = (!buffer.is_empty() && !endpoint.is_over_tcp())
+            .then(|| endpoint.registry.lock().hold(endpoint.node(), &claim));
         Ok(Self {
             id,
             needs_flush,
@@ -94,7 +98,14 @@ impl<'a> Span<'a> {
         self.length
     }
 
-    /// Its memory, the registration and its offset there, unless it is empty.
+    /// Its memory's id and its bytes, unless it is empty.
+    pub(super) fn bytes(&self) -> Option<(Id, Buffer)> {
+        self.memory
+            .filter(|_| self.length > 0)
+            .map(|memory| (memory.id, memory.buffer.part(self.offset, self.length)))
+    }
+
+    /// Its memory, the registration and its offset there, unless it is empty or travels over TCP.
     pub(super) fn parts(&self) -> Option<(&'a Memory, &'a Registered, usize)> {
         let memory = self.memory.filter(|_| self.length > 0)?;
         let share = memory.share.as_ref()?;
@@ -103,11 +114,11 @@ impl<'a> Span<'a> {
 
     /// A key that the adapter refuses would end every channel to the peer, so it is refused here.
     pub(super) fn check(&self, endpoint: &Endpoint, purpose: Purpose) -> Result<()> {
-        match self.parts() {
-            Some((memory, ..)) if memory.endpoint.node().id() != endpoint.node().id() => {
+        match self.memory.filter(|_| self.length > 0) {
+            Some(memory) if memory.endpoint.node().id() != endpoint.node().id() => {
                 Err(error!(StaleHandle, "the memory was registered on another adapter's connection"))
             }
-            Some((memory, ..))
+            Some(memory)
                 if purpose == Purpose::Receiving
                     && memory.share.as_ref().is_some_and(|it| !it.is_writable) =>
             {

@@ -13,6 +13,7 @@
 //! ```
 //!
 //! - Payloads move by RDMA write at every size. The CPU never touches a user's foreign memory.
+//!   Over TCP, which takes only host memory, `Sent` is a data message that carries the payload.
 //! - Nothing blocks but dropping. `None` means "try again".
 //! - A large send is cut into pieces, each on a queue pair of its own. Queue pairs are not ordered against each
 //!   other, so `Sent` follows each piece, `Close` goes on every queue pair, and the receiver counts the copies.
@@ -67,15 +68,17 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    /// Opens a node that reaches every peer through the adapter, and that has a helper thread to
-    /// answer a peer which is closing.
+    /// Opens a node that reaches every peer through the adapter, or over TCP if that was asked for, and that has
+    /// a helper thread to answer a peer which is closing.
     ///
     /// # Errors
     ///
     /// As for [`Node::open`].
     pub fn open(settings: &Settings) -> Result<Self> {
         let mut settings = settings.clone();
-        settings.fabric = Some(FabricKind::Verbs);
+        if settings.fabric != Some(FabricKind::Tcp) {
+            settings.fabric = Some(FabricKind::Verbs);
+        }
         if settings.progress == ProgressMode::Manual {
             settings.progress = ProgressMode::Auto;
         }
@@ -102,6 +105,10 @@ impl Endpoint {
             let peer = core.connections().peer(id);
             core.connections().with_lanes(peer).count()
         })
+    }
+
+    fn is_over_tcp(&self) -> bool {
+        self.node.settings().fabric == Some(FabricKind::Tcp)
     }
 
     /// Starts listening.
@@ -160,9 +167,9 @@ impl Endpoint {
         // NCCL closes in order to get away from a stuck peer, so this wait must end. A sender that has not
         // agreed by then might write later, into memory that has a new use, and so loses its queue pair.
         let _ = self.wait(Some(self.node.settings().timeout), |switch, _| {
-            channels.iter().all(|id| !switch.may_be_written(*id, memory)).then_some(())
+            channels.iter().all(|id| !switch.waits_for_peer(*id, memory)).then_some(())
         });
-        self.with(|switch, core| channels.iter().for_each(|id| switch.cut_off_writer(core, *id, memory)));
+        self.with(|switch, core| channels.iter().for_each(|id| switch.cut_off(core, *id, memory)));
         // The adapter ends its own work one way or another.
         let _ = self.wait(None, |switch, core| {
             channels.iter().all(|id| !switch.is_working(core, *id, memory)).then_some(())

@@ -6,16 +6,18 @@ use super::ends::{Request, no_such_request};
 use super::switch::Line;
 use super::wire::{ControlMessage, Target, kind};
 use super::{Id, MAX_PARTS, MAX_RECEIVES, Span};
-use crate::Result;
 use crate::connection::FlushTicket;
 use crate::error::error;
 use crate::inspect::Item;
 use crate::memory::Registered;
 use crate::node::Core;
+use crate::{Buffer, Result};
 
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 struct Part {
     memory: Option<Id>,
+    /// Its bytes, if the processor fills them.
+    buffer: Option<Buffer>,
     room: u64,
     /// The length of its send, once that has come. If it is more than the room, nothing was written.
     sent: Option<u64>,
@@ -57,13 +59,24 @@ impl Receiving {
             let (place, length) = (span.parts(), span.len() as u64);
             let remote = place.map(|(_, registered, offset)| registered.remote(offset)).unwrap_or_default();
             ready.targets[index] = Target { address: remote.address, key: remote.key, length, tag };
+            let (memory, buffer) = span.bytes().unzip();
             pending.parts[index] =
-                Part { memory: place.map(|(memory, ..)| memory.id), room: length, ..Part::default() };
+                Part { memory, buffer: buffer.filter(|_| place.is_none()), room: length, ..Part::default() };
         }
         let index = self.requests.insert(pending);
         (ready.count, ready.receive) = (parts.len() as u8, index as u32);
         ready.send(core, self.line.peer);
         Ok(Some(Request(index as u16)))
+    }
+
+    /// Where the payload of `length` bytes that comes with a `SENT` belongs.
+    pub fn place_of(&self, message: &ControlMessage, length: usize) -> Option<Buffer> {
+        let part = self.requests.get(message.receive as usize)?.parts().get(usize::from(message.part))?;
+        part.buffer
+            .as_ref()
+            .filter(|_| part.sent.is_none() && message.value == length as u64)?
+            .slice(0, length)
+            .ok()
     }
 
     pub fn hear_sent(&mut self, message: &ControlMessage) -> Option<()> {

@@ -6,13 +6,14 @@ use portcullis_verbs::{Operation, RemoteAddress};
 use slab::Slab;
 
 use super::ends::{Request, no_such_request};
-use super::switch::Line;
+use super::switch::{Copy, Line, Switch};
 use super::wire::{ControlMessage, Paths, kind};
 use super::{Id, MAX_RECEIVES, MAX_SENDS, Span};
+use crate::active::{Protocol, Token};
 use crate::connection::Ticket;
 use crate::error::error;
 use crate::inspect::Item;
-use crate::node::Core;
+use crate::node::{Addressed, Core};
 use crate::transport::rc::{Local, Work};
 use crate::{Result, Settings};
 
@@ -22,11 +23,15 @@ const SHORTEST_PIECE: usize = 64 << 10;
 /// Pieces start at multiples of this. NCCL's LL128 protocol takes a flag in each 128 bytes as a sign of the rest.
 const PIECE_ALIGNMENT: usize = 4096;
 
+#[derive(Default)]
 struct Send {
     length: usize,
     /// The memory that its writes read. An empty send has neither.
     source: Option<Id>,
     writes: [Option<Ticket>; Settings::MOST_QUEUE_PAIRS as usize],
+    /// Whether its payload is being copied into frames, or was lost on the way.
+    is_copying: bool,
+    is_lost: bool,
     /// Whether its control message waits for credits, without which the receiver would never hear of it.
     is_held_back: bool,
 }
@@ -34,6 +39,9 @@ struct Send {
 impl Send {
     /// How its writes ended, once all have.
     fn outcome(&self, core: &Core) -> Option<Result<()>> {
+        if self.is_copying {
+            return None;
+        }
         let mut writes = self.writes.iter().map_while(|ticket| *ticket);
         writes.try_fold(Ok(()), |so_far, ticket| Some(so_far.and(core.active.connections.outcome(ticket)?)))
     }
@@ -41,14 +49,15 @@ impl Send {
 
 pub(super) struct Sending {
     pub line: Line,
+    id: Id,
     /// The receives that still lack a send, oldest first, each with a bit for every such part.
     receives: VecDeque<(ControlMessage, u32)>,
     sends: Slab<Send>,
 }
 
 impl Sending {
-    pub fn new(line: Line) -> Self {
-        Self { line, receives: VecDeque::new(), sends: Slab::new() }
+    pub fn new(id: Id, line: Line) -> Self {
+        Self { id, line, receives: VecDeque::new(), sends: Slab::new() }
     }
 
     pub fn hear_ready(&mut self, message: &ControlMessage) -> Option<()> {
@@ -64,7 +73,7 @@ impl Sending {
     /// Starts a send, on up to `queue_pairs` of them.
     pub fn send(
         &mut self,
-        core: &mut Core,
+        (core, copies): (&mut Core, &mut Slab<Copy>),
         source: Span<'_>,
         tag: i32,
         queue_pairs: u8,
@@ -85,6 +94,21 @@ impl Sending {
         self.receives.pop_front_if(|(_, open)| *open == 0);
 
         let fits = length as u64 <= target.length;
+        if fits
+            && source.parts().is_none()
+            && let Some((memory, payload)) = source.bytes()
+        {
+            let index =
+                self.sends.insert(Send { length, source: Some(memory), is_copying: true, ..Send::default() });
+            let token = Token { handler: Switch::ID, id: copies.insert(Copy::Out(self.id, index)) as u64 };
+            core.active.send(
+                (peer, Switch::ID),
+                &sent.to_header(),
+                (payload, Protocol::InOrder),
+                Some(token),
+            );
+            return Ok(Some(Request(index as u16)));
+        }
         let pieces = if fits { (length / SHORTEST_PIECE).clamp(1, queue_pairs.into()) } else { 1 };
         if pieces > 1 {
             core.active.connections.open_lanes(peer, queue_pairs - 1);
@@ -93,12 +117,7 @@ impl Sending {
         sent.copies = paths.all().len() as u8;
         self.line.has_spread |= sent.copies > 1;
         let stride = length.div_ceil(paths.all().len()).next_multiple_of(PIECE_ALIGNMENT);
-        let mut send = Send {
-            length,
-            source: place.map(|(memory, ..)| memory.id),
-            writes: [None; _],
-            is_held_back: false,
-        };
+        let mut send = Send { length, source: place.map(|(memory, ..)| memory.id), ..Send::default() };
         for (index, &path) in paths.all().iter().enumerate() {
             send.writes[index] = place.map(|(_, registered, offset)| {
                 let start = index * stride;
@@ -124,7 +143,9 @@ impl Sending {
     pub fn test(&mut self, core: &Core, request: Request) -> Option<Result<usize>> {
         let Some(send) = self.sends.get(request.index()) else { return Some(Err(no_such_request())) };
         let mut outcome = send.outcome(core)?;
-        if send.is_held_back {
+        if send.is_lost {
+            outcome = Err(self.line.failure.clone()?);
+        } else if send.is_held_back {
             if let Some(cause) = core.active.connections.failure(self.line.peer) {
                 outcome = Err(cause);
             } else if core.active.connections.with_lanes(self.line.peer).any(|it| core.active.backlog(it) > 0)
@@ -133,6 +154,15 @@ impl Sending {
             }
         }
         Some(outcome.map(|()| self.sends.remove(request.index()).length))
+    }
+
+    pub fn end_copy(&mut self, index: usize, is_lost: bool) {
+        (self.sends[index].is_copying, self.sends[index].is_lost) = (false, is_lost);
+    }
+
+    /// Whether a payload waits for the peer to take it; with `memory`, one in that.
+    pub fn is_copying(&self, memory: Option<Id>) -> bool {
+        self.sends.iter().any(|(_, send)| send.is_copying && (memory.is_none() || memory == send.source))
     }
 
     pub fn is_busy(&self) -> bool {

@@ -3,21 +3,24 @@
 use std::collections::VecDeque;
 
 use rustc_hash::FxHashMap;
+use slab::Slab;
 
 use super::Id;
 use super::receiving::Receiving;
 use super::sending::Sending;
 use super::wire::{ControlMessage, Handle, Paths, kind};
-use crate::active::HandlerId;
+use crate::active::{Body, HandlerId, Header, Outcome, Token};
 use crate::connection::Peer;
 use crate::error::error;
 use crate::inspect::{Item, Report, Section};
 use crate::node::Core;
 use crate::node::{Addressed, Control, Handler};
-use crate::{Error, Result};
+use crate::{Buffer, Error, Result};
 
 /// The most connections that wait at one listener. More are refused.
 const MAX_UNACCEPTED: usize = 4096;
+
+const NONSENSE: &str = "it sent a channel a message that makes no sense";
 
 /// What both ends of a channel know.
 pub(super) struct Line {
@@ -71,8 +74,17 @@ impl Line {
     }
 }
 
+/// A payload that travels in frames, by its token.
+pub(super) enum Copy {
+    /// A sender, and its request.
+    Out(Id, usize),
+    /// What is heard once it has landed.
+    In(ControlMessage),
+}
+
 #[derive(Default)]
 pub(super) struct Switch {
+    copies: Slab<Copy>,
     pub last_id: Id,
     /// Each listener's connections that have yet to be accepted.
     listeners: FxHashMap<Id, VecDeque<Id>>,
@@ -90,6 +102,10 @@ impl Switch {
 
     pub fn sender(&mut self, id: Id) -> &mut Sending {
         self.senders.get_mut(&id).expect("a sender keeps its channel")
+    }
+
+    pub fn sender_with_copies(&mut self, id: Id) -> (&mut Sending, &mut Slab<Copy>) {
+        (self.senders.get_mut(&id).expect("a sender keeps its channel"), &mut self.copies)
     }
 
     pub fn receiver(&mut self, id: Id) -> &mut Receiving {
@@ -117,7 +133,7 @@ impl Switch {
         let Some(&id) = self.connecting.get(&handle) else {
             let (id, peer) = (self.new_id(), core.active.connections.peer(handle.process));
             ControlMessage::new(kind::CONNECT, handle.listener, id).send(core, peer);
-            self.senders.insert(id, Sending::new(Line::new(peer, None)));
+            self.senders.insert(id, Sending::new(id, Line::new(peer, None)));
             self.connecting.insert(handle, id);
             return Ok(None);
         };
@@ -153,14 +169,42 @@ impl Switch {
         self.receivers.get(&id).is_some_and(|end| end.may_be_written(memory))
     }
 
-    /// Ends the connection to a peer that [may yet write](Self::may_be_written).
-    pub fn cut_off_writer(&self, core: &mut Core, id: Id, memory: Option<Id>) {
-        if let Some(end) = self.receivers.get(&id).filter(|end| end.may_be_written(memory)) {
-            core.active.connections.lose(
-                end.line.peer,
-                "receives were withdrawn, and the sender did not answer in PORTCULLIS_TIMEOUT",
-            );
+    /// Whether a channel's memory is in use until its peer acts: it may yet write, or has yet to take a payload.
+    pub fn waits_for_peer(&self, id: Id, memory: Option<Id>) -> bool {
+        self.may_be_written(id, memory) || self.senders.get(&id).is_some_and(|end| end.is_copying(memory))
+    }
+
+    /// Ends the connection to a peer that is [waited for](Self::waits_for_peer).
+    pub fn cut_off(&mut self, core: &mut Core, id: Id, memory: Option<Id>) {
+        let cause = match self.receivers.contains_key(&id) {
+            true => "receives were withdrawn, and the sender did not answer in PORTCULLIS_TIMEOUT",
+            false => "sends were withdrawn, and the receiver did not take them in PORTCULLIS_TIMEOUT",
+        };
+        if self.waits_for_peer(id, memory)
+            && let Some(line) = self.line(id)
+        {
+            core.active.connections.lose(line.peer, cause);
         }
+    }
+
+    /// What a data message says, and where its payload belongs. A channel that is gone wants none.
+    fn place_of(
+        &self,
+        core: &mut Core,
+        peer: Peer,
+        header: &Header,
+        length: usize,
+    ) -> Option<(ControlMessage, Buffer)> {
+        let message = ControlMessage::from_header(header);
+        let end = message.and_then(|message| self.receivers.get(&message.to));
+        let place = end
+            .filter(|end| end.line.peer == peer)
+            .zip(message)
+            .and_then(|(end, it)| end.place_of(&it, length));
+        if message.is_none() || end.is_some() && place.is_none() {
+            core.active.connections.lose(peer, NONSENSE);
+        }
+        message.zip(place)
     }
 
     /// Whether our adapter has work of a channel; with `memory`, on that.
@@ -247,7 +291,37 @@ impl Handler for Switch {
     fn on_control(&mut self, core: &mut Core, &Control { peer, .. }: &Control, data: &[u8]) {
         let peer = core.active.connections.owner_of(peer);
         if ControlMessage::decode(data).and_then(|message| self.follow(core, peer, &message)).is_none() {
-            core.active.connections.lose(peer, "it sent a channel a message that makes no sense");
+            core.active.connections.lose(peer, NONSENSE);
+        }
+    }
+
+    fn on_message(&mut self, core: &mut Core, peer: Peer, header: &Header, payload: &[u8]) {
+        if let Some((message, place)) = self.place_of(core, peer, header, payload.len()) {
+            place.copy_in(0, payload);
+            self.follow(core, peer, &message);
+        }
+    }
+
+    fn on_long_message(&mut self, core: &mut Core, header: &Header, body: Body, _: &[u8]) {
+        let Some((message, place)) = self.place_of(core, body.peer(), header, body.length()) else {
+            return core.active.discard(body);
+        };
+        core.active.place(
+            body,
+            place,
+            Token { handler: Self::ID, id: self.copies.insert(Copy::In(message)) as u64 },
+        );
+    }
+
+    fn on_done(&mut self, core: &mut Core, peer: Peer, token: u64, outcome: Outcome) {
+        match self.copies.remove(token as usize) {
+            Copy::Out(id, index) => {
+                if let Some(sender) = self.senders.get_mut(&id) {
+                    sender.end_copy(index, outcome != Outcome::Done);
+                }
+            }
+            Copy::In(message) if outcome == Outcome::Done => drop(self.follow(core, peer, &message)),
+            Copy::In(_) => {}
         }
     }
 

@@ -4,6 +4,7 @@ use sha2::{Digest, Sha256};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::{Id, MAX_PARTS};
+use crate::active::Header;
 use crate::connection::Peer;
 use crate::node::Addressed;
 use crate::node::Core;
@@ -61,6 +62,16 @@ impl ControlMessage {
         let mut message = Self::new_zeroed();
         message.as_mut_bytes().get_mut(..bytes.len())?.copy_from_slice(bytes);
         (message.length() == bytes.len()).then_some(message)
+    }
+
+    /// A `SENT`, as the header of a data message.
+    pub fn to_header(self) -> Header {
+        *self.as_bytes().first_chunk().expect("a message is longer than a header")
+    }
+
+    pub fn from_header(header: &Header) -> Option<Self> {
+        Self::decode(&header[..std::mem::offset_of!(Self, targets)])
+            .filter(|message| message.kind == kind::SENT)
     }
 
     /// Says whether it has left.

@@ -9,7 +9,7 @@ use nix::sys::time::TimeSpec;
 use portcullis_verbs::{AnyAdapter, Channel};
 
 use super::rails::MOST_RAILS;
-use crate::transport::Bell;
+use crate::transport::{Bell, tcp};
 
 /// Why a sleep ended. With neither set, its time was up.
 #[derive(Clone, Copy, Default)]
@@ -25,6 +25,7 @@ pub(crate) struct Woken {
 pub(crate) struct Alarms {
     pub bell: Bell,
     pub(super) channels: Vec<Channel<AnyAdapter>>,
+    pub(super) streams: Option<tcp::Alarm>,
     pub(super) side_channel: Option<RawFd>,
     pub(super) device_events: Vec<RawFd>,
     pub inspectors: Option<RawFd>,
@@ -35,10 +36,11 @@ pub(crate) struct Alarms {
 impl Alarms {
     /// Sleeps until something happens, a signal arrives or `timeout` has passed.
     pub(crate) fn wait(&self, timeout: Option<Duration>) -> Woken {
-        let own = [Some(self.bell.as_fd().as_raw_fd()), self.side_channel, self.inspectors];
+        let streams = self.streams.as_ref().map(|alarm| alarm.as_fd().as_raw_fd());
+        let own = [Some(self.bell.as_fd().as_raw_fd()), streams, self.side_channel, self.inspectors];
         let channels = self.channels.iter().map(Channel::descriptor);
         let descriptors = own.into_iter().chain(channels).chain(self.device_events.iter().copied().map(Some));
-        let mut watched = [libc::pollfd { fd: -1, events: libc::POLLIN, revents: 0 }; 3 + 2 * MOST_RAILS];
+        let mut watched = [libc::pollfd { fd: -1, events: libc::POLLIN, revents: 0 }; 4 + 2 * MOST_RAILS];
         let watched = &mut watched[..own.len() + self.channels.len() + self.device_events.len()];
         for (index, (entry, descriptor)) in watched.iter_mut().zip(descriptors).enumerate() {
             entry.fd = descriptor.filter(|_| self.hung_up.load(Relaxed) >> index & 1 == 0).unwrap_or(-1);
@@ -54,6 +56,9 @@ impl Alarms {
             }
             if index == 0 {
                 let _ = nix::unistd::read(&self.bell, &mut [0; 8]);
+                woken.traffic = true;
+            } else if let Some(alarm) = self.streams.as_ref().filter(|_| index == 1) {
+                alarm.take();
                 woken.traffic = true;
             } else if let Some(channel) = index.checked_sub(own.len()).and_then(|it| self.channels.get(it)) {
                 channel.drain();
@@ -76,6 +81,7 @@ mod tests {
         let alarms = Alarms {
             bell: Bell::new().unwrap(),
             channels: Vec::new(),
+            streams: None,
             side_channel: None,
             device_events: vec![events.as_raw_fd()],
             inspectors: None,

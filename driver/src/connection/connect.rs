@@ -58,8 +58,9 @@ impl Connections {
         self.transports.attend(None);
         // Bounded, so that a flood of strangers cannot keep the lease. What is left raises the alarm again.
         for _ in 0..EVENTS_AT_ONCE {
-            match self.manager.next() {
-                None => break,
+            let Some(event) = self.manager.next() else { break };
+            match self.take_stream_event(event) {
+                None => {}
                 Some(LineEvent::Incoming(line, medium)) => self.pick_up(line, medium),
                 Some(LineEvent::Answered(line)) => self.go_on(line, |this| this.say(line, Step::Hello, &[])),
                 Some(LineEvent::Heard(line, record, files)) => {
@@ -172,7 +173,14 @@ impl Connections {
                 self.peers[peer].stage = Stage::Joining;
                 self.meet(peer, &details);
                 let (Medium::Local, Some(bell)) = (medium, self.neighbourhood.clone()) else {
-                    return self.start_search(line, peer);
+                    return match (self.transports.has_tcp(), details.has_tcp) {
+                        (true, true) => self.dial_stream(line, peer, 0),
+                        (false, false) => self.start_search(line, peer),
+                        _ => Err(error!(
+                            PeerFailed,
+                            "only one of us has PORTCULLIS_FABRIC=tcp; set it on both, or on neither"
+                        )),
+                    };
                 };
                 self.join_ring(line, peer, &details, files)?;
                 // A ring is up once this is sent.
@@ -215,13 +223,14 @@ impl Connections {
         Details {
             identity: self.manager.identity(),
             has_barrier,
+            has_tcp: self.transports.has_tcp(),
             endpoint,
             route: 0,
             address: self.id().ipv6(),
         }
     }
 
-    fn meet(&mut self, peer: Peer, details: &Details) {
+    pub(super) fn meet(&mut self, peer: Peer, details: &Details) {
         self.peers[peer].identity = details.identity.clone();
         if let Some(address) = details.address {
             self.peers[peer].id.learn(address);
@@ -281,7 +290,7 @@ impl Connections {
         let link = shm::Link::new(segment, end, neighbour).map_err(Error::system("map shared memory"))?;
         self.peers[peer].link = Some(self.transports.add_ring(link));
         // The link is not armed, and the caller may do all its pending work before a sleeping helper hears of them.
-        self.neighbourhood.iter().for_each(Bell::ring);
+        self.own_bell.iter().for_each(Bell::ring);
         Ok(())
     }
 
@@ -289,7 +298,7 @@ impl Connections {
     pub(super) fn loop_back(&mut self, peer: Peer) -> Result<()> {
         let identity @ Identity { process, .. } = self.manager.identity();
         self.peers[peer].identity = identity;
-        if let Some(bell) = self.neighbourhood.clone().filter(|_| self.loopback != Some(peer)) {
+        if let Some(bell) = self.own_bell.clone().filter(|_| self.loopback != Some(peer)) {
             let segment = shm::create_segment().map_err(Error::system("create shared memory"))?;
             let neighbour = Neighbour { peer, bell, process: process as i32, has_barrier: true };
             self.attach(segment.into(), End::Loop, neighbour)?;
@@ -319,6 +328,7 @@ impl Connections {
 
     pub(super) fn hang_up(&mut self, line: Line) {
         self.manager.hang_up(line);
+        self.hang_up_streams(line);
         match self.calls.remove(&line).and_then(|call| call.peer) {
             Some(peer) => self.peers[peer].line = None,
             None => self.strangers.retain(|stranger| stranger.line != line),

@@ -61,7 +61,8 @@ impl Connections {
                     String::from_iter(self.rails.notes().iter().map(|port| format!("\n  our {port}")));
                 return Err(error!(
                     PeerFailed,
-                    "no such process is on this host, and no RDMA adapter is in use to reach others{ports}"
+                    "no such process is on this host, and no RDMA adapter is in use to reach others; \
+                     PORTCULLIS_FABRIC=tcp needs none{ports}"
                 ));
             }
             medium = Medium::Network;

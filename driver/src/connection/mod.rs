@@ -25,6 +25,7 @@ mod proving;
 mod rails;
 mod routes;
 mod strangers;
+mod streams;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -34,6 +35,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 pub(crate) use self::alarms::{Alarms, Woken};
 use self::connect::Call;
+pub(crate) use self::contact::contact_address;
 use self::contact::{ConnectionManager, Line, Secrets};
 pub(crate) use self::device::FlushTicket;
 use self::device::Flushes;
@@ -82,10 +84,14 @@ pub(crate) struct Connections {
     calls: BTreeMap<Line, Call>,
     /// Callers that have proved nothing yet, oldest first.
     strangers: VecDeque<strangers::Stranger>,
+    /// Lines that we have dialled, and that will be links over TCP.
+    streams: FxHashMap<Line, streams::Stream>,
     redials: Vec<(Duration, Peer)>,
     handovers: handover::Handovers,
     /// Our bell, if peers of this host are reached through shared memory.
     neighbourhood: Option<Bell>,
+    /// Our bell, if this node reaches itself through shared memory.
+    own_bell: Option<Bell>,
     /// This node as reached through the adapter, if it also reaches itself through shared memory.
     loopback: Option<Peer>,
     /// What neighbours have handed over, until it is taken.

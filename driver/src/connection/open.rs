@@ -7,6 +7,7 @@ use portcullis_topology::Locality;
 use super::contact::{ConnectionManager, Secrets, Sockets, contact_address};
 use super::{Alarms, Connections, Rails};
 use crate::transport::rc::{Adapter, Rc};
+use crate::transport::tcp::Tcp;
 use crate::transport::{Bell, Transports};
 use crate::{FabricKind, Result, Settings};
 
@@ -18,19 +19,23 @@ impl Connections {
             Rc::new(adapter.clone(), Some(Locality::here()), Some(bell.clone()), settings)
         };
         let queues = rails.adapters.iter().map(open).collect::<Result<Vec<_>>>()?;
-        let shares_memory = settings.fabric != Some(FabricKind::Verbs);
+        let shares_memory = matches!(settings.fabric, None | Some(FabricKind::SharedMemory));
+        let tcp = (settings.fabric == Some(FabricKind::Tcp)).then(Tcp::new).transpose()?;
         let host = contact_address(settings, &rails.addresses)?;
-        let sockets = Sockets::bind(host, settings, shares_memory, !queues.is_empty())?;
+        let sockets = Sockets::bind(host, settings, shares_memory, !queues.is_empty() || tcp.is_some())?;
         let alarms = Alarms {
             bell,
             channels: queues.iter().map(|rc| rc.channel.clone()).collect(),
+            streams: tcp.as_ref().map(|tcp| tcp.alarm.clone()),
             side_channel: Some(sockets.descriptor()),
             device_events: rails.adapters.iter().filter_map(|it| it.rail.device.event_descriptor()).collect(),
             hung_up: Default::default(),
             inspectors: None,
         };
         let neighbourhood = shares_memory.then(|| alarms.bell.clone());
-        Ok((Self::assemble(settings, Box::new(sockets), (rails, queues), neighbourhood), alarms))
+        let own_bell = (settings.fabric != Some(FabricKind::Verbs)).then(|| alarms.bell.clone());
+        let rest = Self::assemble(settings, Box::new(sockets), rails, Transports::new(queues, tcp));
+        Ok((Self { neighbourhood, own_bell, ..rest }, alarms))
     }
 
     /// Opens connections over given rails and a side channel, with no shared memory.
@@ -42,17 +47,17 @@ impl Connections {
     ) -> Result<Self> {
         let open = |adapter: &Arc<Adapter>| Rc::new(adapter.clone(), None, None, settings);
         let queues = rails.adapters.iter().map(open).collect::<Result<_>>()?;
-        Ok(Self::assemble(settings, manager, (Arc::new(rails), queues), None))
+        Ok(Self::assemble(settings, manager, Arc::new(rails), Transports::new(queues, None)))
     }
 
     fn assemble(
         settings: &Settings,
         manager: Box<dyn ConnectionManager>,
-        (rails, queues): (Arc<Rails>, Vec<Rc>),
-        neighbourhood: Option<Bell>,
+        rails: Arc<Rails>,
+        transports: Transports,
     ) -> Self {
         Self {
-            transports: Transports::new(queues),
+            transports,
             rails,
             proofs: Vec::new(),
             distrusted: Default::default(),
@@ -69,7 +74,9 @@ impl Connections {
             strangers: Default::default(),
             redials: Vec::new(),
             handovers: Default::default(),
-            neighbourhood,
+            neighbourhood: None,
+            own_bell: None,
+            streams: Default::default(),
             loopback: None,
             parcels: Vec::new(),
             absent: Default::default(),

@@ -230,6 +230,14 @@ impl Node {
     }
 }
 
+impl Settings {
+    /// Has nodes listen on the address that `node` does.
+    #[doc(hidden)]
+    pub fn listen_beside(&mut self, node: &Node) {
+        (self.address, self.network) = (None, Some(crate::settings::Network::Address(node.id().address())));
+    }
+}
+
 const CLOSING: Topic = Topic::Other("what it has sent to be delivered, before it closes");
 
 impl Inner {

@@ -23,6 +23,8 @@ pub enum FabricKind {
     Verbs,
     /// Shared memory, within one host.
     SharedMemory,
+    /// TCP, for hosts with no adapter. It is never chosen unasked.
+    Tcp,
 }
 
 /// The name that `PORTCULLIS_FABRIC` takes.
@@ -31,6 +33,7 @@ impl fmt::Display for FabricKind {
         formatter.pad(match self {
             Self::Verbs => "verbs",
             Self::SharedMemory => "shm",
+            Self::Tcp => "tcp",
         })
     }
 }

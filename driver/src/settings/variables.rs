@@ -17,10 +17,11 @@ type Store = fn(&mut Settings, &str) -> Option<()>;
 
 /// Each variable's name, what it takes, and how it is stored.
 const VARIABLES: &[(&str, &str, Store)] = &[
-    ("FABRIC", "auto, verbs or shm", |settings, text| {
+    ("FABRIC", "auto, verbs, shm or tcp", |settings, text| {
         let names = [
             ("verbs ibverbs rdma", FabricKind::Verbs),
             ("shm sm shmem shared-memory", FabricKind::SharedMemory),
+            ("tcp socket sockets", FabricKind::Tcp),
         ];
         one_of(text, &names).map(|fabric| settings.fabric = Some(fabric))
     }),
@@ -219,8 +220,8 @@ mod tests {
 
     #[test]
     fn a_wrong_value_is_refused_with_the_right_ones() {
-        let error = read("PORTCULLIS_FABRIC", "tcp").unwrap_err();
-        assert_eq!(error.to_string(), "PORTCULLIS_FABRIC is \"tcp\", but takes auto, verbs or shm");
+        let error = read("PORTCULLIS_FABRIC", "udp").unwrap_err();
+        assert_eq!(error.to_string(), "PORTCULLIS_FABRIC is \"udp\", but takes auto, verbs, shm or tcp");
         assert!(read("PORTCULLIS_TRAFFIC_CLASS", "256").is_err());
         assert!(read("PORTCULLIS_SERVICE_LEVEL", "16").is_err());
     }

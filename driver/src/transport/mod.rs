@@ -3,13 +3,15 @@
 //! A *frame* is up to [`MAX_FRAME`] bytes and a one-byte kind, and a *link* is the path to one peer. Each
 //! [`Transport`] writes frames in place, and pushes the frames that arrive to a [`Receiver`]. It can also
 //! read a peer's memory, which is how large payloads move. [`shm`] does this with rings in shared memory,
-//! and [`rc`] with reliable-connection queue pairs. The layers above hold a [`Transports`] and opaque
+//! and [`rc`] with reliable-connection queue pairs. [`tcp`] carries frames alone.
+//! The layers above hold a [`Transports`] and opaque
 //! [`Link`]s, and never ask which kind they have.
 
 mod bell;
 pub(crate) mod rc;
 mod set;
 pub(crate) mod shm;
+pub(crate) mod tcp;
 
 use std::collections::VecDeque;
 

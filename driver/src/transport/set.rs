@@ -6,9 +6,11 @@ use portcullis_verbs::{Endpoint, Gid};
 
 use super::rc::Rc;
 use super::shm::{self, Shm};
+use super::tcp::Tcp;
 use super::{Events, Pace, Peer, Read, Receiver, Shape, Span, Traits, Transport};
 use crate::Result;
 use crate::error::error;
+use crate::forking::Socket;
 use crate::memory::Exposed;
 
 /// The path to one peer.
@@ -18,6 +20,7 @@ pub(crate) struct Link(Place);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Place {
     Shm(u32),
+    Tcp(u32),
     /// A rail's number, and an index there.
     Rc(u8, u32),
 }
@@ -36,6 +39,7 @@ pub(crate) struct Transports {
     rails: Vec<Rc>,
     /// A bit for each rail that has ever had a link. The others are not polled.
     used: u32,
+    tcp: Option<Box<Tcp>>,
     pub events: Events,
 }
 
@@ -51,6 +55,19 @@ impl<S: Sink> Receiver<Shm> for S {
     fn transport(&mut self) -> (&mut Shm, &mut Events) {
         let Transports { shm, events, .. } = self.transports();
         (shm, events)
+    }
+
+    #[inline(always)]
+    fn on_frame(&mut self, peer: Peer, kind: u8, frame: &[u8]) {
+        Sink::on_frame(self, peer, kind, frame);
+    }
+}
+
+impl<S: Sink> Receiver<Tcp> for S {
+    #[inline(always)]
+    fn transport(&mut self) -> (&mut Tcp, &mut Events) {
+        let Transports { tcp, events, .. } = self.transports();
+        (tcp.as_mut().expect("only an open transport is polled"), events)
     }
 
     #[inline(always)]
@@ -77,22 +94,25 @@ impl<S: Sink> Receiver<Rc> for OnRail<'_, S> {
 
 /// Calls a method of the transport that has a link, with the link's index as its first argument.
 macro_rules! on_link {
-    ($set:ident, $link:expr, $method:ident($($argument:expr),*)) => {
+    ($set:ident.$borrow:ident(), $link:expr, $method:ident($($argument:expr),*)) => {
         match $link.0 {
             Place::Shm(index) => $set.shm.$method(index as usize, $($argument),*),
+            Place::Tcp(index) => {
+                $set.tcp.$borrow().expect("a link's transport is open").$method(index as usize, $($argument),*)
+            }
             Place::Rc(rail, index) => $set.rails[usize::from(rail)].$method(index as usize, $($argument),*),
         }
     };
 }
 
 impl Transports {
-    pub fn new(rails: Vec<Rc>) -> Self {
-        Self { shm: Shm::default(), rails, used: 0, events: Events::default() }
+    pub fn new(rails: Vec<Rc>, tcp: Option<Tcp>) -> Self {
+        Self { shm: Shm::default(), rails, used: 0, tcp: tcp.map(Box::new), events: Events::default() }
     }
 
     #[inline(always)]
     pub fn try_send(&mut self, link: Link, shape: Shape, fill: impl FnOnce(&mut [u8])) -> bool {
-        on_link!(self, link, try_send(shape, &mut self.events, fill))
+        on_link!(self.as_mut(), link, try_send(shape, &mut self.events, fill))
     }
 
     #[inline(always)]
@@ -102,35 +122,40 @@ impl Transports {
             worked |= Rc::poll(&mut OnRail(sink, unpolled.trailing_zeros() as usize), pace);
             unpolled &= unpolled - 1;
         }
-        worked
+        worked | (sink.transports().tcp.is_some() && Tcp::poll(sink, pace))
     }
 
     pub fn grant(&mut self, link: Link, pieces: Vec<Exposed>) -> Vec<Span> {
-        on_link!(self, link, grant(pieces, &mut self.events))
+        on_link!(self.as_mut(), link, grant(pieces, &mut self.events))
     }
 
     pub fn revoke(&mut self, link: Link, spans: &[Span]) {
-        on_link!(self, link, revoke(spans, &mut self.events))
+        on_link!(self.as_mut(), link, revoke(spans, &mut self.events))
     }
 
     pub fn read(&mut self, link: Link, read: Read) {
-        on_link!(self, link, read(read, &mut self.events))
+        on_link!(self.as_mut(), link, read(read, &mut self.events))
     }
 
     pub fn hold(&mut self) {
         self.shm.hold();
+        self.tcp.iter_mut().for_each(|tcp| tcp.hold());
         self.rails.iter_mut().for_each(Rc::hold);
     }
 
     pub fn flush(&mut self) {
         self.shm.flush(&mut self.events);
+        if let Some(tcp) = &mut self.tcp {
+            tcp.flush(&mut self.events);
+        }
         for rc in &mut self.rails {
             rc.flush(&mut self.events);
         }
     }
 
     pub fn arm(&mut self) -> bool {
-        let needs_barrier = self.shm.arm(&mut self.events);
+        let needs_barrier =
+            self.shm.arm(&mut self.events) | self.tcp.as_mut().is_some_and(|tcp| tcp.arm(&mut self.events));
         self.rails.iter_mut().fold(needs_barrier, |so_far, rc| so_far | rc.arm(&mut self.events))
     }
 
@@ -140,24 +165,25 @@ impl Transports {
     }
 
     pub fn has_unread(&mut self, link: Link) -> bool {
-        on_link!(self, link, has_unread())
+        on_link!(self.as_mut(), link, has_unread())
     }
 
     pub fn is_flushed(&mut self, link: Link) -> bool {
-        on_link!(self, link, is_flushed(&mut self.events))
+        on_link!(self.as_mut(), link, is_flushed(&mut self.events))
     }
 
     pub fn close(&mut self, link: Link, is_orderly: bool) {
-        on_link!(self, link, close(is_orderly, &mut self.events))
+        on_link!(self.as_mut(), link, close(is_orderly, &mut self.events))
     }
 
     pub fn traits(&self, link: Link) -> Traits {
-        on_link!(self, link, traits())
+        on_link!(self.as_ref(), link, traits())
     }
 
     /// While this is on, frames may be packed together and wait for [`Self::flush`].
     pub fn set_bundling(&mut self, is_bundling: bool) {
         self.rails.iter_mut().for_each(|rc| rc.set_bundling(is_bundling));
+        self.tcp.iter_mut().for_each(|tcp| tcp.set_bundling(is_bundling));
     }
 
     /// Serves the device's events, and with the time and the time-out, its timers.
@@ -165,11 +191,18 @@ impl Transports {
         for rc in &mut self.rails {
             rc.attend(clock, &mut self.events);
         }
+        if let (Some(tcp), Some((now, timeout))) = (&mut self.tcp, clock) {
+            tcp.attend(now, timeout, &mut self.events);
+        }
     }
 
     /// When [`Self::attend`] is next due.
     pub fn deadline(&self) -> Option<Duration> {
-        self.rails.iter().filter_map(Rc::deadline).min()
+        self.rails
+            .iter()
+            .filter_map(Rc::deadline)
+            .chain(self.tcp.as_ref().and_then(|tcp| tcp.deadline()))
+            .min()
     }
 
     /// What is wrong with our own adapter, if that could explain the failure of `link`, or of a link yet to be made.
@@ -185,6 +218,15 @@ impl Transports {
 impl Transports {
     pub fn add_ring(&mut self, link: shm::Link) -> Link {
         Link(Place::Shm(self.shm.insert(link) as u32))
+    }
+
+    pub fn has_tcp(&self) -> bool {
+        self.tcp.is_some()
+    }
+
+    pub fn add_stream(&mut self, socket: Socket, peer: Peer) -> Result<Link> {
+        let tcp = self.tcp.as_mut().ok_or_else(|| error!(Setting, "TCP was not asked for"))?;
+        tcp.insert(socket, peer).map(|index| Link(Place::Tcp(index as u32)))
     }
 
     /// Makes a queue pair, which carries nothing until it is [connected](Rc::connect).

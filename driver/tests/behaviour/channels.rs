@@ -1,4 +1,4 @@
-//! The channels beneath the NCCL plugin. They need an adapter, real or simulated.
+//! The channels beneath the NCCL plugin. They need an adapter, real or simulated, or TCP.
 
 use std::sync::OnceLock;
 
@@ -11,8 +11,9 @@ use portcullis::{Buffer, ErrorKind, Result, Settings};
 use crate::harness::{Fabric, SIZES, pattern};
 
 /// Declares tests that take [`Settings`], and runs each on soft-RoCE and on every simulated adapter.
+/// One that is marked `#[and(tcp)]` runs over TCP too.
 macro_rules! on_every_adapter {
-    ($(fn $name:ident($settings:ident) $body:block)*) => {$(
+    ($($(#[and($tcp:ident)])? fn $name:ident($settings:ident) $body:block)*) => {$(
         mod $name {
             use super::*;
 
@@ -23,6 +24,11 @@ macro_rules! on_every_adapter {
             fn verbs() {
                 behaviour(&Fabric::Verbs.settings()).unwrap();
             }
+
+            $(#[test]
+            fn $tcp() {
+                behaviour(&Fabric::Tcp.settings()).unwrap();
+            })?
 
             #[test]
             fn simulated() {
@@ -74,6 +80,7 @@ fn inbox(receiver: &Receiver, length: usize) -> Result<(Buffer, Memory)> {
 }
 
 on_every_adapter! {
+    #[and(tcp)]
     fn a_send_of_any_size_fills_the_start_of_its_receive_and_no_more(settings) {
         let (sender, receiver) = Hosts::open(settings)?.channel()?;
         for size in SIZES {
@@ -84,6 +91,7 @@ on_every_adapter! {
         Ok(())
     }
 
+    #[and(tcp)]
     fn the_full_number_of_grouped_requests_is_in_flight_and_tags_pick_the_part(settings) {
         let (sender, receiver) = Hosts::open(settings)?.channel()?;
         let (buffer, target) = inbox(&receiver, MAX_SENDS)?;
@@ -107,6 +115,7 @@ on_every_adapter! {
         sends.into_iter().try_for_each(|send| until(|| sender.test(send)).map(|length| assert_eq!(length, 1)))
     }
 
+    #[and(tcp)]
     fn a_send_larger_than_its_receive_fails_at_both_ends_and_the_channel_goes_on(settings) {
         let (sender, receiver) = Hosts::open(settings)?.channel()?;
         let (buffer, target) = inbox(&receiver, 9)?;
@@ -142,6 +151,7 @@ on_every_adapter! {
         Ok(())
     }
 
+    #[and(tcp)]
     fn the_other_end_hears_of_a_close_and_keeps_what_had_arrived(settings) {
         let (sender, receiver) = Hosts::open(settings)?.channel()?;
         let [first, second] = [(); 2].map(|()| receiver.receive(&[(Span::default(), 0)]).unwrap().unwrap());
@@ -195,6 +205,7 @@ on_every_adapter! {
         Ok(())
     }
 
+    #[and(tcp)]
     fn a_closed_listener_refuses(settings) {
         let hosts = Hosts::open(settings)?;
         let handle = hosts.receiving.listen().handle();

@@ -142,3 +142,17 @@ fn the_fabric_is_chosen_for_each_peer_and_an_idle_verbs_node_pins_little() {
         "no RDMA device is named \"mlx9_9\"; this machine has: ",
     );
 }
+
+#[test]
+fn tcp_is_never_chosen_unasked_and_the_error_names_it() {
+    let (listener, settings) =
+        (Node::open(&Fabric::Tcp.settings()).unwrap(), Fabric::SharedMemory.settings());
+    let caller =
+        Node::open(&settings).unwrap().interface(InterfaceKind::MatchingPhysical, Limits::default()).unwrap();
+    let done = caller.create_counter().unwrap();
+    let descriptor = caller.bind(MemoryDescriptor::new(&Buffer::empty()).counting(done)).unwrap();
+    caller.get(&Transfer::new(descriptor, 0, listener.id(), Portal(0))).unwrap();
+    assert!(caller.wait_counter(done, 1, TIMEOUT).is_err());
+    let cause = caller.peer_failure(listener.id()).unwrap().to_string();
+    assert!(cause.contains("PORTCULLIS_FABRIC=tcp needs none"), "{cause}");
+}

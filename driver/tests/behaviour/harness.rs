@@ -33,6 +33,11 @@ macro_rules! on_every_fabric {
             }
 
             #[test]
+            fn tcp() {
+                on_every_fabric!(@real behaviour(Fabric::Tcp), $($mark)*);
+            }
+
+            #[test]
             #[ignore = "needs a verbs device"]
             fn verbs() {
                 on_every_fabric!(@real behaviour(Fabric::Verbs), $($mark)*);
@@ -69,6 +74,7 @@ pub fn block_on<T>(future: impl Future<Output = T>) -> T {
 pub enum Fabric {
     SharedMemory,
     Verbs,
+    Tcp,
     /// The seed also picks the kind of adapter.
     Simulated {
         seed: u64,
@@ -84,8 +90,12 @@ impl Fabric {
     /// Settings that force this fabric.
     pub fn settings(self) -> Settings {
         let mut settings = Settings::from_env().unwrap();
-        settings.fabric =
-            Some(if self == Self::SharedMemory { FabricKind::SharedMemory } else { FabricKind::Verbs });
+        settings.fabric = Some(match self {
+            Self::SharedMemory => FabricKind::SharedMemory,
+            Self::Tcp => FabricKind::Tcp,
+            _ => FabricKind::Verbs,
+        });
+        settings.address = settings.address.or((self == Self::Tcp).then_some([127, 0, 0, 1].into()));
         settings
     }
 

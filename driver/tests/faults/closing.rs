@@ -45,7 +45,7 @@ on_real_fabrics! {
     fn cycles_of_connecting_and_closing_leave_everything_flat(fabric) {
         // SAFETY: it keeps threads that come and go from reserving address space of their own.
         unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
-        let usual = if fabric == FabricKind::Verbs { 100 } else { 2000 };
+        let usual = if fabric == FabricKind::SharedMemory { 2000 } else { 100 };
         let cycles = std::env::var("TEST_CYCLES").map_or(usual, |cycles| cycles.parse().unwrap());
         let settings = settings(fabric);
         let server = Station::lone(&settings, 70_000).unwrap();

@@ -34,6 +34,11 @@ macro_rules! on_real_fabrics {
             }
 
             #[test]
+            fn tcp() {
+                crate::alone::alone(|| behaviour(portcullis::FabricKind::Tcp));
+            }
+
+            #[test]
             #[ignore = "needs a verbs device"]
             fn verbs() {
                 crate::alone::alone(|| behaviour(portcullis::FabricKind::Verbs));
@@ -46,6 +51,9 @@ macro_rules! on_real_fabrics {
 pub fn settings(fabric: impl Into<Option<FabricKind>>) -> Settings {
     let mut settings = Settings::from_env().unwrap();
     (settings.fabric, settings.timeout) = (fabric.into(), 2 * TIMEOUT);
+    if settings.fabric == Some(FabricKind::Tcp) {
+        settings.address = Some([127, 0, 0, 1].into());
+    }
     settings.set_secret(SECRET);
     settings
 }

@@ -91,6 +91,10 @@ on_real_fabrics! {
     }
 
     fn closing_reports_a_put_and_a_completed_send_whose_receiver_died(fabric) {
+        // The kernel would take all of this, as a ring takes a short message, and nothing would be left to report.
+        if fabric == portcullis::FabricKind::Tcp {
+            return;
+        }
         let killed = with_casualties(3, |crew| {
             let job = crew.join(&settings(fabric))?;
             let (messenger, station) = (Messenger::new(&job)?, Station::on(job.interface()?, 1 << 20)?);

@@ -32,14 +32,14 @@ fn abstract_name(id: ProcessId) -> SocketAddr {
 
 fn call(fabric: FabricKind, id: ProcessId) -> File {
     File::from(match fabric {
-        FabricKind::Verbs => OwnedFd::from(TcpStream::connect((id.host, id.port)).unwrap()),
+        FabricKind::Verbs | FabricKind::Tcp => OwnedFd::from(TcpStream::connect((id.host, id.port)).unwrap()),
         _ => UnixStream::connect_addr(&abstract_name(id)).unwrap().into(),
     })
 }
 
 /// Listens where a node of ours was, and returns the line on which `dial` calls.
 fn intercept(fabric: FabricKind, id: ProcessId, dial: impl FnOnce()) -> File {
-    File::from(if fabric == FabricKind::Verbs {
+    File::from(if fabric != FabricKind::SharedMemory {
         let listener = TcpListener::bind((id.host, id.port)).unwrap();
         dial();
         OwnedFd::from(listener.accept().unwrap().0)
@@ -160,7 +160,7 @@ on_real_fabrics! {
         });
     }
 
-    fn a_node_listens_only_on_its_own_address_and_only_with_an_adapter(fabric) {
+    fn a_node_listens_only_on_its_own_address_and_only_if_it_reaches_other_hosts(fabric) {
         let node = Station::lone(&settings(fabric), 8).unwrap();
         let listening = descriptors().into_iter().filter_map(|descriptor| {
             // SAFETY: only the folder's own descriptor has been closed, and asking about that fails.
@@ -169,7 +169,7 @@ on_real_fabrics! {
             let address: socket::SockaddrStorage = socket::getsockname(descriptor).unwrap();
             address.as_unix_addr().is_none().then(|| address.as_sockaddr_in().map(SockaddrIn::to_string))
         });
-        let expected = (fabric == FabricKind::Verbs).then(|| Some(node.id().to_string()));
+        let expected = (fabric != FabricKind::SharedMemory).then(|| Some(node.id().to_string()));
         assert_eq!(Vec::from_iter(listening), Vec::from_iter(expected));
         assert!(!node.id().host.is_unspecified());
     }

@@ -14,6 +14,10 @@ use crate::protocols::NONE;
 
 on_real_fabrics! {
     fn a_stopped_target_serves_everything(fabric) {
+        // Over TCP it takes the target's processor.
+        if fabric == portcullis::FabricKind::Tcp {
+            return;
+        }
         in_processes(3, |crew| {
             let job = crew.join(&settings(fabric))?;
             let window = Window::allocate(&job.world(), 64 << 10)?;

@@ -44,6 +44,9 @@ pub enum Fabric {
     /// Shared memory.
     #[value(aliases = ["sm", "shmem", "shared-memory"])]
     Shm,
+    /// TCP, where there is no adapter.
+    #[value(aliases = ["socket", "sockets"])]
+    Tcp,
 }
 
 impl Fabric {
@@ -53,6 +56,7 @@ impl Fabric {
             Self::Auto => "auto",
             Self::Verbs => "verbs",
             Self::Shm => "shm",
+            Self::Tcp => "tcp",
         }
     }
 }

@@ -27,7 +27,7 @@ fn fabrics_of_sound(launcher: &mut Command, ranks: u32) -> Vec<Value> {
         "{output:?}"
     );
     let operations = report["operations"].as_array().unwrap();
-    assert!(operations.len() == 12 && operations.iter().all(|it| it["passed"] == ranks), "{report:#}");
+    assert!(operations.len() == 13 && operations.iter().all(|it| it["passed"] == ranks), "{report:#}");
     let pairs = report["pairs"].as_array().unwrap();
     for figure in ["latency_microseconds", "put_bytes_per_second", "get_bytes_per_second"] {
         assert!(pairs.iter().all(|pair| pair[figure].as_f64() > Some(0.0)), "{report:#}");
@@ -66,6 +66,32 @@ fn it_passes_on_verbs() {
 fn two_guests_are_measured_within_and_between() {
     let mut vm = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/vm"));
     assert_eq!(fabrics_of_sound(vm.args(["--ranks", "4"]), 4), ["shm", "verbs", "shm"]);
+}
+
+#[test]
+#[ignore = "boots two guests"]
+fn two_guests_are_told_which_of_their_rails_leads_nowhere() {
+    let script = "rdma link add rxe1 type rxe netdev eth1; ip link add cut0 type dummy; ip link set cut0 up
+        ip address add 203.0.113.$((PMI_RANK + 1))/24 dev cut0; rdma link add rxe2 type rxe netdev cut0; exec \"$@\"";
+    let mut vm = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/vm"));
+    let output = vm
+        .args(["--ranks", "2", "sh", "-c", script, "sh"])
+        .args(CHECK)
+        .stdin(Stdio::null())
+        .output()
+        .unwrap();
+    let report = report(&output);
+    let (rails, others) = report["operations"].as_array().unwrap().split_last().unwrap();
+    assert!(others.iter().all(|it| it["passed"] == 2) && rails["failed"] == 2, "{report:#}");
+    let text = rails["failures"][0]["text"].as_str().unwrap();
+    assert!(text.starts_with("rank 1 is not reached from rxe2:1: ") && text.contains("no path"), "{text}");
+}
+
+#[test]
+fn it_passes_over_tcp() {
+    let mut command = portcullis();
+    command.env("PORTCULLIS_ADDRESS", "lo").args(["run", "-n", "3", "--fabric", "tcp"]);
+    assert_eq!(fabrics_of_sound(&mut command, 3), ["tcp"]);
 }
 
 /// Runs the check as ranks 0 and 1, and a shell command as rank 2. It has this program for `$1`.

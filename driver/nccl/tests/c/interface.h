@@ -1,4 +1,4 @@
-/* NCCL's network plugin interface, versions 11 and 12, as far as these tests use it. */
+/* NCCL's network plugin interface, versions 8 to 12, as far as these tests use it. */
 #pragma once
 #include <stddef.h>
 #include <stdint.h>
@@ -15,11 +15,18 @@ enum { HANDLE_SIZE = 128, MAX_REQUESTS = 32, MAX_PARTS = 8 };
     float latency;                                                                                 \
     int max_connections, max_receives, offload_type, offload_version;                              \
     int fused_count, fused[most_fused];                                                            \
-    size_t max_point_to_point, max_collective;                                                     \
-    int max_multi_request;
+    size_t max_point_to_point, max_collective;
 
-struct properties_v11 { PROPERTIES(4) };
-struct properties_v12 { PROPERTIES(8) int16_t rail, plane; };
+struct properties_v8 {
+    char *name, *pci_path;
+    uint64_t guid;
+    int pointers, registration_is_global, speed, port;
+    float latency;
+    int max_connections, max_receives, offload_type, offload_version;
+};
+struct properties_v9 { PROPERTIES(4) };
+struct properties_v11 { PROPERTIES(4) int max_multi_request; };
+struct properties_v12 { PROPERTIES(8) int max_multi_request; int16_t rail, plane; };
 
 typedef void logger(int level, unsigned long subsystems, const char *file, int line, const char *format, ...);
 
@@ -45,4 +52,31 @@ struct plugin {
     void *get_device_memory, *receive_consumed, *make_virtual_device;
     int (*finalize)(void *context);
     void *set_attributes;
+};
+
+/* The versions before 11 differ in the arguments of four functions. */
+#define LEGACY(init_arguments, connect_arguments, send_arguments, receive_arguments)               \
+    const char *name;                                                                              \
+    int (*init) init_arguments, (*devices)(int *), (*properties)(int, void *);                     \
+    int (*listen)(int, void *, void **), (*connect) connect_arguments;                             \
+    int (*accept)(void *, void **, void **), (*reg)(void *, void *, size_t, int, void **);         \
+    int (*reg_dma_buf)(void *, void *, size_t, int, uint64_t, int, void **);                       \
+    int (*dereg)(void *, void *), (*send) send_arguments, (*receive) receive_arguments;            \
+    int (*flush)(void *, int, void **, int *, void **, void **), (*test)(void *, int *, int *);    \
+    int (*close_send)(void *), (*close_receive)(void *), (*close_listen)(void *);                  \
+    void *get_device_memory, *receive_consumed;
+
+struct plugin_v8 {
+    LEGACY((logger *), (int, void *, void **, void **), (void *, void *, int, int, void *, void **),
+           (void *, int, void **, int *, int *, void **, void **))
+};
+struct plugin_v9 {
+    LEGACY((logger *), (int, void *, void **, void **), (void *, void *, size_t, int, void *, void **),
+           (void *, int, void **, size_t *, int *, void **, void **))
+    void *make_virtual_device;
+};
+struct plugin_v10 {
+    LEGACY((logger *, void *), (int, void *, void *, void **, void **), (void *, void *, size_t, int, void *, void *, void **),
+           (void *, int, void **, size_t *, int *, void **, void **, void **))
+    void *make_virtual_device;
 };

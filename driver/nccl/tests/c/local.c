@@ -25,6 +25,15 @@ void properties(void) {
     CHECK(new.speed > 0 && new.port >= 1 && new.max_receives == MAX_PARTS && new.fused_count == 1);
     CHECK(new.max_point_to_point == 1 << 30 && old.it.max_collective == 1 << 30 && old.it.max_multi_request == 1);
     CHECK(new.registration_is_global && new.rail == -1 && new.plane == -1);
+    struct { struct properties_v8 it; int guard; } v8 = {.guard = 88};
+    OK(load(8)->properties(0, &v8.it));
+    CHECK(v8.guard == 88 && v8.it.guid == new.guid && v8.it.speed == new.speed && v8.it.max_receives == MAX_PARTS);
+    for (int version = 9; version <= 10; version++) {
+        struct { struct properties_v9 it; int guard; } v9 = {.guard = 99};
+        OK(load(version)->properties(0, &v9.it));
+        CHECK(v9.guard == 99 && v9.it.speed == new.speed && v9.it.fused_count == 1 && v9.it.max_collective == 1 << 30);
+    }
+    CHECK(!is_over_tcp || new.pointers == HOST);
     /* Soft-RoCE is no PCI device, and cannot reach a GPU. */
     CHECK(strncmp(new.name, "rxe", 3) || (!new.pci_path && new.pointers == HOST));
 

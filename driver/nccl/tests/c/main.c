@@ -1,4 +1,4 @@
-/* Loads the plugin as NCCL does, and drives it. It needs an adapter.
+/* Loads the plugin as NCCL does, and drives it. It needs an adapter, or PORTCULLIS_FABRIC=tcp.
  *
  *   nccl-test PLUGIN [--bandwidth]
  */
@@ -8,6 +8,9 @@ static const struct { const char *name; int ranks, version, victim; void (*body)
     {"properties, and communicators that come and go", 1, 12, -1, properties},
     {"a ring of pipelined channels, with flushes", 3, 12, -1, ring},
     {"the same through version 11", 2, 11, -1, ring},
+    {"the same through version 10", 2, 10, -1, ring},
+    {"the same through version 9", 2, 9, -1, ring},
+    {"the same through version 8", 2, 8, -1, ring},
     {"sizes from 0 to 64 MiB", 2, 12, -1, sizes},
     {"many connections", 1, 12, -1, many_connections},
     {"the full number of grouped requests", 1, 11, -1, full_groups},
@@ -32,6 +35,7 @@ static void init_fails_with_a_cause(void) {
 int main(int count, char **arguments) {
     CHECK(count == 2 || (count == 3 && !strcmp(arguments[2], "--bandwidth")));
     plugin_path = arguments[1];
+    is_over_tcp = getenv("PORTCULLIS_FABRIC") && !strcmp(getenv("PORTCULLIS_FABRIC"), "tcp");
     setenv("PORTCULLIS_SECRET", SECRET, 1);
     setvbuf(stdout, NULL, _IONBF, 0);
     if (count == 3) {
@@ -39,13 +43,16 @@ int main(int count, char **arguments) {
         return 0;
     }
     for (unsigned index = 0; index < sizeof tests / sizeof *tests; index++) {
+        void (*body)(void) = tests[index].body;
+        /* These need what only an adapter has: flushes, and memory that it refuses. */
+        if (is_over_tcp && (body == full_groups || body == flush_settings || body == bad_input)) continue;
         double start = seconds();
         printf("%s ... ", tests[index].name);
         run(tests[index].ranks, tests[index].version, tests[index].victim, tests[index].body);
         printf("ok, %.1f s\n", seconds() - start);
     }
     peers_die_at_seeded_moments();
-    init_fails_with_a_cause();
+    if (!is_over_tcp) init_fails_with_a_cause();
     puts("the plugin passed");
     return 0;
 }

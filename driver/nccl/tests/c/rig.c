@@ -15,6 +15,7 @@ const struct plugin *net;
 void *context;
 const char *plugin_path;
 int rank, ranks;
+bool is_over_tcp;
 
 /* Stands in for NCCL's bootstrap network. */
 static struct {
@@ -65,9 +66,11 @@ double seconds(void) {
 const struct plugin *load(int version) {
     void *library = dlopen(plugin_path, RTLD_NOW | RTLD_LOCAL);
     if (!library) fail(__FILE__, __LINE__, dlerror());
-    const struct plugin *found = dlsym(library, version == 11 ? "ncclNetPlugin_v11" : "ncclNetPlugin_v12");
+    char name[32];
+    snprintf(name, sizeof name, "ncclNetPlugin_v%d", version);
+    const void *found = dlsym(library, name);
     CHECK(found);
-    return found;
+    return version < 11 ? adapt(version, found) : found;
 }
 
 void run(int count, int version, int victim, void body(void)) {
@@ -123,6 +126,7 @@ void unlink_ring(struct link link) {
 }
 
 struct memory allocate(void *connection, size_t size, int type) {
+    if (is_over_tcp) type = HOST;
     struct memory memory = {.size = size, .connection = connection};
     memory.data = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
     CHECK(memory.data != MAP_FAILED);

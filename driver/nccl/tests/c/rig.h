@@ -27,7 +27,9 @@ bool was_warned(const char *words);
 logger keep_log;
 double seconds(void);
 
-const struct plugin *load(int version);
+const struct plugin *load(int version), *adapt(int version, const void *table);
+/* Over TCP there is only host memory, which then stands in where a test asks for a GPU's. */
+extern bool is_over_tcp;
 /* Runs `body` in this many new processes, between init and finalize. Only rank `victim` may be killed. */
 void run(int count, int version, int victim, void body(void));
 void barrier(void);

@@ -36,7 +36,7 @@ static void advance_receiver(struct stream *it, unsigned steps, unsigned seed) {
     if (done) {
         CHECK((size_t)size == size_of_step(it->received, slot));
         void *request = flush(&it->memory, it->received % STEPS * slot, size);
-        CHECK((request != NULL) == (size > 0));
+        CHECK((request != NULL) == (size > 0 && !is_over_tcp));
         it->requests[it->received++ % STEPS] = request;
     }
     if (it->done == it->received) return;

@@ -1,7 +1,7 @@
 //! Where a node listens.
 //!
 //! Its id names both an abstract Unix socket, which leaves no file behind, and a TCP port. The
-//! port is opened only by a node with an adapter, and only on the id's address.
+//! port is opened only by a node with an adapter or with TCP, and only on the id's address.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, UdpSocket};

@@ -16,7 +16,8 @@ use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::Duration;
 
-pub(super) use self::address::{contact_address, stream};
+pub(crate) use self::address::contact_address;
+pub(super) use self::address::stream;
 pub(super) use self::handshake::{Handshake, Heard};
 pub(super) use self::port::{PortNote, RailNote};
 pub(super) use self::record::{Details, Step};
@@ -24,6 +25,7 @@ pub(crate) use self::record::{Identity, Record};
 pub(super) use self::secret::Secrets;
 pub(super) use self::sockets::Sockets;
 use super::ProcessId;
+use crate::forking::Socket;
 
 /// One connection of the side channel. A number is never used twice.
 pub(crate) type Line = u64;
@@ -33,7 +35,7 @@ pub(crate) type Line = u64;
 pub(crate) enum Medium {
     /// A Unix socket, which leads to shared memory.
     Local,
-    /// TCP, which leads to a queue pair.
+    /// TCP, which leads to a queue pair, or to a second connection.
     Network,
 }
 
@@ -90,6 +92,11 @@ pub(crate) trait ConnectionManager: Send {
     fn send(&mut self, line: Line, record: &Record, files: &[BorrowedFd<'_>]) -> io::Result<()>;
 
     fn hang_up(&mut self, line: Line);
+
+    /// Gives a line's socket away, open. Nothing of it has been read beyond the latest record.
+    fn detach(&mut self, _line: Line) -> Option<Socket> {
+        None
+    }
 
     fn next(&mut self) -> Option<LineEvent>;
 }

@@ -7,6 +7,7 @@ use portcullis_verbs::Endpoint;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::port::{PackedPort, PortNote};
+use crate::ProcessId;
 use crate::connection::proving::Unable;
 
 /// Reads differently in the other byte order.
@@ -19,6 +20,7 @@ const HAS_ENDPOINT: u8 = 1;
 const GLOBAL_ROUTE: u8 = 2;
 const HAS_BARRIER: u8 = 4;
 const WAS_SLOW: u8 = 8;
+const HAS_TCP: u8 = 16;
 
 /// One step of a handshake. Its size, its magic and its version stay put in every version.
 #[derive(Clone, FromBytes, IntoBytes, Immutable)]
@@ -57,6 +59,8 @@ pub(crate) struct Identity {
 pub(crate) struct Details {
     pub identity: Identity,
     pub has_barrier: bool,
+    /// Whether its links are TCP connections.
+    pub has_tcp: bool,
     /// Half of a queue pair, and its route. Shared memory has none: its descriptors travel beside the record.
     pub endpoint: Option<Endpoint>,
     pub route: u8,
@@ -184,6 +188,11 @@ impl Record {
         })
     }
 
+    /// Who it claims to be from.
+    pub(crate) fn sender(&self) -> ProcessId {
+        ProcessId::from_bits(self.from)
+    }
+
     /// The bytes that its MAC covers.
     pub(super) fn signed(&self) -> &[u8] {
         &self.as_bytes()[..std::mem::offset_of!(Self, mac)]
@@ -194,11 +203,14 @@ impl Record {
         self.nonce = u128::from(label).to_le_bytes();
     }
 
-    fn put_details(&mut self, Details { identity, has_barrier, endpoint, route, address }: &Details) {
+    fn put_details(
+        &mut self,
+        Details { identity, has_barrier, has_tcp, endpoint, route, address }: &Details,
+    ) {
         put_text(&mut self.text, &identity.host);
         (self.route, self.nonce) = ((*route).into(), address.map_or([0; _], |it| it.octets()));
         (self.user, self.process) = (identity.user, identity.process);
-        self.flags = if *has_barrier { HAS_BARRIER } else { 0 };
+        self.flags = if *has_barrier { HAS_BARRIER } else { 0 } | if *has_tcp { HAS_TCP } else { 0 };
         if let Some(endpoint) = endpoint {
             self.flags |= HAS_ENDPOINT | if endpoint.global { GLOBAL_ROUTE } else { 0 };
             (self.gid, self.number, self.sequence) =
@@ -213,6 +225,7 @@ impl Record {
             identity: Identity { host: text(&self.text), process: self.process, user: self.user },
             route: self.route as u8,
             address: (self.nonce != [0; _]).then(|| self.nonce.into()),
+            has_tcp: self.flags & HAS_TCP != 0,
             has_barrier: self.flags & HAS_BARRIER != 0,
             endpoint: (self.flags & HAS_ENDPOINT != 0).then(|| Endpoint {
                 gid: Ipv6Addr::from(self.gid),

@@ -279,10 +279,15 @@ impl ConnectionManager for Sockets {
 
     fn hang_up(&mut self, line: Line) {
         // Closing is not enough while a child that has yet to `exec` holds the socket too.
-        if let Some(connection) = self.connections.remove(&line) {
-            let _ = self.epoll.delete(&connection.socket);
-            let _ = socket::shutdown(connection.socket.as_raw_fd(), socket::Shutdown::Both);
+        if let Some(socket) = self.detach(line) {
+            let _ = socket::shutdown(socket.as_raw_fd(), socket::Shutdown::Both);
         }
+    }
+
+    fn detach(&mut self, line: Line) -> Option<Socket> {
+        let Connection { socket, .. } = self.connections.remove(&line)?;
+        let _ = self.epoll.delete(&socket);
+        Some(socket)
     }
 
     fn next(&mut self) -> Option<LineEvent> {

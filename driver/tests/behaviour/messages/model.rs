@@ -112,7 +112,7 @@ on_every_fabric! {
         let seeds = match fabric {
             Fabric::Simulated { seed } => seed * 4..seed * 4 + 4,
             Fabric::SharedMemory => 0..12,
-            Fabric::Verbs => 0..2,
+            Fabric::Verbs | Fabric::Tcp => 0..2,
         };
         let mut refused = 0;
         for seed in seeds {

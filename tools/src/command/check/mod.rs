@@ -9,6 +9,7 @@ mod findings;
 mod links;
 mod origin;
 mod plan;
+mod rails;
 mod report;
 mod steps;
 #[cfg(test)]

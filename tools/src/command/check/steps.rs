@@ -12,13 +12,13 @@ use portcullis::{Buffer, Job, Rank};
 use super::Examiner;
 use super::findings::Finding;
 use super::origin::{Clock, Origin, pattern, verify};
-use super::plan::Neighbours;
+use super::plan::{Neighbours, Plan};
 
 type Outcome = anyhow::Result<()>;
 type Step = fn(&Rig<'_>) -> Outcome;
 
 /// Their names are in the JSON.
-pub const STEPS: [(&str, Step); 12] = [
+pub const STEPS: [(&str, Step); 13] = [
     ("barrier", |rig| rig.barrier()),
     ("put", put),
     ("get", get),
@@ -31,6 +31,7 @@ pub const STEPS: [(&str, Step); 12] = [
     ("fence", fence),
     ("post", post),
     ("lock", lock),
+    ("rails", super::rails::try_each),
 ];
 
 /// One length for each protocol: inline, one frame, several, and read by the target.
@@ -40,8 +41,10 @@ const LONGEST: usize = LENGTHS[3];
 const NONE: Assertions = Assertions::empty();
 
 pub struct Rig<'a> {
-    job: &'a Job,
-    clock: &'a Clock,
+    pub job: &'a Job,
+    pub clock: &'a Clock,
+    pub plan: &'a Plan,
+    pub is_first_ring: bool,
     ring: Neighbours,
     interface: &'a Interface,
     /// A new one for each step and ring.
@@ -54,9 +57,9 @@ pub fn run(&Examiner { job, interface, plan, clock, tell }: &Examiner<'_>) -> Ou
     job.world().start_barrier()?.wait_timeout(clock.limit)?;
     let rings = plan.rings(job.rank());
     for (_, step) in STEPS {
-        for &ring in &rings {
+        for (index, &ring) in rings.iter().enumerate() {
             let portal = interface.open_portal(None, None, PortalOptions::empty())?;
-            let rig = Rig { job, clock, ring, interface, portal };
+            let rig = Rig { job, clock, plan, is_first_ring: index == 0, ring, interface, portal };
             step(&rig).and_then(|()| rig.barrier())?;
         }
         tell(Finding::Passed);
@@ -65,7 +68,7 @@ pub fn run(&Examiner { job, interface, plan, clock, tell }: &Examiner<'_>) -> Ou
 }
 
 impl Rig<'_> {
-    fn barrier(&self) -> Outcome {
+    pub fn barrier(&self) -> Outcome {
         Ok(self.job.world().start_barrier()?.wait_timeout(self.clock.timeout)?)
     }
 

@@ -21,7 +21,7 @@ impl Problem {
 
     pub fn no_device() -> Self {
         Self::new(
-            "There is no RDMA device, so jobs run on this host only, over shared memory.",
+            "There is no RDMA device, so jobs run on this host only, over shared memory, unless PORTCULLIS_FABRIC=tcp.",
             "Load your adapter's driver, or set up soft-RoCE on an Ethernet interface (`ip link` lists them).\n\
              Where the kernel has no such module, `tools/vm` in the source tree runs a guest that does.",
             &[
