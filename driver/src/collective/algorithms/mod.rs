@@ -101,7 +101,10 @@ pub(super) fn schedule(plan: &Plan, shape: &Shape<'_>, first_tag: u32) -> Schedu
     if let Some((operation, datatype)) = arithmetic {
         builder.arithmetic = (if reducer.is_average { Operation::Sum } else { operation }, datatype);
     }
-    builder.streams = plan.members.len() <= 2;
+    // A stream takes both ranks' cores at once, and copies twice. That pays where a read would leave one idle, or
+    // would land in scratch memory only to be combined in place. More ranks may be sharing their cores.
+    builder.streams = plan.members.len() <= 2
+        && matches!(call.kind, kind::BROADCAST | kind::ALLREDUCE | kind::SCAN | kind::EXCLUSIVE_SCAN);
     let b = &mut builder;
     match call.kind {
         kind::BROADCAST => movement::broadcast(b, root, shape.block(Area::Output)),
