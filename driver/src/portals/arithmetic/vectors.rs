@@ -56,6 +56,9 @@ impl<'a> Vectors<'a> {
         let rest = self.by_values(
             #[inline(always)]
             |mut left: [T; BLOCK], right| {
+                // Or else the compiler vectorises across blocks too, with gathers, which is eight times slower.
+                // SAFETY: it is empty.
+                unsafe { std::arch::asm!("", options(nomem, nostack, preserves_flags)) };
                 for index in 0..BLOCK {
                     left[index] = combine(left[index], right[index]);
                 }
