@@ -112,7 +112,7 @@ impl Portals<'_> {
             return Ok((Match { entry: id, offset, length, list: List::Priority, header: None }, sink));
         }
         let Arrival { peer, message, kind, requested, arithmetic } = arrival;
-        let admitted = self.search_lists(peer, message, requested, (kind, arithmetic))?;
+        let admitted = self.search_lists((peer, key), message, requested, (kind, arithmetic))?;
         let entry = &self.state.entries[admitted.entry];
         access(&entry.buffer, admitted.offset);
         Ok((admitted, entry.sink()))
@@ -122,13 +122,13 @@ impl Portals<'_> {
     #[inline(never)]
     fn search_lists(
         &mut self,
-        peer: Peer,
+        (peer, key): (Peer, Key),
         message: &Message,
         requested: usize,
         (kind, arithmetic): (EventKind, Option<(Operation, Datatype)>),
     ) -> Result<Match, Failure> {
         let arrival = Arrival { peer, message, kind, requested, arithmetic };
-        let (key, state) = (self.key_of(arrival), &mut *self.state);
+        let state = &mut *self.state;
         let (index, asked) = (Portal(message.portal), message.offset as usize);
         let portal = state.portals.get_mut(usize::from(index.0)).and_then(Option::as_mut);
         let portal = portal.filter(|_| state.is_open).ok_or(Failure::Dropped)?;
@@ -193,5 +193,18 @@ impl Portals<'_> {
     pub(crate) fn take_posted(&mut self, admitted: Match) -> (u64, Buffer) {
         let entry = self.state.entries.remove(admitted.entry).expect("it has just matched");
         (entry.context, entry.buffer)
+    }
+
+    /// The same for an entry that may be [managed](Self::manage). It gives the context, the bytes that the
+    /// operation has taken, and whether the entry is gone.
+    #[inline(always)]
+    pub(crate) fn take_posted_part(&mut self, admitted: Match) -> (u64, Buffer, bool) {
+        let entry = &self.state.entries[admitted.entry];
+        let part = entry.buffer.part(admitted.offset.min(entry.buffer.len()), admitted.length);
+        let (context, is_spent) = (entry.context, entry.stage == Stage::Spent);
+        if is_spent {
+            self.state.entries.discard(admitted.entry);
+        }
+        (context, part, is_spent)
     }
 }

@@ -316,6 +316,13 @@ impl Portals<'_> {
         EntryHandle(id)
     }
 
+    /// Has a [posted](Self::post) entry take one put behind another, until less room than `min_free` is left.
+    pub(crate) fn manage(&mut self, handle: EntryHandle, min_free: usize) {
+        let entry = &mut self.state.entries[handle.0];
+        (entry.options, entry.min_free) = (EntryOptions::PUT | EntryOptions::MANAGE_LOCAL, min_free);
+        entry.is_demanding = true;
+    }
+
     /// Fails unless there is room to [post](Self::post) one more entry.
     #[inline(always)]
     pub(crate) fn check_room_to_post(&self) -> Result<()> {

@@ -41,6 +41,10 @@ pub(crate) trait Service: Send + 'static {
         true
     }
 
+    fn keeps_lost_peers(&self) -> bool {
+        true
+    }
+
     fn explain(&mut self, portals: &mut Portals<'_>, report: &mut Report);
 
     fn describe_wait(&self, topic: Topic) -> Option<String>;
@@ -110,6 +114,10 @@ impl<S: Service> Handler for Hosted<S> {
 
     fn wind_down(&mut self, core: &mut Core) -> bool {
         self.run(core, S::wind_down)
+    }
+
+    fn keeps_lost_peers(&self) -> bool {
+        self.service.keeps_lost_peers()
     }
 
     fn explain(&mut self, core: &mut Core, report: &mut Report) {

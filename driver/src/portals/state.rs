@@ -100,6 +100,8 @@ pub(crate) struct State {
     pub(super) triggers: Table<Deferred>,
     /// Triggers whose thresholds have been reached, in that order.
     pub(super) due: VecDeque<super::table::Id>,
+    /// The service's work whose triggers have fired, in that order.
+    pub(super) due_work: VecDeque<u64>,
     /// Room for an atomic's old values.
     pub(super) scratch: Vec<u8>,
 }
@@ -134,6 +136,7 @@ impl State {
             transits: Table::new(Tag::Internal, slot),
             triggers: Table::new(Tag::Internal, slot),
             due: VecDeque::new(),
+            due_work: VecDeque::new(),
             scratch: Vec::new(),
         }
     }

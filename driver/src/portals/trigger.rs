@@ -60,6 +60,8 @@ pub(super) enum Deferred {
     Action(Action),
     /// Links an entry that is [dormant](Stage::Dormant).
     Append(Id),
+    /// Work that the interface's service keeps under this number, and does itself.
+    Work(u64),
 }
 
 impl Portals<'_> {
@@ -94,6 +96,19 @@ impl Portals<'_> {
         let id = self.state.enrol(portal, entry, Stage::Dormant)?;
         self.defer(counter, threshold, Deferred::Append(id));
         Ok(EntryHandle(id))
+    }
+
+    /// As [`Self::trigger`], for a service's own work. Its number comes back from [`Self::next_due_work`].
+    pub(crate) fn trigger_work(&mut self, counter: Counter, threshold: u64, work: u64) -> Result<()> {
+        self.state.check_counter(Some(counter))?;
+        check_room(self.state.triggers.len(), self.state.limits.triggers, "triggers")?;
+        self.defer(counter, threshold, Deferred::Work(work));
+        Ok(())
+    }
+
+    #[inline]
+    pub(crate) fn next_due_work(&mut self) -> Option<u64> {
+        self.state.due_work.pop_front()
     }
 
     #[inline]
@@ -135,6 +150,11 @@ impl Portals<'_> {
             let outcome = match self.withdraw(trigger) {
                 Deferred::Append(entry) => self.state.activate(entry),
                 Deferred::Action(action) => self.perform(&action),
+                Deferred::Work(work) => {
+                    self.state.due_work.push_back(work);
+                    self.state.is_dirty = true;
+                    Ok(())
+                }
             };
             if let Err(cause) = outcome {
                 tracing::debug!("a trigger fired in vain: {cause}");

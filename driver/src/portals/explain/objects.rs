@@ -117,6 +117,7 @@ impl State {
                 format!("counter {:#x} is set to {}", counter.0, count.success)
             }
             Deferred::Action(Action::Unlink(entry)) => format!("entry {:#x} is unlinked", entry.0),
+            Deferred::Work(_) => "deferred work".into(),
             Deferred::Append(entry) => format!("entry {entry:#x} is appended"),
         }
     }
