@@ -149,6 +149,7 @@ impl Connections {
             return self.say(line, Step::Busy, &[]);
         }
         self.hang_up_on(peer);
+        self.absent.remove(&self.peers[peer].id);
         self.strangers.retain(|stranger| stranger.line != line);
         (self.peers[peer].stage, self.peers[peer].line) = (Stage::Joining, Some(line));
         let call = self.calls.get_mut(&line).expect("the caller has looked it up");

@@ -48,6 +48,17 @@ impl Connections {
         matches!(&state.stage, Stage::Lost(loss) if loss.orderly || self.absent.contains(&state.id))
     }
 
+    /// Has the next use of a lost peer call it again, as if it had said goodbye: another process may have its id
+    /// by now. A rank of a job stays lost.
+    pub(crate) fn forgive(&mut self, id: super::ProcessId) {
+        if let Some(state) = self.by_id.get(&id).map(|&peer| &mut self.peers[peer])
+            && let (Stage::Lost(loss), None) = (&mut state.stage, state.rank)
+        {
+            loss.orderly = true;
+            self.absent.remove(&id);
+        }
+    }
+
     fn dial(&mut self, peer: Peer) -> Result<()> {
         let (id, has_adapter) = (self.peers[peer].id, self.adapter().is_some());
         let mut medium = if self.neighbourhood.is_some() { Medium::Local } else { Medium::Network };
