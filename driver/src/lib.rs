@@ -10,6 +10,8 @@
 //! | Read and write a rank's memory without its help | [`window`] |
 //! | Build a protocol from match lists, counters and triggered operations | [`portals`] |
 //!
+//! Processes that start apart, and come and go, need no job: they talk through an [`endpoint`].
+//!
 //! ```
 //! use portcullis::portals::{MatchEntry, MemoryDescriptor, PortalOptions, Transfer};
 //! use portcullis::{Buffer, Job, Rank, Settings};
@@ -99,6 +101,7 @@ pub mod channel;
 mod clock;
 mod collective;
 mod connection;
+pub mod endpoint;
 mod error;
 mod forking;
 #[doc(hidden)]

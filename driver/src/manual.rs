@@ -13,6 +13,7 @@ pages! {
     tutorial: "docs/tutorial.md",
     portals: "docs/portals.md",
     messages: "docs/messages.md",
+    endpoints: "docs/endpoints.md",
     collectives: "docs/collectives.md",
     windows: "docs/windows.md",
     simulator: "docs/simulator.md",

@@ -15,7 +15,7 @@ const LAYERS: [&[&str]; 14] = [
     &["node"],
     &["portals"],
     &["job"],
-    &["collective"],
+    &["collective", "endpoint"],
     &["assembly"],
     &["sim"],
     &["channel", "message", "window"],

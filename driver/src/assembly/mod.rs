@@ -11,6 +11,7 @@ mod threads;
 use std::io;
 
 use crate::collective::Collectives;
+use crate::endpoint::Endpoints;
 use crate::error::error;
 use crate::job::LAUNCHER_TIMEOUT;
 use crate::job::launcher::{self, Exchange, Launcher};
@@ -29,9 +30,7 @@ impl Node {
     pub fn open(settings: &Settings) -> Result<Self> {
         settings.check()?;
         settings.start_log();
-        Ok(Self::equip(
-            host::current().map_or_else(|| Self::open_real(settings), |host| host.open_node(settings))?,
-        ))
+        host::current().map_or_else(|| Self::open_real(settings), |host| host.open_node(settings))?.equip()
     }
 
     /// Opens another worker in this node's context: a node with an id, queues, links and a helper thread of its
@@ -45,12 +44,13 @@ impl Node {
         let worker =
             host::current().map_or_else(|| self.open_beside(), |host| host.open_node(self.settings()))?;
         self.adopt(&worker);
-        Ok(worker.equip())
+        worker.equip()
     }
 
-    fn equip(self) -> Self {
+    fn equip(self) -> Result<Self> {
         self.runner().lock().install(Interfaces::default());
-        self
+        Endpoints::install(&self)?;
+        Ok(self)
     }
 }
 

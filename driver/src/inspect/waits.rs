@@ -37,6 +37,10 @@ pub(crate) enum Topic {
         source: Option<u32>,
         tag: Option<u32>,
     },
+    /// A completion on the endpoints' queue with this key.
+    Completion(u32),
+    /// The endpoint's request with this key.
+    Request(usize),
     /// The collective with this key.
     Collective(usize),
     /// The delivery of our broadcast with this id.

@@ -13,6 +13,7 @@ mod collective_errors;
 mod collective_reference;
 mod collectives;
 mod connections;
+mod endpoints;
 mod flush;
 mod futile_waits;
 mod groups;

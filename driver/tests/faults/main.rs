@@ -8,6 +8,7 @@ mod channels;
 mod churn;
 mod closing;
 mod deaths;
+mod endpoints;
 mod hosts;
 mod paths;
 mod protocols;

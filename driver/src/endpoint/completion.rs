@@ -1,0 +1,171 @@
+//! How operations end: in an entry of a queue or in a request, and in counts.
+
+use std::collections::VecDeque;
+use std::fmt;
+
+use super::Address;
+use super::service::Endpoints;
+use crate::Error;
+use crate::inspect::Topic;
+use crate::portals::state::Portals;
+use crate::portals::{Count, Counter};
+
+/// A queue of completions. It grows, so none is lost.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Queue(pub(super) u32);
+
+impl Queue {
+    pub const NONE: Self = Self(u32::MAX);
+    /// The context is the key of a [request](super::request), which takes the completion.
+    pub(super) const REQUESTS: Self = Self(u32::MAX - 1);
+}
+
+/// Who hears of an operation's end.
+#[derive(Clone, Copy)]
+pub struct Notice {
+    pub context: u64,
+    pub queue: Queue,
+    /// Whether the queue hears only of a failure.
+    pub is_quiet: bool,
+    /// The second counts only if there is a first.
+    pub counters: [Option<Counter>; 2],
+}
+
+impl Notice {
+    pub const NONE: Self = Self { context: 0, queue: Queue::NONE, is_quiet: true, counters: [None; 2] };
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[repr(u8)]
+pub enum Kind {
+    Send,
+    TaggedSend,
+    Receive,
+    TaggedReceive,
+    Write,
+    Read,
+    Atomic,
+    Fetch,
+    /// A peer's write or atomic, which carried data.
+    RemoteWrite,
+    RemoteAtomic,
+}
+
+#[derive(Clone, Copy)]
+pub struct Completion {
+    pub context: u64,
+    /// The bytes that have moved, and for a receive where they start.
+    pub length: usize,
+    pub start: usize,
+    pub tag: u64,
+    pub data: u64,
+    pub peer: Address,
+    pub endpoint: u16,
+    pub kind: Kind,
+    pub has_data: bool,
+    /// Whether it is the last of a receive that takes many messages.
+    pub releases: bool,
+    pub(super) has_failed: bool,
+}
+
+impl Completion {
+    #[inline(always)]
+    pub(super) fn new(kind: Kind, endpoint: u16, peer: Address) -> Self {
+        let (context, length, start, tag, data, has_data, releases, has_failed) = Default::default();
+        Self { context, length, start, tag, data, peer, endpoint, kind, has_data, releases, has_failed }
+    }
+}
+
+/// Why an operation failed. The frequent ones take no allocation.
+#[derive(Clone)]
+pub enum Fault {
+    /// The message had so many bytes more than its receive.
+    Truncated(usize),
+    Cancelled,
+    /// A look at the unexpected messages found none.
+    NoMessage,
+    Other(Error),
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Truncated(excess) => {
+                write!(formatter, "the message is {excess} bytes longer than its receive")
+            }
+            Self::Cancelled => formatter.write_str("the operation was cancelled"),
+            Self::NoMessage => formatter.write_str("no such message has come"),
+            Self::Other(cause) => cause.fmt(formatter),
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct QueueState {
+    pub completions: VecDeque<Completion>,
+    /// One for each completion that has failed, in order.
+    pub faults: VecDeque<Fault>,
+    /// Whether the next wait that finds it empty ends at once.
+    pub is_signalled: bool,
+}
+
+impl Endpoints {
+    #[inline(always)]
+    pub(super) fn succeed(&mut self, portals: &mut Portals<'_>, notice: Notice, completion: Completion) {
+        if !notice.is_quiet || completion.releases {
+            let completion = Completion { context: notice.context, ..completion };
+            match self.queues.get_mut(notice.queue.0 as usize) {
+                Some(queue) => {
+                    queue.completions.push_back(completion);
+                    portals.core.wake(Topic::Completion(notice.queue.0));
+                }
+                None => self.end_request(portals, notice.queue, completion, None),
+            }
+        }
+        if notice.counters[0].is_some() {
+            count(portals, notice.counters, Count::successes(1));
+        }
+    }
+
+    #[inline(never)]
+    pub(super) fn fail(
+        &mut self,
+        portals: &mut Portals<'_>,
+        notice: Notice,
+        completion: Completion,
+        fault: Fault,
+    ) {
+        let completion = Completion { context: notice.context, has_failed: true, ..completion };
+        match self.queues.get_mut(notice.queue.0 as usize) {
+            Some(queue) => {
+                queue.completions.push_back(completion);
+                queue.faults.push_back(fault);
+                portals.core.wake(Topic::Completion(notice.queue.0));
+            }
+            None => self.end_request(portals, notice.queue, completion, Some(fault)),
+        }
+        count(portals, notice.counters, Count { success: 0, failure: 1 });
+    }
+
+    #[inline(always)]
+    pub(super) fn report(
+        &mut self,
+        portals: &mut Portals<'_>,
+        notice: Notice,
+        completion: Completion,
+        fault: Option<Fault>,
+    ) {
+        match fault {
+            None => self.succeed(portals, notice, completion),
+            Some(fault) => self.fail(portals, notice, completion, fault),
+        }
+    }
+}
+
+#[inline(never)]
+pub(super) fn count(portals: &mut Portals<'_>, counters: [Option<Counter>; 2], more: Count) {
+    for counter in counters.into_iter().flatten() {
+        // Nobody is left to read a counter that has been freed.
+        let _ = portals.increment(counter, more);
+    }
+}

@@ -1,0 +1,309 @@
+//! A node's endpoints, queues, counters and offered memory, by number. Both [`Endpoint`](super::Endpoint) and the
+//! libfabric provider make their calls here. No call but a wait or a closing blocks.
+
+use std::net::IpAddr;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use super::completion::{Completion, Fault, Queue, QueueState};
+use super::deferred::{Deferred, Work};
+use super::receiving::Receive;
+use super::service::{Binding, Endpoints, Stage};
+use super::transfer::Transfer;
+use super::unexpected::Look;
+use super::{Access, Address, Key};
+use crate::connection::Peer;
+use crate::connection::contact::contact_address;
+use crate::inspect::Topic;
+use crate::node::Worker;
+use crate::node::progress::Listing;
+use crate::portals::state::Portals;
+use crate::portals::{Count, Counter};
+use crate::settings::Network;
+use crate::{Buffer, Node, Result, Settings};
+
+#[derive(Clone)]
+pub struct Domain(Node);
+
+/// What a look at a queue has found.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Found {
+    /// So many completions, which have been taken.
+    Completions(usize),
+    /// The oldest has failed, and is left for [`Domain::take_failure`].
+    Failure,
+    Nothing,
+}
+
+/// Keeps a waker's place among those that wait for a queue.
+#[derive(Default)]
+pub struct Listener(Option<Box<Listing<Worker>>>);
+
+/// An address of the family that a node with these settings listens on. It opens no adapter.
+pub fn own_host(settings: &Settings) -> Result<IpAddr> {
+    contact_address(settings, &[])
+}
+
+impl Domain {
+    pub fn of(node: &Node) -> Self {
+        Self(node.clone())
+    }
+
+    /// Opens a node for a C program. It listens on `host` if there is one, and on `port` unless that is 0.
+    pub fn open(settings: &Settings, host: Option<IpAddr>, port: u16) -> Result<Self> {
+        let mut settings = Settings { port: Some(port).filter(|&port| port != 0), ..settings.clone() };
+        if let Some(host) = host {
+            (settings.address, settings.network) = (None, Some(Network::Address(host)));
+        }
+        Self(Node::open(&settings)?).announcing()
+    }
+
+    /// Another worker in the same context.
+    pub fn beside(&self) -> Result<Self> {
+        Self(self.0.worker()?).announcing()
+    }
+
+    fn announcing(self) -> Result<Self> {
+        self.serve(|endpoints, _| endpoints.announces_losses = true)?;
+        Ok(self)
+    }
+
+    #[inline]
+    pub fn node(&self) -> &Node {
+        &self.0
+    }
+
+    pub fn address_of(&self, endpoint: u16) -> Address {
+        Address::new(self.0.id(), endpoint)
+    }
+
+    #[inline(always)]
+    pub(super) fn serve<T>(&self, call: impl FnOnce(&mut Endpoints, &mut Portals<'_>) -> T) -> Result<T> {
+        Ok(self.0.runner().enter()?.serve(call))
+    }
+
+    #[inline(always)]
+    pub(super) fn wait<T>(
+        &self,
+        topic: Topic,
+        timeout: Option<Duration>,
+        mut ready: impl FnMut(&mut Endpoints, &mut Portals<'_>) -> Option<T>,
+    ) -> Result<Option<T>> {
+        self.0.runner().wait_on(|| topic, timeout, |worker| worker.serve(&mut ready))
+    }
+
+    pub fn open_endpoint(&self) -> Result<u16> {
+        self.serve(Endpoints::open)?
+    }
+
+    pub fn bind(&self, endpoint: u16, binding: Binding) -> Result<()> {
+        self.serve(|endpoints, _| endpoints.endpoint(endpoint).binding = binding)
+    }
+
+    /// Once it returns, no operation of the endpoint touches the program's memory.
+    pub fn close_endpoint(&self, number: u16) -> Result<()> {
+        self.serve(|endpoints, portals| endpoints.close(portals, number))?;
+        self.reclaim(|endpoints, portals| endpoints.holders_of_endpoint(portals, number))?;
+        self.serve(|endpoints, _| endpoints.endpoint(number).stage = Stage::Closed)
+    }
+
+    /// Waits until no peer holds some memory. Those that still do after the time-out are given up.
+    fn reclaim(&self, holders: impl Fn(&mut Endpoints, &mut Portals<'_>) -> Vec<Peer>) -> Result<()> {
+        let topic = Topic::Other("transfers to end, before their memory is given back");
+        let timeout = if std::thread::panicking() { Duration::ZERO } else { self.0.settings().timeout };
+        // If the wait is aborted, they are given up at once.
+        let _ = self.wait(topic, Some(timeout), |it, portals| holders(it, portals).is_empty().then_some(()));
+        self.serve(|endpoints, portals| {
+            for peer in holders(endpoints, portals) {
+                portals
+                    .connections()
+                    .lose(peer, "a transfer with it was unfinished when its memory was taken back");
+            }
+        })
+    }
+
+    /// Has the next operation call a peer that has failed, for another process may have its address by now.
+    pub fn forgive(&self, address: Address) -> Result<()> {
+        self.serve(|_, portals| portals.connections().forgive(address.node()))
+    }
+
+    /// Starts a transfer, and says whether there was room for it.
+    #[inline(always)]
+    pub fn start(&self, transfer: Transfer) -> Result<bool> {
+        let is_started = self.serve(
+            #[inline(always)]
+            |endpoints, portals| endpoints.start(portals, transfer).is_none(),
+        )?;
+        if !is_started {
+            self.progress();
+        }
+        Ok(is_started)
+    }
+
+    #[inline(never)]
+    pub fn progress(&self) {
+        self.0.progress();
+    }
+
+    #[inline(always)]
+    pub fn receive(&self, receive: Receive) -> Result<()> {
+        self.serve(
+            #[inline(always)]
+            |endpoints, portals| endpoints.receive(portals, receive),
+        )?
+    }
+
+    /// A program may look in a loop, and each look ends at once. So it makes progress if there is nothing to find.
+    pub fn look(&self, receive: &Receive, look: Look) -> Result<()> {
+        let topic = Topic::Other("a message, which it peeks for");
+        self.wait(topic, Some(Duration::ZERO), |endpoints, _| endpoints.find(receive))?;
+        self.serve(|endpoints, portals| endpoints.look(portals, receive, look))?
+    }
+
+    pub fn receive_claimed(&self, receive: &Receive, discards: bool) -> Result<()> {
+        self.serve(|endpoints, portals| endpoints.receive_claimed(portals, receive, discards))?
+    }
+
+    /// Cancels a receive or a piece of deferred work that has not begun, and says whether there was one.
+    pub fn cancel(&self, endpoint: u16, context: u64) -> Result<bool> {
+        self.serve(|endpoints, portals| endpoints.cancel(portals, endpoint, context))
+    }
+
+    /// Offers memory whose first byte has the offset `base`.
+    pub fn offer(&self, key: Key, buffer: Buffer, base: u64, access: Access) -> Result<()> {
+        self.serve(|endpoints, _| endpoints.offer(key, buffer, base, access))?
+    }
+
+    /// Counts the writes and atomics on offered memory.
+    pub fn count_writes(&self, key: Key, counter: Counter) -> Result<()> {
+        self.serve(|endpoints, _| {
+            if let Some(region) = endpoints.regions.get_mut(&key) {
+                region.counter = Some(counter);
+            }
+        })
+    }
+
+    /// Once it returns, no peer touches the memory.
+    pub fn withdraw(&self, key: Key) -> Result<()> {
+        self.serve(|endpoints, _| endpoints.regions.get_mut(&key).map(|region| region.access.take()))?;
+        self.reclaim(|endpoints, _| endpoints.holders_of_region(key))?;
+        // Its buffer may be registered, and is freed outside the lock.
+        self.serve(|endpoints, _| endpoints.regions.remove(&key)).map(drop)
+    }
+
+    pub fn open_queue(&self) -> Result<Queue> {
+        self.serve(|endpoints, _| Queue(endpoints.queues.insert(QueueState::default()) as u32))
+    }
+
+    pub fn close_queue(&self, queue: Queue) -> Result<()> {
+        self.serve(|endpoints, _| drop(endpoints.queues.try_remove(queue.0 as usize)))
+    }
+
+    /// Waits for completions, and gives `take` up to `most` of them, each with its place. It runs under the lock.
+    #[inline(always)]
+    pub fn read(
+        &self,
+        queue: Queue,
+        (most, timeout): (usize, Option<Duration>),
+        mut take: impl FnMut(usize, &Completion),
+    ) -> Result<Found> {
+        let found = self.0.runner().wait_on(
+            || Topic::Completion(queue.0),
+            timeout,
+            #[inline(always)]
+            |worker| {
+                let state = &mut worker.service::<Endpoints>().queues[queue.0 as usize];
+                let mut count = 0;
+                while count < most
+                    && let Some(completion) = state.completions.front().filter(|it| !it.has_failed)
+                {
+                    take(count, completion);
+                    state.completions.pop_front();
+                    count += 1;
+                }
+                match state.completions.front() {
+                    _ if count > 0 => Some(Found::Completions(count)),
+                    Some(oldest) => {
+                        Some(if oldest.has_failed { Found::Failure } else { Found::Completions(0) })
+                    }
+                    None if timeout == Some(Duration::ZERO) => None,
+                    None => std::mem::take(&mut state.is_signalled).then_some(Found::Nothing),
+                }
+            },
+        )?;
+        Ok(found.unwrap_or(Found::Nothing))
+    }
+
+    /// Takes the oldest completion of a queue, if that has failed.
+    pub fn take_failure(&self, queue: Queue) -> Result<Option<(Completion, Fault)>> {
+        self.serve(|endpoints, _| {
+            let state = &mut endpoints.queues[queue.0 as usize];
+            let completion = state.completions.pop_front_if(|oldest| oldest.has_failed)?;
+            Some((completion, state.faults.pop_front()?))
+        })
+    }
+
+    /// Ends one wait for a queue, now or later.
+    pub fn signal(&self, queue: Queue) -> Result<()> {
+        self.serve(|endpoints, portals| {
+            endpoints.queues[queue.0 as usize].is_signalled = true;
+            portals.core.mark_ready();
+        })
+    }
+
+    /// Ready if a queue has a completion. Otherwise the context's waker is woken once it has.
+    pub fn poll_queue(
+        &self,
+        queue: Queue,
+        context: &Context<'_>,
+        listener: &mut Listener,
+    ) -> Poll<Result<()>> {
+        self.0.runner().poll(context, (Topic::Completion(queue.0), &mut listener.0), |worker| {
+            worker.service::<Endpoints>().queues[queue.0 as usize].completions.front().map(drop)
+        })
+    }
+
+    pub fn open_counter(&self) -> Result<Counter> {
+        self.serve(|_, portals| portals.create_counter())?
+    }
+
+    /// The work that waits for it is dropped.
+    pub fn close_counter(&self, counter: Counter) -> Result<()> {
+        self.serve(|endpoints, portals| {
+            endpoints.take_deferred(|deferred| deferred.counter == counter);
+            portals.free_counter(counter)
+        })?
+    }
+
+    pub fn change_count(&self, counter: Counter, change: impl FnOnce(Count) -> Count) -> Result<()> {
+        self.serve(|_, portals| portals.set_count(counter, change(portals.count(counter)?)))?
+    }
+
+    /// Waits until a count `is_reached`, and returns the latest one either way.
+    #[inline]
+    pub fn wait_count(
+        &self,
+        counter: Counter,
+        timeout: Option<Duration>,
+        mut is_reached: impl FnMut(Count) -> bool,
+    ) -> Result<Count> {
+        let mut count = Ok(Count::default());
+        self.wait(Topic::Other("a counter of an endpoint"), timeout, |_, portals| {
+            count = portals.count(counter);
+            count.as_ref().map_or(true, |&count| is_reached(count)).then_some(())
+        })?;
+        count
+    }
+
+    /// Does `work` once a counter's successes and failures add up to `threshold`.
+    pub fn defer(&self, (counter, threshold): (Counter, u64), name: u64, work: Work) -> Result<()> {
+        self.serve(|endpoints, portals| {
+            endpoints.defer(portals, Deferred { work, counter, threshold, name })
+        })?
+    }
+
+    /// Forgets the waiting work that `is_meant`, by its counter and its name, and says how much that was.
+    pub fn drop_deferred(&self, is_meant: impl Fn(Counter, u64) -> bool) -> Result<usize> {
+        self.serve(|endpoints, _| endpoints.take_deferred(|it| is_meant(it.counter, it.name)).len())
+    }
+}

@@ -1,0 +1,275 @@
+//! Receiving: posting, and what follows a match.
+//!
+//! Each endpoint has two portals, for the messages with a tag and for those with none. A receive is an entry on one of
+//! them, and a message takes the same [admission](crate::portals::admission) as a put. One that finds no entry becomes
+//! [unexpected](super::unexpected).
+
+use super::Address;
+use super::completion::{Completion, Fault, Kind, Notice};
+use super::flow::{LONGEST_EAGER, cost};
+use super::sending::{loss_of, reach, respond};
+use super::service::{Endpoints, Transit};
+use super::wire::{self, flag};
+use crate::active::{Body, Outcome};
+use crate::connection::Peer;
+use crate::portals::EntryHandle;
+use crate::portals::admission::Arrival;
+use crate::portals::matching::{Key, Pattern};
+use crate::portals::state::Portals;
+use crate::portals::wire::Message;
+use crate::{Buffer, Result};
+
+pub struct Receive {
+    pub endpoint: u16,
+    /// `None` is a wildcard.
+    pub source: Option<Address>,
+    /// The tag and its bits that are not compared, or `None` for a message with no tag.
+    pub tag: Option<(u64, u64)>,
+    pub buffer: Buffer,
+    /// Unless it is 0, the buffer takes one message behind another, until less room than this is left.
+    pub min_free: usize,
+    pub notice: Notice,
+}
+
+impl Receive {
+    #[inline(always)]
+    pub(super) fn pattern(&self) -> Pattern {
+        let (source, source_mask) = self.source.map_or((0, 0), |source| (source.to_bits(), u64::MAX));
+        let (bits, ignored) = self.tag.unwrap_or((0, u64::MAX));
+        Pattern::new(Key { bits, source }, Key { bits: !ignored, source: source_mask })
+    }
+
+    #[inline(always)]
+    pub(super) fn to_posted(&self, entry: Option<EntryHandle>) -> Posted {
+        let &Self { endpoint, source, tag, notice, .. } = self;
+        Posted { entry, notice, source, tag, endpoint, takes_many: self.min_free != 0, landing: 0 }
+    }
+}
+
+/// A receive that has yet to end.
+pub(super) struct Posted {
+    /// `None` once it matches nothing more.
+    pub entry: Option<EntryHandle>,
+    pub notice: Notice,
+    pub source: Option<Address>,
+    pub tag: Option<(u64, u64)>,
+    pub endpoint: u16,
+    pub takes_many: bool,
+    /// Its messages whose payloads are moving.
+    pub landing: u32,
+}
+
+impl Posted {
+    /// Its completion if no message comes.
+    pub(super) fn unmatched(&self) -> Completion {
+        let kind = if self.tag.is_some() { Kind::TaggedReceive } else { Kind::Receive };
+        let source = self.source.unwrap_or(Address::from_bits(0));
+        Completion { tag: self.tag.map_or(0, |(tag, _)| tag), ..Completion::new(kind, self.endpoint, source) }
+    }
+}
+
+/// A message that has been matched.
+pub(super) struct Landing {
+    pub receive: usize,
+    pub completion: Completion,
+    /// Its bytes that do not fit.
+    pub excess: usize,
+    pub ticket: u32,
+}
+
+/// What a message's header says of it.
+#[inline(always)]
+pub(super) fn envelope(message: &Message, source: Address, length: usize) -> Completion {
+    let kind = if wire::is_tagged(message) { Kind::TaggedReceive } else { Kind::Receive };
+    Completion {
+        length,
+        tag: message.match_bits,
+        data: message.data,
+        has_data: message.interface & flag::HAS_DATA != 0,
+        ..Completion::new(kind, wire::target_of(message), source)
+    }
+}
+
+impl Landing {
+    /// `part` is where the message of this `envelope` lands.
+    #[inline(always)]
+    pub(super) fn new(receive: usize, envelope: Completion, part: &Buffer, ticket: u32) -> Self {
+        let completion = Completion { length: part.len(), start: part.address_of(0), ..envelope };
+        Self { receive, completion, excess: envelope.length - part.len(), ticket }
+    }
+}
+
+impl Endpoints {
+    /// Takes the oldest unexpected message that matches, or else posts the receive.
+    #[inline(always)]
+    pub(super) fn receive(&mut self, portals: &mut Portals<'_>, receive: Receive) -> Result<()> {
+        portals.check_room_to_post()?;
+        let list =
+            &self.endpoints[usize::from(receive.endpoint)].unexpected[usize::from(receive.tag.is_some())];
+        if !list.is_empty() || receive.min_free != 0 {
+            self.receive_unexpected(portals, Receive { ..receive });
+            return Ok(());
+        }
+        let place = self.posted.vacant_entry();
+        let (key, source, posted) = (place.key(), receive.source, receive.to_posted(None));
+        let portal = wire::portal(receive.endpoint, receive.tag.is_some());
+        let entry = portals.post(portal, receive.pattern(), receive.buffer, key as u64);
+        place.insert(Posted { entry: Some(entry), ..posted });
+        if let Some(source) = source {
+            self.watch(portals, source, key);
+        }
+        Ok(())
+    }
+
+    /// A receive that names its source must end if that is lost, which only a connection shows.
+    #[inline(always)]
+    pub(super) fn watch(&mut self, portals: &mut Portals<'_>, source: Address, key: usize) {
+        let peer = portals.connections().peer(source.node());
+        if portals.connections().link(peer).is_none() {
+            self.watch_unconnected(portals, peer, key);
+        }
+    }
+
+    #[cold]
+    fn watch_unconnected(&mut self, portals: &mut Portals<'_>, peer: Peer, key: usize) {
+        if let Err(cause) = reach(portals.connections(), peer) {
+            self.announce(portals, peer);
+            self.unpost(portals, key, Fault::Other(cause));
+        }
+    }
+
+    /// Ends a receive with `fault`, if it still waits for a message, and says whether it did.
+    pub(super) fn unpost(&mut self, portals: &mut Portals<'_>, key: usize, fault: Fault) -> bool {
+        let posted = &mut self.posted[key];
+        let Some(entry) = posted.entry.take() else { return false };
+        portals.unlink(entry).expect("a posted entry is never busy");
+        let (notice, releases) = (posted.notice, posted.takes_many && posted.landing == 0);
+        let completion = Completion { releases, ..posted.unmatched() };
+        if posted.landing == 0 {
+            self.posted.remove(key);
+        }
+        self.fail(portals, notice, completion, fault);
+        true
+    }
+
+    /// Finds the receive for a message of `length` bytes, and copies `payload` there. It also returns the message's
+    /// part of the receive's buffer.
+    #[inline(always)]
+    fn admit(
+        &mut self,
+        portals: &mut Portals<'_>,
+        (peer, message): (Peer, &Message),
+        length: usize,
+        payload: &[u8],
+    ) -> Option<(Landing, Buffer)> {
+        let source = wire::source_of(portals.connections(), peer, message);
+        let key = Key { bits: message.match_bits, source: source.to_bits() };
+        let (admitted, _) = portals
+            .admit(
+                (Arrival::put(peer, message, length), key),
+                #[inline(always)]
+                |buffer, offset| {
+                    buffer.copy_in_truncated(offset, payload);
+                    length.min(buffer.len().saturating_sub(offset))
+                },
+            )
+            .ok()?;
+        let (receive, part, is_spent) = portals.take_posted_part(admitted);
+        if is_spent {
+            self.posted[receive as usize].entry = None;
+        }
+        Some((Landing::new(receive as usize, envelope(message, source, length), &part, message.ticket), part))
+    }
+
+    /// A message has come with its payload. This is the path of every short one.
+    #[inline(always)]
+    pub(super) fn on_eager(
+        &mut self,
+        portals: &mut Portals<'_>,
+        peer: Peer,
+        message: &Message,
+        payload: &[u8],
+    ) {
+        let Some((landing, _)) = self.admit(portals, (peer, message), payload.len(), payload) else {
+            return self.keep_eager(portals, peer, message, payload);
+        };
+        self.deliver(portals, landing, None);
+        respond(portals, peer, message.ticket, Ok(&[]));
+        self.repay(portals, peer, cost(payload.len()));
+    }
+
+    #[inline(never)]
+    pub(super) fn on_other_eager(
+        &mut self,
+        portals: &mut Portals<'_>,
+        peer: Peer,
+        message: &Message,
+        payload: &[u8],
+    ) {
+        self.on_eager(portals, peer, message, payload);
+    }
+
+    /// The header of a message has come, and its payload has yet to.
+    pub(super) fn on_long(&mut self, portals: &mut Portals<'_>, message: &Message, body: Body) {
+        let (peer, length, is_eager) = (body.peer(), body.length(), matches!(body, Body::Stream { .. }));
+        if is_eager && length > LONGEST_EAGER {
+            return wire::reject(portals.connections(), peer);
+        }
+        match (self.admit(portals, (peer, message), length, &[]), body) {
+            (Some((landing, part)), body) => {
+                self.land(portals, landing, body, part);
+                if is_eager {
+                    self.repay(portals, peer, cost(length));
+                }
+            }
+            (None, Body::Rendezvous(rendezvous)) => self.keep_header(portals, message, rendezvous),
+            // It is whole before the peer's next message is handled, so it keeps its place among them.
+            (None, body) => {
+                let whole = Buffer::scratch(length.max(1));
+                let token = self.start_transit(Transit::Staging(*message, whole.clone()));
+                portals.core.active.place(body, whole, token);
+            }
+        }
+    }
+
+    pub(super) fn land(&mut self, portals: &mut Portals<'_>, landing: Landing, body: Body, part: Buffer) {
+        self.posted[landing.receive].landing += 1;
+        let token = self.start_transit(Transit::Landing(landing));
+        portals.core.active.place(body, part, token);
+    }
+
+    pub(super) fn on_landed(
+        &mut self,
+        portals: &mut Portals<'_>,
+        peer: Peer,
+        landing: Landing,
+        outcome: Outcome,
+    ) {
+        self.posted[landing.receive].landing -= 1;
+        if outcome == Outcome::Done {
+            respond(portals, peer, landing.ticket, Ok(&[]));
+            self.deliver(portals, landing, None);
+        } else {
+            self.announce(portals, peer);
+            let cause = loss_of(portals.connections(), peer);
+            self.deliver(portals, landing, Some(Fault::Other(cause)));
+        }
+    }
+
+    /// Reports a message whose payload has landed, or has failed to.
+    #[inline(always)]
+    pub(super) fn deliver(&mut self, portals: &mut Portals<'_>, landing: Landing, fault: Option<Fault>) {
+        let Posted { entry, notice, takes_many, landing: moving, .. } = self.posted[landing.receive];
+        let is_last = entry.is_none() && moving == 0;
+        if is_last {
+            self.posted.remove(landing.receive);
+        }
+        let fault = fault.or((landing.excess > 0).then_some(Fault::Truncated(landing.excess)));
+        self.report(
+            portals,
+            notice,
+            Completion { releases: is_last && takes_many, ..landing.completion },
+            fault,
+        );
+    }
+}
