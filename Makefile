@@ -7,13 +7,15 @@ RING := "$(RELEASE)/examples/ring"
 SCRIPTS = $(shell grep -rlE '^.!/.*sh$$' .ci benches driver tools)
 
 .PHONY: test-examples build demo demo-rxe ring test lint test-native test-guest test-hosts test-c test-nccl bench-nccl openmpi compare instructions setup
-.PHONY: check test-models fuzz soak soak-sim soak-shm soak-verbs soak-build
+.PHONY: test-ofi test-ofi-quick bench-ofi check test-models fuzz soak soak-sim soak-shm soak-verbs soak-build
 .PHONY: install uninstall dist package deny test-install test-surface surface
 .NOTPARALLEL:
 
 # What a target needs beyond its prerequisites. They ask for it too, so that all missing packages are named at once.
 demo-rxe: NEEDS = guest
-test test-c: NEEDS = openmpi
+test: NEEDS = openmpi ofi
+test-c: NEEDS = openmpi
+test-ofi test-ofi-quick test-install: NEEDS = ofi
 compare: NEEDS = guest peers test openmpi
 dist: NEEDS = dist
 
@@ -37,7 +39,7 @@ ring:
 test: check
 	nice -n 19 $(MAKE) build test-models & $(MAKE) -o test-native test-guest test-examples test-hosts; \
 		status=$$?; wait $$! && exit $$status
-	$(MAKE) test-c test-nccl test-install test-surface
+	$(MAKE) test-c test-nccl test-ofi-quick test-install test-surface
 
 # All that needs neither a guest nor a release build.
 check: lint test-native
@@ -101,6 +103,18 @@ test-nccl: build setup
 bench-nccl: build
 	@tools/setup guest peers
 	tools/test-nccl --bandwidth "$(RELEASE)"
+
+# The libfabric provider under others' tests, which it fetches and builds. `make test` has only the quick part.
+test-ofi: build setup
+	tools/test-ofi "$(RELEASE)"
+
+test-ofi-quick: build setup
+	tools/test-ofi --quick "$(RELEASE)"
+
+# MPICH 5 on the provider, beside libfabric's shm provider and UCX. It wants a quiet machine.
+bench-ofi: build
+	@tools/setup guest ofi
+	tools/ofi/compare "$(RELEASE)"
 
 # Every operation at once, with faults. It is the debug build, for its checks of overflow and of invariants.
 SOAK_SEEDS := 0..10000

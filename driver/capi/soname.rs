@@ -1,4 +1,4 @@
-//! For the build scripts of the libraries that C programs load: this one, and the NCCL plugin.
+//! For the build scripts of the libraries that C programs load: this one, the NCCL plugin and the libfabric provider.
 
 use std::path::PathBuf;
 
@@ -6,7 +6,7 @@ use std::path::PathBuf;
 pub fn set(soname: &str, file: &str) {
     println!("cargo::rerun-if-changed=build.rs");
     println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,{soname}");
-    // Open MPI and NCCL unload their plugins, and a helper thread or a fork handler may outlive that.
+    // Open MPI, NCCL and libfabric unload their plugins, and a helper thread or a fork handler may outlive that.
     println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
 
     // Cargo cannot give a library a second file name. OUT_DIR is PROFILE/build/PACKAGE/out.

@@ -8,9 +8,11 @@ static void every_bit_of_a_tag_matches(void)
 {
     int *bound, is_set;
     MPI_Comm_get_attr(WORLD, MPI_TAG_UB, &bound, &is_set);
+#ifdef OPEN_MPI
     CHECK(*bound == INT32_MAX);
+#endif
     int tags[33] = {[31] = *bound, [32] = 0};
-    for (int bit = 0; bit < 31; bit++) tags[bit] = 1 << bit;
+    for (int bit = 0; bit < 31; bit++) tags[bit] = 1 << bit <= *bound ? 1 << bit : *bound - bit;
     for (int wildcard = 0; wildcard < 2; wildcard++) {
         for (int i = 0; i < COUNT_OF(tags); i++) MPI_Send(&i, 1, MPI_INT, next, tags[i], WORLD);
         for (int turn = 0; turn < COUNT_OF(tags); turn++) {

@@ -7,6 +7,7 @@
  *   --threads  the tests of MPI_THREAD_MULTIPLE instead
  *   --large    the tests that need gigabytes instead
  *   --windows  only the tests of windows
+ *   --without=TEST  leaves that test out
  *   --die      the last rank kills itself while the rest wait for it
  *   --hang     every rank sends with one tag, and waits for another
  */
@@ -17,6 +18,8 @@
 int rank, ranks, next, previous;
 bool brief;
 static bool die, hang;
+static const char *left_out[32];
+static int left_out_count;
 
 /* The groups of tests that each option chooses. */
 typedef const struct test *const suite[7];
@@ -58,7 +61,9 @@ static int run(const char *name)
     int count = 0;
     for (int group = 0; groups[group]; group++) {
         for (const struct test *test = groups[group]; test->name; test++) {
-            if (name && strcmp(name, test->name)) continue;
+            bool is_wanted = !name || !strcmp(name, test->name);
+            for (int i = 0; i < left_out_count; i++) is_wanted &= strcmp(left_out[i], test->name) != 0;
+            if (!is_wanted) continue;
             double start = MPI_Wtime();
             test->run();
             MPI_Barrier(WORLD);
@@ -80,6 +85,8 @@ int main(int argc, char **argv)
         else if (!strcmp(argv[first], "--windows")) groups = windows;
         else if (!strcmp(argv[first], "--die")) die = true;
         else if (!strcmp(argv[first], "--hang")) hang = true;
+        else if (!strncmp(argv[first], "--without=", 10) && left_out_count < COUNT_OF(left_out))
+            left_out[left_out_count++] = argv[first] + 10;
         else break;
     }
     int wanted = groups == threads ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE;

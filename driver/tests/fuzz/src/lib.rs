@@ -2,6 +2,7 @@
 //!
 //! `make fuzz` drives them by coverage. The tests drive them by seeded changes to `corpus/`.
 
+mod endpoints;
 mod requests;
 mod wire;
 
@@ -11,8 +12,10 @@ use portcullis::sim::decoders;
 pub type Target = fn(&[u8]);
 
 /// Every target, by name.
-pub const TARGETS: [(&str, Target); 5] = [
+pub const TARGETS: [(&str, Target); 7] = [
     ("wire", wire::damage_a_job),
+    ("endpoints", endpoints::damage_endpoints),
+    ("ofi-address", endpoints::addresses),
     ("handshake", decoders::handshake),
     ("broadcast", decoders::broadcast),
     ("pmi-reply", decoders::pmi_reply),

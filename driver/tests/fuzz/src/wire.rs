@@ -22,8 +22,12 @@ const PACKETS: u8 = 160;
 /// What a packet has ahead of its first header.
 const PREFIX: usize = 4;
 
-/// The input is a seed, and then four bytes for each change: whose and how, the packet, the place and the value.
 pub fn damage_a_job(input: &[u8]) {
+    damage(input, &[portals, messages, collectives, windows]);
+}
+
+/// The input is a seed, and then four bytes for each change: whose and how, the packet, the place and the value.
+pub fn damage(input: &[u8], layers: &[fn(&Job) -> Result<()>]) {
     let (&seed, changes) = input.split_first().unwrap_or((&0, &[]));
     // Without the adapter's atomics, windows send messages too.
     let pose = Pose::named(["roce", "no-atomics"][usize::from(seed % 2)]).expect("it is in the catalogue");
@@ -31,10 +35,9 @@ pub fn damage_a_job(input: &[u8]) {
     world.time_limit = Duration::from_secs(1);
     let outcome = world.run(|process| {
         let job = join(process, changes.as_chunks::<4>().0)?;
-        let layers = [portals, messages, collectives, windows];
         // A layer that fails leaves the others to be tried.
         let failures: Vec<_> =
-            layers.into_iter().filter_map(|layer| layer(&job).and(job.barrier()).err()).collect();
+            layers.iter().filter_map(|layer| layer(&job).and(job.barrier()).err()).collect();
         failures.into_iter().next().map_or(Ok(()), Err)
     });
     let is_damaged = changes.len() >= 4;
@@ -72,7 +75,7 @@ fn join(process: &Process, changes: &[[u8; 4]]) -> Result<Job> {
     Job::join_with(&Settings::default())
 }
 
-fn next(job: &Job) -> Rank {
+pub fn next(job: &Job) -> Rank {
     Rank((job.rank().0 + 1) % RANKS)
 }
 

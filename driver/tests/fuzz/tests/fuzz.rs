@@ -45,6 +45,16 @@ fn no_damaged_packet_makes_a_rank_panic() {
 }
 
 #[test]
+fn no_damaged_packet_makes_an_endpoint_panic() {
+    holds("endpoints", 300);
+}
+
+#[test]
+fn an_address_from_libfabric_is_refused_or_means_what_it_says() {
+    holds("ofi-address", 10_000);
+}
+
+#[test]
 fn a_handshake_takes_no_forged_record() {
     holds("handshake", 3000);
 }

@@ -1,0 +1,103 @@
+/* Sends and receives. */
+#include <pthread.h>
+
+#include "rig.h"
+
+static char out[300000], in[sizeof out];
+
+/* Returns once all that `a` has sent has arrived. */
+static void settle(void)
+{
+    OK(fi_trecv(b.ep, NULL, 0, NULL, 0, 99, 0, &b));
+    OK(fi_tinject(a.ep, NULL, 0, 0, 99));
+    completion(&b, &b);
+}
+
+static void look(uint64_t tag, void *context, size_t room, uint64_t flags)
+{
+    struct fi_msg_tagged message = {&(struct iovec){in, room}, NULL, 1, 0, tag, 0, context, 0};
+    OK(fi_trecvmsg(b.ep, &message, flags));
+}
+
+static void a_claimed_message_is_nobody_elses(void)
+{
+    struct fi_context claim;
+    memset(out, 7, sizeof out);
+    OK(fi_tsenddata(a.ep, out, sizeof out, NULL, 1ull << 63, 0, 5, out));
+    settle();
+    look(5, &claim, 0, FI_PEEK | FI_CLAIM);
+    struct fi_cq_tagged_entry seen = completion(&b, &claim);
+    CHECK(seen.len == sizeof out && seen.data == 1ull << 63 && seen.flags == (FI_TAGGED | FI_RECV | FI_REMOTE_CQ_DATA));
+    look(5, in, 0, FI_PEEK);
+    failure(&b, in, FI_ENOMSG, "no such message");
+    look(5, &claim, 100, FI_CLAIM);
+    struct fi_cq_err_entry cut = failure(&b, &claim, FI_ETRUNC, "longer");
+    CHECK(cut.len == 100 && cut.olen == sizeof out - 100 && cut.tag == 5 && in[99] == 7 && in[100] == 0);
+    completion(&a, out);
+}
+
+/* The long message lands after the short ones behind it, and the buffer is not released before that. */
+static void a_multi_receive_buffer_is_released_by_its_last_completion(void)
+{
+    const size_t sizes[] = {10, sizeof in - 100, 50};
+    for (int is_expected = 0; is_expected < 2; is_expected++) {
+        struct fi_msg room = {&(struct iovec){in, sizeof in}, NULL, 1, FI_ADDR_UNSPEC, in, 0};
+        if (is_expected) OK(fi_recvmsg(b.ep, &room, FI_MULTI_RECV));
+        for (int i = 0; i < 3; i++) OK(fi_senddata(a.ep, out, sizes[i], NULL, i, 0, out));
+        if (!is_expected) settle(), OK(fi_recvmsg(b.ep, &room, FI_MULTI_RECV));
+        const size_t offsets[] = {0, sizes[0], sizes[0] + sizes[1]};
+        for (int i = 0; i < 3; i++) {
+            struct fi_cq_tagged_entry entry = completion(&b, in);
+            CHECK(entry.buf == in + offsets[entry.data] && entry.len == sizes[entry.data]);
+            CHECK(!!(entry.flags & FI_MULTI_RECV) == (i == 2));
+            completion(&a, out);
+        }
+    }
+}
+
+static void injected_messages_outlive_their_buffers_and_the_overflow_space(void)
+{
+    enum { COUNT = 2200, SIZE = 8000 };
+    for (int i = 0; i < COUNT; i++) {
+        ssize_t outcome;
+        memcpy(out, &i, sizeof i);
+        while ((outcome = fi_tinject(a.ep, out, SIZE, 0, i == COUNT - 1)) == -FI_EAGAIN) {}
+        OK(outcome);
+    }
+    for (int turn = 0; turn < COUNT; turn++) {
+        int i = (turn + COUNT - 1) % COUNT;
+        OK(fi_trecv(b.ep, in, SIZE, NULL, 0, turn == 0, 0, in));
+        CHECK(completion(&b, in).len == SIZE && !memcmp(in, &i, sizeof i));
+    }
+}
+
+enum { THREADS = 3, ROUNDS = 200 };
+
+static void *send_rounds(void *thread)
+{
+    for (long round = 0; round < ROUNDS; round++) {
+        while (fi_tinject(a.ep, &round, sizeof round, 0, (uintptr_t)thread) == -FI_EAGAIN) {}
+    }
+    return NULL;
+}
+
+static void threads_share_an_endpoint(void)
+{
+    pthread_t threads[THREADS];
+    long next[THREADS] = {0}, value;
+    for (uintptr_t i = 0; i < THREADS; i++) OK(pthread_create(&threads[i], NULL, send_rounds, (void *)i));
+    for (int i = 0; i < THREADS * ROUNDS; i++) {
+        OK(fi_trecv(b.ep, &value, sizeof value, NULL, FI_ADDR_UNSPEC, 0, ~0ull, &value));
+        uint64_t thread = completion(&b, &value).tag;
+        CHECK(value == next[thread]++);
+    }
+    for (int i = 0; i < THREADS; i++) OK(pthread_join(threads[i], NULL));
+}
+
+const struct test message_tests[] = {
+    TEST(a_claimed_message_is_nobody_elses),
+    TEST(a_multi_receive_buffer_is_released_by_its_last_completion),
+    TEST(injected_messages_outlive_their_buffers_and_the_overflow_space),
+    TEST(threads_share_an_endpoint),
+    {0},
+};
