@@ -12,8 +12,8 @@ use crate::constants::*;
 use crate::object::{Code, Pointer, Result, refuse, status};
 use crate::{NAME, address};
 
-/// The longest payload that a call copies, so that its caller need not wait.
-pub const INJECT_SIZE: usize = 8 << 10;
+/// The longest payload that a call copies, so that its caller need not wait. No link reads so short a one.
+pub const INJECT_SIZE: usize = 16 << 10;
 pub const LONGEST_MESSAGE: usize = isize::MAX as usize;
 
 /// The depths that are advertised, unless more is asked for, and the most that can be.

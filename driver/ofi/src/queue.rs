@@ -125,7 +125,7 @@ impl Queue {
                     self.handle,
                     limits,
                     #[inline(always)]
-                    |index, completion| {
+                    move |index, completion| {
                         let entry = entry(completion);
                         entries.set_at(index, std::array::from_fn(|word| entry[word]));
                         if !sources.is_null() {

@@ -157,6 +157,14 @@ impl Active {
         self.enqueue(peer, Outgoing::new(handler, Step::Undecided(protocol), header, payload, token));
     }
 
+    /// Copies the payload that has just been sent [in order](Protocol::InOrder) with this token, if some of it waits
+    /// for room. Either way, its memory is not touched any more.
+    pub(crate) fn copy_latest(&mut self, peer: Peer, token: Token) {
+        if let Some(latest) = self.traffic(peer).backlog.back_mut().filter(|it| it.token == Some(token)) {
+            latest.payload = latest.payload.snapshot(&[]);
+        }
+    }
+
     /// Sends a control message, whose data is copied now. `false` means that it has not left yet, or never will.
     #[inline]
     pub(crate) fn send_control(

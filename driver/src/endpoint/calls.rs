@@ -127,19 +127,18 @@ impl Endpoint {
         ))
     }
 
-    fn start(&self, transfer: Transfer) -> Result<Request<'_>> {
-        let mut waiting = Some(transfer);
+    fn start(&self, mut transfer: Transfer) -> Result<Request<'_>> {
         let started =
             self.domain.wait(Topic::Other("room for another transfer"), None, |endpoints, portals| {
                 if let Err(cause) = endpoints.check_open() {
                     return Some(Err(cause));
                 }
-                let (transfer, notice) = (waiting.take()?, endpoints.add_request());
-                waiting = endpoints.start(portals, Transfer { notice, ..transfer });
-                if waiting.is_some() {
-                    endpoints.requests.remove(notice.context as usize);
+                transfer.notice = endpoints.add_request();
+                let is_started = endpoints.start(portals, &transfer);
+                if !is_started {
+                    endpoints.requests.remove(transfer.notice.context as usize);
                 }
-                waiting.is_none().then_some(Ok(notice))
+                is_started.then_some(Ok(transfer.notice))
             })?;
         Ok(Request::new(self, started.expect("it has no time-out")?, false))
     }

@@ -151,6 +151,7 @@ impl Endpoints {
                 self.announce(portals, peer);
             }
         }
+        self.latest = None;
         if let Some(pair) = self.pairs.get_mut(peer.0 as usize) {
             *pair = Pair::default();
         }

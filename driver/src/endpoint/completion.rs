@@ -107,6 +107,46 @@ pub(super) struct QueueState {
     pub faults: VecDeque<Fault>,
     /// Whether the next wait that finds it empty ends at once.
     pub is_signalled: bool,
+    /// Whether the latest look found anything.
+    pub was_fruitful: bool,
+}
+
+/// What a look at a queue has found.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Found {
+    /// So many completions, which have been taken.
+    Completions(usize),
+    /// The oldest has failed, and is left for [`take_failure`](super::raw::Domain::take_failure).
+    Failure,
+    Nothing,
+}
+
+impl QueueState {
+    /// Gives `take` up to `most` completions, each with its place. `None` means that a wait goes on.
+    #[inline(always)]
+    pub(super) fn take(
+        &mut self,
+        most: usize,
+        may_wait: bool,
+        take: &mut impl FnMut(usize, &Completion),
+    ) -> Option<Found> {
+        self.was_fruitful = !self.completions.is_empty();
+        let Some(oldest) = self.completions.front() else {
+            return (may_wait && std::mem::take(&mut self.is_signalled)).then_some(Found::Nothing);
+        };
+        if oldest.has_failed {
+            return Some(Found::Failure);
+        }
+        let mut count = 0;
+        while count < most
+            && let Some(completion) = self.completions.front().filter(|it| !it.has_failed)
+        {
+            take(count, completion);
+            self.completions.pop_front();
+            count += 1;
+        }
+        Some(Found::Completions(count))
+    }
 }
 
 impl Endpoints {

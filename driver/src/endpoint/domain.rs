@@ -1,11 +1,12 @@
 //! A node's endpoints, queues, counters and offered memory, by number. Both [`Endpoint`](super::Endpoint) and the
 //! libfabric provider make their calls here. No call but a wait or a closing blocks.
 
+use std::mem::ManuallyDrop;
 use std::net::IpAddr;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use super::completion::{Completion, Fault, Queue, QueueState};
+use super::completion::{Completion, Fault, Found, Queue, QueueState};
 use super::deferred::{Deferred, Work};
 use super::receiving::Receive;
 use super::service::{Binding, Endpoints, Stage};
@@ -24,16 +25,6 @@ use crate::{Buffer, Node, Result, Settings};
 
 #[derive(Clone)]
 pub struct Domain(Node);
-
-/// What a look at a queue has found.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Found {
-    /// So many completions, which have been taken.
-    Completions(usize),
-    /// The oldest has failed, and is left for [`Domain::take_failure`].
-    Failure,
-    Nothing,
-}
 
 /// Keeps a waker's place among those that wait for a queue.
 #[derive(Default)]
@@ -130,14 +121,19 @@ impl Domain {
     /// Starts a transfer, and says whether there was room for it.
     #[inline(always)]
     pub fn start(&self, transfer: Transfer) -> Result<bool> {
+        // Drop code takes an address, even where it only runs in a panic, and that would keep the transfer in memory.
+        let transfer = ManuallyDrop::new(transfer);
         let is_started = self.serve(
             #[inline(always)]
-            |endpoints, portals| endpoints.start(portals, transfer).is_none(),
-        )?;
-        if !is_started {
+            |endpoints, portals| endpoints.start(portals, &transfer),
+        );
+        let Transfer { payload, result, .. } = ManuallyDrop::into_inner(transfer);
+        drop(payload);
+        drop(result);
+        if let Ok(false) = is_started {
             self.progress();
         }
-        Ok(is_started)
+        is_started
     }
 
     #[inline(never)]
@@ -207,30 +203,25 @@ impl Domain {
         (most, timeout): (usize, Option<Duration>),
         mut take: impl FnMut(usize, &Completion),
     ) -> Result<Found> {
-        let found = self.0.runner().wait_on(
-            || Topic::Completion(queue.0),
-            timeout,
+        let (runner, key, may_wait) = (self.0.runner(), queue.0 as usize, timeout != Some(Duration::ZERO));
+        let mut worker = runner.enter()?;
+        // A wait's first poll takes one frame, which is quickest for a lone message. A stream is taken in batches.
+        let state = &worker.service::<Endpoints>().queues[key];
+        if state.was_fruitful && state.completions.len() < most {
+            worker.poll();
+        }
+        let found = match worker.try_once(
             #[inline(always)]
-            |worker| {
-                let state = &mut worker.service::<Endpoints>().queues[queue.0 as usize];
-                let mut count = 0;
-                while count < most
-                    && let Some(completion) = state.completions.front().filter(|it| !it.has_failed)
-                {
-                    take(count, completion);
-                    state.completions.pop_front();
-                    count += 1;
-                }
-                match state.completions.front() {
-                    _ if count > 0 => Some(Found::Completions(count)),
-                    Some(oldest) => {
-                        Some(if oldest.has_failed { Found::Failure } else { Found::Completions(0) })
-                    }
-                    None if timeout == Some(Duration::ZERO) => None,
-                    None => std::mem::take(&mut state.is_signalled).then_some(Found::Nothing),
-                }
-            },
-        )?;
+            |worker| worker.service::<Endpoints>().queues[key].take(most, may_wait, &mut take),
+        ) {
+            None => runner.wait_further(
+                worker,
+                || Topic::Completion(queue.0),
+                timeout,
+                move |worker| worker.service::<Endpoints>().queues[key].take(most, may_wait, &mut take),
+            )?,
+            found => found,
+        };
         Ok(found.unwrap_or(Found::Nothing))
     }
 

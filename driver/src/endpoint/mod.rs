@@ -64,9 +64,9 @@ pub(crate) use service::Endpoints;
 /// What the libfabric provider translates to. It is not a stable interface.
 #[doc(hidden)]
 pub mod raw {
-    pub use super::completion::{Completion, Fault, Kind, Notice, Queue};
+    pub use super::completion::{Completion, Fault, Found, Kind, Notice, Queue};
     pub use super::deferred::Work;
-    pub use super::domain::{Domain, Found, Listener, own_host};
+    pub use super::domain::{Domain, Listener, own_host};
     pub use super::receiving::Receive;
     pub use super::service::{Binding, MOST_ENDPOINTS};
     pub use super::transfer::{LONGEST_ATOMIC, LONGEST_ORDERED, Level, Place, Transfer};

@@ -124,7 +124,7 @@ impl Endpoints {
     /// A receive that names its source must end if that is lost, which only a connection shows.
     #[inline(always)]
     pub(super) fn watch(&mut self, portals: &mut Portals<'_>, source: Address, key: usize) {
-        let peer = portals.connections().peer(source.node());
+        let peer = self.peer_of(portals, source);
         if portals.connections().link(peer).is_none() {
             self.watch_unconnected(portals, peer, key);
         }

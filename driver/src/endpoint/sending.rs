@@ -79,12 +79,11 @@ fn completion_of(transfer: &Transfer) -> Completion {
 }
 
 impl Endpoints {
-    /// Starts a transfer, or gives it back if too many are under way. Any failure is reported as its end.
+    /// Starts a transfer, unless too many are under way, and says whether it did. Any failure is reported as its end.
     #[inline(always)]
-    pub(super) fn start(&mut self, portals: &mut Portals<'_>, transfer: Transfer) -> Option<Transfer> {
-        let peer = portals.connections().peer(transfer.to.node());
-        let Transfer { message, payload, .. } = &transfer;
-        let (message, cost) = (*message, cost(payload.len()));
+    pub(super) fn start(&mut self, portals: &mut Portals<'_>, transfer: &Transfer) -> bool {
+        let peer = self.peer_of(portals, transfer.to);
+        let (message, payload, cost) = (transfer.message, &transfer.payload, cost(transfer.payload.len()));
         if transfer.is_message()
             && transfer.level == Level::Buffered
             && !transfer.is_fenced
@@ -101,24 +100,20 @@ impl Endpoints {
             )
         {
             pair.credit -= cost;
-            self.succeed(portals, transfer.notice, completion_of(&transfer));
-            return None;
+            self.succeed(portals, transfer.notice, completion_of(transfer));
+            return true;
         }
-        self.start_if_room(portals, peer, Transfer { message, ..transfer })
+        let (payload, result) = (payload.clone(), transfer.result.clone());
+        self.start_if_room(portals, peer, Transfer { payload, result, ..*transfer })
     }
 
     #[inline(never)]
-    fn start_if_room(
-        &mut self,
-        portals: &mut Portals<'_>,
-        peer: Peer,
-        transfer: Transfer,
-    ) -> Option<Transfer> {
-        if !self.has_room_for(portals, peer, &transfer) {
-            return Some(transfer);
+    fn start_if_room(&mut self, portals: &mut Portals<'_>, peer: Peer, transfer: Transfer) -> bool {
+        let has_room = self.has_room_for(portals, peer, &transfer);
+        if has_room {
+            self.enqueue(portals, peer, transfer);
         }
-        self.enqueue(portals, peer, transfer);
-        None
+        has_room
     }
 
     /// Waiting messages that stay in the program's memory cost little, and refusing them could end in a deadlock.
@@ -174,7 +169,8 @@ impl Endpoints {
     fn go_on(&mut self, portals: &mut Portals<'_>, key: usize) {
         let Outgoing { peer, ref transfer, .. } = self.outgoing[key];
         if !transfer.is_message() {
-            return self.launch(portals, key, Protocol::Fastest);
+            let protocol = if transfer.is_copied() { Protocol::InOrder } else { Protocol::Fastest };
+            return self.launch(portals, key, protocol);
         }
         match self.pair(peer).starved.is_empty().then(|| self.protocol_for(portals, key)).flatten() {
             Some(protocol) => self.launch(portals, key, protocol),
@@ -220,10 +216,18 @@ impl Endpoints {
             }
             return;
         }
-        self.own(key);
+        if outgoing.is_offered {
+            self.own(key);
+        }
         let outgoing = &mut self.outgoing[key];
+        let payload = &outgoing.transfer.payload;
         outgoing.tokens = 1;
-        active.send(to, &header, (outgoing.transfer.payload.clone(), protocol), Some(outgoing_token(key)));
+        active.send(to, &header, (payload.clone(), protocol), Some(outgoing_token(key)));
+        // Frames mostly leave at once, and then need no copy.
+        if outgoing.transfer.is_copied() && !std::mem::replace(&mut outgoing.is_owned, true) {
+            self.copied_bytes += cost(payload.len());
+            active.copy_latest(outgoing.peer, outgoing_token(key));
+        }
     }
 
     pub(super) fn on_payload_moved(&mut self, portals: &mut Portals<'_>, key: usize, outcome: Outcome) {

@@ -14,7 +14,7 @@ use super::unexpected::Store;
 use super::wire::{self, control, kind};
 use super::{Address, Key};
 use crate::active::{Body, HandlerId, Outcome, Token};
-use crate::connection::Peer;
+use crate::connection::{Connections, Peer};
 use crate::error::error;
 use crate::inspect::{Report, Topic};
 use crate::node::Control;
@@ -71,6 +71,8 @@ pub(crate) struct Endpoints {
     pub(super) endpoints: Vec<EndpointState>,
     /// By peer, as far as any has needed it.
     pub(super) pairs: Vec<Pair>,
+    /// The address that was last named, until any peer is lost. Most calls name the same as the one before.
+    pub(super) latest: Option<(Address, Peer)>,
     pub(super) outgoing: Slab<Outgoing>,
     /// From one of our endpoints to an address, while there is an unfinished transfer.
     pub(super) routes: FxHashMap<(u16, Address), Route>,
@@ -102,6 +104,7 @@ impl Endpoints {
         let endpoints = Self {
             endpoints: Vec::new(),
             pairs: Vec::new(),
+            latest: None,
             outgoing: Slab::new(),
             routes: FxHashMap::default(),
             fenced: 0,
@@ -118,6 +121,21 @@ impl Endpoints {
             is_winding_down: false,
         };
         node.runner().lock().start_service(limits, |_| Ok(endpoints))
+    }
+
+    #[inline(always)]
+    pub(super) fn peer_of(&mut self, portals: &mut Portals<'_>, address: Address) -> Peer {
+        match self.latest {
+            Some((latest, peer)) if latest == address => peer,
+            _ => self.look_up(portals.connections(), address),
+        }
+    }
+
+    #[inline(never)]
+    fn look_up(&mut self, connections: &mut Connections, address: Address) -> Peer {
+        let peer = connections.peer(address.node());
+        self.latest = connections.link(peer).map(|_| (address, peer));
+        peer
     }
 
     pub(super) fn start_transit(&mut self, transit: Transit) -> Token {

@@ -57,7 +57,7 @@ static void a_multi_receive_buffer_is_released_by_its_last_completion(void)
 
 static void injected_messages_outlive_their_buffers_and_the_overflow_space(void)
 {
-    enum { COUNT = 2200, SIZE = 8000 };
+    enum { COUNT = 1200, SIZE = 16000 };
     for (int i = 0; i < COUNT; i++) {
         ssize_t outcome;
         memcpy(out, &i, sizeof i);
