@@ -90,9 +90,16 @@ fn connections_and_memory_stay_within_their_formulas() {
         assert!(connections <= 23 + u64::from(ranks.div_ceil(8).next_power_of_two().ilog2()), "{report}");
         assert!((65 * connections..=922 + 65 * connections + 3072).contains(&(pinned >> 10)), "{report}");
         // The allreduce has its vectors on the heap too.
-        let most_heap = (64 + 3 * connections) * 1024 + 40 * ranks;
+        let most_heap = (64 + 12 * connections) * 1024 + 40 * ranks;
         assert!(scenario != "barrier" || (24 * ranks..=most_heap).contains(&heap), "{report}");
     }
+}
+
+#[test]
+fn eight_rails_carry_a_stream_nearly_eight_times_as_fast_as_one() {
+    let rate =
+        |rails| report(&format!("stream --size 16M --rails {rails}"))["bandwidth_gb_s"].as_f64().unwrap();
+    assert!(rate(8) >= 7.5 * rate(1), "{} and {} GB/s", rate(8), rate(1));
 }
 
 #[test]

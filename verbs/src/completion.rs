@@ -14,6 +14,8 @@ impl Status {
     pub const SUCCESS: Self = Self(0);
     /// The message was longer than the receive.
     pub const LOCAL_LENGTH: Self = Self(1);
+    /// The queue pair could not carry the request out.
+    pub const LOCAL_OPERATION: Self = Self(2);
     /// The local key does not cover the memory.
     pub const LOCAL_PROTECTION: Self = Self(4);
     /// The queue pair was already in the error state.

@@ -4,9 +4,9 @@ use std::ptr::NonNull;
 
 use ibverbs_sys::{self as sys, ibv_send_flags as Flags};
 
-use crate::{LocalSlice, Operation, ReceiveRequest, SendRequest};
+use crate::{LocalSlice, ReceiveRequest};
 
-/// An unsignalled send with its bytes. Only the length changes between posts, so a post takes one store
+/// An unsignalled inline send. Only its bytes change between posts, so a post takes two stores
 /// where building the request would take twenty.
 pub(crate) struct InlineSend(NonNull<Parts>);
 
@@ -14,7 +14,6 @@ pub(crate) struct InlineSend(NonNull<Parts>);
 struct Parts {
     work: sys::ibv_send_wr,
     slice: sys::ibv_sge,
-    bytes: [u8; InlineSend::CAPACITY],
 }
 
 // SAFETY: it owns the allocation, and the pointers in it lead only there.
@@ -23,16 +22,12 @@ unsafe impl Send for InlineSend {}
 unsafe impl Sync for InlineSend {}
 
 impl InlineSend {
-    /// Any `u8` is a length that fits.
-    const CAPACITY: usize = 256;
-
     pub(crate) fn new() -> Self {
-        let parts = Parts { work: Default::default(), slice: Default::default(), bytes: [0; _] };
+        let parts = Parts { work: Default::default(), slice: Default::default() };
         let parts = NonNull::from(Box::leak(Box::new(parts)));
         let raw = parts.as_ptr();
         // SAFETY: the allocation is new, and is only reached through this pointer.
         unsafe {
-            (*raw).slice.addr = (&raw const (*raw).bytes).expose_provenance() as u64;
             (*raw).work.sg_list = &raw mut (*raw).slice;
             (*raw).work.num_sge = 1;
             (*raw).work.opcode = sys::ibv_wr_opcode::IBV_WR_SEND;
@@ -41,28 +36,13 @@ impl InlineSend {
         Self(parts)
     }
 
-    /// Sets the length, and returns the place of the bytes.
+    /// The request, for as long as `bytes` live.
     #[inline(always)]
-    pub(crate) fn prepare(&mut self, length: u8) -> &mut [u8] {
-        let raw = self.0.as_ptr();
+    pub(crate) fn of(&mut self, bytes: &[u8]) -> *mut sys::ibv_send_wr {
         // SAFETY: `&mut self` gives the allocation to this call alone.
-        unsafe {
-            (*raw).slice.length = length.into();
-            &mut (&mut (*raw).bytes)[..length.into()]
-        }
-    }
-
-    #[inline(always)]
-    pub(crate) fn work(&self) -> *mut sys::ibv_send_wr {
+        let slice = unsafe { &mut (*self.0.as_ptr()).slice };
+        (slice.addr, slice.length) = (bytes.as_ptr().expose_provenance() as u64, bytes.len() as u32);
         self.0.as_ptr().cast()
-    }
-
-    /// The same request, for an adapter that libibverbs does not drive.
-    pub(crate) fn to_request(&self) -> SendRequest {
-        // SAFETY: nothing writes the allocation while `self` is shared.
-        let Parts { slice, .. } = unsafe { self.0.as_ref() };
-        let local = LocalSlice { address: slice.addr, length: slice.length, key: 0 };
-        SendRequest { inline: true, ..SendRequest::new(Operation::Send, local) }
     }
 }
 

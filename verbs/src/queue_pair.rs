@@ -10,7 +10,8 @@ use crate::hardware::{pointer, refusal};
 use crate::prebuilt::InlineSend;
 use crate::{
     Adapter, Completion, CompletionQueue, DataPath, Domain, Error, Gid, LinkLayer, NewQueuePair, Object,
-    Path, Port, QueuePairShape, ReceiveQueue, ReceiveRequest, Result, SendRequest, SharedReceiveQueue,
+    Operation, Path, Port, QueuePairShape, ReceiveQueue, ReceiveRequest, Result, SendRequest,
+    SharedReceiveQueue,
 };
 
 /// No call reports the inline limit, and asking for too much fails, so these are tried in turn. A provider may
@@ -257,6 +258,16 @@ impl<A: Adapter> QueuePair<A> {
         self.posted
     }
 
+    /// Has its requests numbered from `first`, to go on where another queue pair left off.
+    ///
+    /// # Panics
+    ///
+    /// If any has been posted.
+    pub fn number_from(&mut self, first: u64) {
+        assert_eq!(self.posted, 0);
+        (self.posted, self.retired, self.signalled) = (first, first, first);
+    }
+
     /// How many requests are known to be done.
     #[inline]
     pub fn retired(&self) -> u64 {
@@ -302,38 +313,33 @@ impl<A: Adapter> QueuePair<A> {
         (self.retired + self.depth).min(self.signalled + self.signal_every - 1)
     }
 
-    /// The place of the bytes for [`Self::post_inline`]: at least one, and at most [`Self::max_inline`].
-    #[inline(always)]
-    pub fn prepare_inline(&mut self, length: u8) -> &mut [u8] {
-        self.prebuilt.prepare(length)
-    }
-
-    /// Posts the prepared bytes as an unsignalled send. [`Self::posted`] must be below [`Self::unsignalled_limit`].
+    /// Posts from one to [`Self::max_inline`] bytes as an unsignalled send. [`Self::posted`] must be below
+    /// [`Self::unsignalled_limit`].
     ///
     /// # Errors
     ///
     /// As for [`Self::post`].
     #[inline(always)]
-    pub fn post_inline(&mut self) -> std::result::Result<(), Box<Error>> {
+    pub fn post_inline(&mut self, bytes: &[u8]) -> std::result::Result<(), Box<Error>> {
         #[cold]
         fn refused(code: i32) -> Box<Error> {
             Box::new(Error::call("ibv_post_send", refusal(Some(code))))
         }
         debug_assert!(self.posted < self.unsignalled_limit());
-        let Some(post) = self.data_path.post_send else { return self.post_inline_by_adapter() };
+        let Some(post) = self.data_path.post_send else { return self.post_inline_by_adapter(bytes) };
         self.posted += 1;
         let mut failed = std::mem::MaybeUninit::uninit();
         // SAFETY: the queue pair is alive and ours alone, and inline data is not used after the post.
-        match unsafe { post(pointer(self.owned.handle), self.prebuilt.work(), failed.as_mut_ptr()) } {
+        match unsafe { post(pointer(self.owned.handle), self.prebuilt.of(bytes), failed.as_mut_ptr()) } {
             0 => Ok(()),
             code => Err(refused(code)),
         }
     }
 
     #[cold]
-    fn post_inline_by_adapter(&mut self) -> std::result::Result<(), Box<Error>> {
+    fn post_inline_by_adapter(&mut self, bytes: &[u8]) -> std::result::Result<(), Box<Error>> {
         // SAFETY: inline data is not used after the post.
-        Ok(unsafe { self.post(&mut [self.prebuilt.to_request()]) }?)
+        Ok(unsafe { self.post(&mut [SendRequest::inline(Operation::Send, bytes)]) }?)
     }
 
     /// Counts a request, and returns its id and whether it is signalled.

@@ -83,6 +83,16 @@ impl SendRequest {
         Self { operation, local, signalled: false, inline: false, fenced: false, id: 0 }
     }
 
+    /// A send or a write of these bytes, which must stay where they are until it is posted.
+    #[inline]
+    pub fn inline(operation: Operation, bytes: &[u8]) -> Self {
+        let address = bytes.as_ptr().expose_provenance() as u64;
+        Self {
+            inline: true,
+            ..Self::new(operation, LocalSlice { address, length: bytes.len() as u32, key: 0 })
+        }
+    }
+
     /// The same request, with a completion.
     #[inline]
     pub const fn signalled(self) -> Self {

@@ -5,7 +5,8 @@
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::transport::{MAX_FRAME, Shape, Span};
+use crate::connection::Path;
+use crate::transport::{MAX_FRAME, Shape};
 
 /// Names the handler of a message. It means the same on every node, and is below [`HANDLERS`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,6 +46,10 @@ pub(super) mod kind {
     pub const RESEND: u8 = 8;
     /// The first piece of that range.
     pub const RESENT: u8 = 9;
+    /// A request to close an idle connection, and its two answers.
+    pub const REST: u8 = 10;
+    pub const RESTING: u8 = 11;
+    pub const AWAKE: u8 = 12;
 }
 
 #[inline(always)]
@@ -62,6 +67,16 @@ pub(super) fn split_kind(byte: u8) -> (HandlerId, u8) {
 pub(super) struct First {
     pub header: Header,
     pub length: u64,
+}
+
+/// Contiguous memory that the peer may read, by one path.
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct Span {
+    pub address: u64,
+    pub length: u64,
+    pub key: u32,
+    pub path: Path,
 }
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]

@@ -18,7 +18,8 @@
 //! ```
 //!
 //! The long way is the one *rendezvous*, which every layer uses: [`offers`] is its sender's side, and [`reads`]
-//! its receiver's. A *span* is the address and the key of one contiguous piece of the payload. This layer guarantees that:
+//! its receiver's. A *span* is the address and the key of one contiguous piece of the payload. Each names its
+//! [`Path`], which is how a payload is striped over several rails. This layer guarantees that:
 //!
 //! - Messages arrive once, and in the order in which they were sent to that peer.
 //! - A short or medium payload has landed before the next message is handled. A long one may land later.
@@ -33,6 +34,7 @@ mod pinning;
 mod progress;
 mod reads;
 mod receiving;
+mod resting;
 mod sending;
 
 use std::collections::VecDeque;
@@ -49,7 +51,7 @@ pub(crate) use self::receiving::Body;
 use self::receiving::Landing;
 use self::sending::Outgoing;
 pub(crate) use self::sending::Protocol;
-use crate::connection::{Connections, Peer};
+use crate::connection::{Connections, Path, Peer};
 use crate::inspect::Report;
 
 /// A handler's name for a payload on its way.
@@ -84,6 +86,12 @@ pub(crate) trait Dispatch {
 
     fn on_connected(&mut self, peer: Peer);
 
+    /// Whether a handler waits for something of a peer's, and so must hear of its death.
+    fn needs_link(&mut self, peer: Peer) -> bool;
+
+    /// A peer has no connection any more, and nothing waits to be sent to it.
+    fn let_go(&mut self, peer: Peer);
+
     /// A peer is lost, and its tokens have all come back. It may run again for the same peer.
     fn on_lost(&mut self, peer: Peer);
 }
@@ -103,6 +111,8 @@ pub(crate) struct Totals {
 #[derive(Default)]
 struct Traffic {
     backlog: VecDeque<Outgoing>,
+    /// What other paths must have done before the first message of the backlog may name their keys.
+    awaited: Vec<(Path, u64)>,
     /// The payload whose frames are arriving.
     landing: Option<Landing>,
     /// The first pieces of a control message's data, or of a list of spans.

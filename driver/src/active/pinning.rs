@@ -7,22 +7,38 @@ use std::sync::Arc;
 
 use super::Active;
 use crate::Buffer;
-use crate::connection::Peer;
+use crate::connection::{Path, Peer, Rails};
 use crate::memory::{Exposed, Registrar, Role};
+
+/// A contiguous part of a payload, and the path by which it is read.
+pub(super) struct Piece {
+    pub path: Path,
+    pub memory: Exposed,
+}
+
+impl Piece {
+    pub(super) fn all(buffer: &Buffer, path: Path) -> impl Iterator<Item = Self> + use<> {
+        buffer.pieces().into_iter().map(move |piece| Self { path, memory: piece.into() })
+    }
+}
 
 /// What waits for a registration.
 enum Need {
-    /// The first message of the peer's backlog, and the least that is worth registering for it alone.
-    Source(Vec<Exposed>, usize),
-    /// A fragment, its memory, and the block around that.
-    Target(usize, Exposed, Buffer),
+    /// The first message of the peer's backlog, each piece's rail, and the least that is worth registering for it alone.
+    Source(Vec<Piece>, Vec<u8>, usize),
+    /// A fragment, its memory and rail, and the block around that.
+    Target(usize, Exposed, u8, Buffer),
 }
 
 struct Request {
     need: Need,
-    registrar: Arc<Registrar>,
+    rails: Arc<Rails>,
     peer: Peer,
     life: u32,
+}
+
+fn registrar(rails: &Rails, rail: u8) -> &Registrar {
+    &rails.adapters[usize::from(rail)].registrar
 }
 
 /// Registrations to make and to end, which need no lock.
@@ -35,15 +51,22 @@ pub(crate) struct Pinning {
 impl Pinning {
     pub(crate) fn run(&mut self) {
         self.used.clear();
-        for Request { need, registrar, .. } in &mut self.requests {
+        for Request { need, rails, .. } in &mut self.requests {
             match need {
-                Need::Target(_, memory, block) => registrar.expose(memory, Role::Local, block, 0),
-                Need::Source(pieces, once_from) => {
-                    let is_pinned = |piece: &mut Exposed| {
-                        registrar.expose(piece, Role::Source, &piece.buffer.clone(), *once_from);
-                        piece.pinned.is_some()
+                Need::Target(_, memory, rail, block) => {
+                    registrar(rails, *rail).expose(memory, Role::Local, block, 0)
+                }
+                Need::Source(pieces, numbers, once_from) => {
+                    let is_pinned = |(Piece { memory, .. }, &rail): (&mut Piece, _)| {
+                        registrar(rails, rail).expose(
+                            memory,
+                            Role::Source,
+                            &memory.buffer.clone(),
+                            *once_from,
+                        );
+                        memory.pinned.is_some()
                     };
-                    if !pieces.iter_mut().all(is_pinned) {
+                    if !pieces.iter_mut().zip(&*numbers).all(is_pinned) {
                         pieces.clear();
                     }
                 }
@@ -53,12 +76,16 @@ impl Pinning {
 }
 
 impl Active {
-    fn registrar(&self, peer: Peer) -> Option<Arc<Registrar>> {
-        self.connections.adapter_towards(peer).map(|adapter| Arc::clone(&adapter.registrar))
+    fn rail_on(&self, peer: Peer, path: Path) -> u8 {
+        self.connections
+            .link_on(peer, path)
+            .and_then(|link| link.rail())
+            .expect("its path has just been found")
     }
 
-    fn ask(&mut self, peer: Peer, registrar: Arc<Registrar>, need: Need) {
-        self.pinning.requests.push(Request { need, registrar, peer, life: self.connections.life(peer) });
+    fn ask(&mut self, peer: Peer, need: Need) {
+        let (rails, life) = (Arc::clone(&self.connections.rails), self.connections.life(peer));
+        self.pinning.requests.push(Request { need, rails, peer, life });
         self.connections.mark_pending();
     }
 
@@ -66,30 +93,32 @@ impl Active {
     pub(super) fn pin_source(
         &mut self,
         peer: Peer,
-        mut pieces: Vec<Exposed>,
+        mut pieces: Vec<Piece>,
         once_from: usize,
-    ) -> Option<Vec<Exposed>> {
-        let registrar = self.registrar(peer)?;
-        if pieces.iter_mut().all(|piece| registrar.try_expose(piece, Role::Source)) {
+    ) -> Option<Vec<Piece>> {
+        let is_at_hand = |Piece { path, memory }: &mut Piece| {
+            registrar(&self.connections.rails, self.rail_on(peer, *path)).try_expose(memory, Role::Source)
+        };
+        if pieces.iter_mut().all(is_at_hand) {
             return Some(pieces);
         }
-        self.ask(peer, registrar, Need::Source(pieces, once_from));
+        let rails = pieces.iter().map(|piece| self.rail_on(peer, piece.path)).collect();
+        self.ask(peer, Need::Source(pieces, rails, once_from));
         None
     }
 
     /// Likewise for a fragment's target, which goes to [`Self::read_fragment`].
     pub(super) fn pin_target(
         &mut self,
-        peer: Peer,
+        (peer, rail): (Peer, u8),
         fragment: usize,
         mut target: Exposed,
         block: Buffer,
     ) -> Option<Exposed> {
-        let registrar = self.registrar(peer)?;
-        if registrar.try_expose(&mut target, Role::Local) {
+        if registrar(&self.connections.rails, rail).try_expose(&mut target, Role::Local) {
             return Some(target);
         }
-        self.ask(peer, registrar, Need::Target(fragment, target, block));
+        self.ask(peer, Need::Target(fragment, target, rail, block));
         None
     }
 
@@ -123,10 +152,10 @@ impl Active {
         for Request { need, peer, life, .. } in done.requests {
             let is_current = life == self.connections.life(peer);
             match need {
-                Need::Source(pieces, _) if is_current => self.offer_pinned(peer, pieces),
-                Need::Target(fragment, memory, _) if is_current => self.read_fragment(fragment, memory),
-                Need::Source(pieces, _) => pieces.into_iter().for_each(|piece| self.unpin(piece)),
-                Need::Target(_, memory, _) => self.unpin(memory),
+                Need::Source(pieces, ..) if is_current => self.offer_pinned(peer, pieces),
+                Need::Target(fragment, memory, ..) if is_current => self.read_fragment(fragment, memory),
+                Need::Source(pieces, ..) => pieces.into_iter().for_each(|piece| self.unpin(piece.memory)),
+                Need::Target(_, memory, ..) => self.unpin(memory),
             }
         }
         self.drain_backlogs();

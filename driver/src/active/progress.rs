@@ -41,6 +41,15 @@ fn do_pending_work(dispatch: &mut impl Dispatch) -> bool {
                     active.connections.release(peer);
                 }
                 dispatch.on_connected(peer);
+                super::resting::ask_idle_peers(dispatch);
+            }
+            ConnectionEvent::Rested(peer) if dispatch.active().backlog(peer) == 0 => dispatch.let_go(peer),
+            ConnectionEvent::Rested(peer) => _ = dispatch.active().connections.reach(peer),
+            ConnectionEvent::Mended(peer) => {
+                let active = dispatch.active();
+                if active.backlog(peer) == 0 {
+                    active.connections.release(peer);
+                }
             }
             ConnectionEvent::ReadEnded(read, has_come) => {
                 // `Finished` and a handler's ack then share a packet.

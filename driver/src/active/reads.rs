@@ -2,24 +2,26 @@
 //!
 //! A fragment lies in one span of the source and one piece of the target. The target is registered a block at a time,
 //! so a payload of any length fits the memlock limit, and one block is registered while another moves. If a fragment
-//! cannot be read (ptrace rules, the limit), the sender is asked to send the rest in frames.
+//! cannot be read (ptrace rules, the limit, a link that has failed), the sender is asked to send the rest in frames.
+
+use std::collections::BTreeSet;
 
 use portcullis_verbs::RemoteAddress;
 use zerocopy::IntoBytes;
 
-use super::frame::{Answer, kind};
+use super::frame::{Answer, Span, kind};
 use super::offers::is_worth_reading;
 use super::sending::{Outgoing, Step};
 use super::{Active, HandlerId, Outcome, Token};
 use crate::Buffer;
-use crate::connection::Peer;
+use crate::connection::{ConnectionEvent, Path, Peer};
 use crate::memory::Exposed;
-use crate::transport::{Read, Span};
+use crate::transport::Read;
 
 /// The usual length of a fragment.
 pub(crate) const FRAGMENT: usize = 2 << 20;
 
-/// How many whole fragments may be in flight from one peer, and how many short ones.
+/// How many whole fragments may be in flight from one peer for each path, and how many short ones.
 const PIPELINE: usize = 4;
 const MOST_FRAGMENTS: usize = 64;
 
@@ -49,6 +51,8 @@ pub(super) struct Sender {
 pub(super) struct Sources {
     next: Span,
     later: std::vec::IntoIter<Span>,
+    /// On how many paths they lie.
+    width: usize,
 }
 
 impl Sources {
@@ -56,18 +60,24 @@ impl Sources {
     pub(super) fn new(next: Span, later: Vec<Span>, length: usize) -> Option<Self> {
         let add = |sum: u64, span: &Span| sum.checked_add(span.length).filter(|_| span.length > 0);
         let sum = later.iter().chain([&next]).try_fold(0, add)?;
-        (sum == length as u64).then(|| Self { next, later: later.into_iter() })
+        let others =
+            BTreeSet::from_iter(later.iter().map(|span| span.path).filter(|&path| path != next.path));
+        (sum == length as u64).then(|| Self {
+            next,
+            width: others.len().min(MOST_FRAGMENTS) + 1,
+            later: later.into_iter(),
+        })
     }
 
     /// Takes at most so many contiguous bytes.
-    fn take(&mut self, most: usize) -> (RemoteAddress, usize) {
-        let Span { address, length, key, .. } = self.next;
+    fn take(&mut self, most: usize) -> (Path, RemoteAddress, usize) {
+        let Span { address, length, key, path } = self.next;
         let taken = length.min(most as u64);
         (self.next.address, self.next.length) = (address.wrapping_add(taken), length - taken);
         if taken == length {
             self.next = self.later.next().unwrap_or_default();
         }
-        (RemoteAddress { address, key }, taken as usize)
+        (path, RemoteAddress { address, key }, taken as usize)
     }
 }
 
@@ -89,6 +99,7 @@ pub(super) struct Reading {
 pub(super) struct Fragment {
     read: ReadKey,
     offset: usize,
+    path: Path,
     source: RemoteAddress,
 }
 
@@ -170,17 +181,20 @@ impl Active {
     }
 
     fn start_fragment(&mut self, peer: Peer) -> Option<()> {
-        let needs_registration = self.connections.traits(peer)?.needs_registration;
+        self.connections.link(peer)?;
         let traffic = &mut self.traffic[peer.0 as usize];
         let &key = traffic.reads.front()?;
         let read = &mut self.reads[key];
-        if traffic.fragments >= MOST_FRAGMENTS || traffic.bytes_in_flight >= PIPELINE * read.fragment_size {
+        let sources = read.rendezvous.sources.as_mut()?;
+        if traffic.fragments >= sources.width * MOST_FRAGMENTS
+            || traffic.bytes_in_flight >= sources.width * PIPELINE * read.fragment_size
+        {
             return None;
         }
         let (offset, block_start) = (read.started, read.started / read.fragment_size * read.fragment_size);
         let block = read.target.part(block_start, read.fragment_size.min(read.target.len() - block_start));
         let (piece, skipped) = block.piece_at(offset - block_start);
-        let (source, length) = read.rendezvous.sources.as_mut()?.take(piece.len() - skipped);
+        let (path, source, length) = sources.take(piece.len() - skipped);
         (read.started, read.in_flight) = (offset + length, read.in_flight + 1);
         (traffic.fragments, traffic.bytes_in_flight) =
             (traffic.fragments + 1, traffic.bytes_in_flight + length);
@@ -189,10 +203,12 @@ impl Active {
         }
         let (target, fragment) = (
             piece.part(skipped, length).into(),
-            self.fragments.insert(Fragment { read: key, offset, source }),
+            self.fragments.insert(Fragment { read: key, offset, path, source }),
         );
-        let target =
-            if needs_registration { self.pin_target(peer, fragment, target, piece) } else { Some(target) };
+        let target = match self.connections.link_on(peer, path).and_then(|link| link.rail()) {
+            Some(rail) => self.pin_target((peer, rail), fragment, target, piece),
+            None => Some(target),
+        };
         if let Some(target) = target {
             self.read_fragment(fragment, target);
         }
@@ -201,9 +217,11 @@ impl Active {
 
     /// Hands a fragment to its link. Its target has been registered if it needs to be and can be.
     pub(super) fn read_fragment(&mut self, fragment: usize, target: Exposed) {
-        let Fragment { read, source, .. } = self.fragments[fragment];
-        if let Some(link) = self.connections.link(self.reads[read].rendezvous.peer()) {
-            self.connections.transports.read(link, Read { id: fragment as u32, source, target });
+        let Fragment { read, path, source, .. } = self.fragments[fragment];
+        let (peer, read) = (self.reads[read].rendezvous.peer(), Read { id: fragment as u32, source, target });
+        match self.connections.link_on(peer, path) {
+            Some(link) => self.connections.transports.read(link, read),
+            None => self.connections.tell(ConnectionEvent::ReadEnded(read, false)),
         }
     }
 

@@ -4,14 +4,13 @@ use std::borrow::Cow;
 
 use zerocopy::FromBytes;
 
-use super::frame::{Answer, ControlHeader, First, HEADER, ReadyToSend, kind, split_kind};
+use super::frame::{Answer, ControlHeader, First, HEADER, ReadyToSend, Span, kind, split_kind};
 use super::progress::return_tokens;
 use super::reads::{Sender, Sources};
 use super::{Active, Dispatch, FRAGMENT, HandlerId, Outcome, ReadKey, Rendezvous, Token};
 use crate::Buffer;
 use crate::connection::Peer;
 use crate::memory::order_stores;
-use crate::transport::Span;
 
 /// The most data in a control message. Its memory is taken only as the pieces arrive.
 const LONGEST_CONTROL: usize = (1 << 30) + (1 << 20);
@@ -89,6 +88,7 @@ fn on_other_frame(dispatch: &mut impl Dispatch, peer: Peer, kind: u8, frame: &[u
         kind::FINISHED | kind::RESEND => Answer::read_from_bytes(frame)
             .ok()
             .and_then(|answer| dispatch.active().end_offer(peer, answer, kind == kind::RESEND)),
+        kind::REST | kind::RESTING | kind::AWAKE => super::resting::on_rest_frame(dispatch, peer, kind),
         kind::RESENT => dispatch.active().on_resent(peer, frame),
         _ => None,
     };

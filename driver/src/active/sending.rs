@@ -217,9 +217,10 @@ impl Active {
         if let Step::Undecided(protocol) = outgoing.step {
             self.choose_protocol(peer, outgoing, protocol);
         }
-        let has_left = outgoing.write(&mut self.connections, peer);
+        let has_left = self.has_granted(peer) && outgoing.write(&mut self.connections, peer);
         if has_left {
             self.end(peer, outgoing.token, Outcome::Done);
+            self.note_last_frame(peer, outgoing.step);
         }
         has_left
     }
@@ -228,10 +229,8 @@ impl Active {
     pub(super) fn drain_backlogs(&mut self) -> bool {
         let (mut backlogged, mut moved) = (std::mem::take(&mut self.backlogged), false);
         backlogged.retain(|&peer| {
-            if !self.connections.release(peer) {
-                return true;
-            }
-            while let Some(mut outgoing) = self.traffic(peer).backlog.pop_front() {
+            while self.connections.release(peer) {
+                let Some(mut outgoing) = self.traffic(peer).backlog.pop_front() else { return false };
                 let before = (outgoing.sent, outgoing.step);
                 if !self.advance(peer, &mut outgoing) {
                     moved |= (outgoing.sent, outgoing.step) != before;
@@ -241,7 +240,7 @@ impl Active {
                 }
                 moved = true;
             }
-            false
+            self.backlog(peer) > 0
         });
         self.backlogged = backlogged;
         moved

@@ -325,6 +325,11 @@ impl Handler for Switch {
         }
     }
 
+    fn needs_link(&self, peer: Peer) -> bool {
+        let senders = self.senders.values().map(|end| &end.line);
+        senders.chain(self.receivers.values().map(|end| &end.line)).any(|line| line.peer == peer)
+    }
+
     fn on_peer_failure(&mut self, _: &mut Core, peer: Peer, cause: &Error) {
         let senders = self.senders.values_mut().map(|end| &mut end.line);
         for line in senders.chain(self.receivers.values_mut().map(|end| &mut end.line)) {

@@ -50,6 +50,7 @@ impl Connections {
     pub(crate) fn deadline(&self) -> Option<Duration> {
         let redials = self.redials.iter().map(|&(due, _)| due);
         let redials = redials.chain(self.proofs.iter().filter_map(|proof| proof.due));
+        let redials = redials.chain(self.next_mend()).chain(self.next_resumption());
         redials.chain(self.next_dismissal()).chain(self.handovers.due).chain(self.transports.deadline()).min()
     }
 
@@ -74,7 +75,9 @@ impl Connections {
         self.redial_if_due(now);
         self.retry_handovers(now);
         self.expire_proofs(now);
+        self.resume_if_due(now);
         self.transports.attend(Some((now, self.timeout)));
+        self.advance_mends();
     }
 
     /// Takes one step on a line. If it fails, the line ends, and its peer with it.
@@ -84,6 +87,10 @@ impl Connections {
         }
         let Err(cause) = step(self) else { return };
         match self.calls.get(&line).and_then(|call| call.peer) {
+            Some(peer) if self.peers[peer].line != Some(line) && self.peers[peer].silence.is_some() => {
+                self.hang_up(line);
+                self.fail_to_resume(peer, None);
+            }
             Some(peer) => self.lose(peer, &cause.to_string()),
             None => {
                 tracing::info!("turned a caller away: {cause}");
@@ -125,9 +132,16 @@ impl Connections {
                 self.say(line, Step::Refuse(reason), &[])?;
                 Err(error!(PeerFailed, "{reason}"))
             }
-            (Heard::Proven(id), _) => {
-                let peer = self.peer(id);
-                self.admit(line, peer)
+            (Heard::Proven(id), _) => match call.handshake.resumes {
+                Some(session) => self.readmit(line, id, session),
+                None => {
+                    let peer = self.peer(id);
+                    self.admit(line, peer)
+                }
+            },
+            (Heard::Step(step), Some(peer)) if self.peers[peer].line != Some(line) => {
+                self.hear_on_resuming(line, peer, step);
+                Ok(())
             }
             (Heard::Step(step), Some(peer)) => self.follow(line, peer, step, files),
             (Heard::Step(_), None) => Err(error!(PeerFailed, "it spoke out of turn")),
@@ -139,11 +153,14 @@ impl Connections {
         if self.is_closed {
             return self.say(line, Step::Goodbye, &[]).inspect(|()| self.hang_up(line));
         }
+        if matches!(self.peers[peer].stage, Stage::Joining) && self.peers[peer].silence.is_some() {
+            self.start_afresh(peer);
+        }
         let busy = match self.peers[peer].stage {
             Stage::Idle => false,
             Stage::Lost(_) => !self.is_settled(),
             Stage::Dialling { .. } => self.id() < self.peers[peer].id,
-            Stage::Joining | Stage::Up | Stage::Parting(_) => true,
+            Stage::Joining | Stage::Up | Stage::Mending | Stage::Parting(_) => true,
         };
         if busy {
             return self.say(line, Step::Busy, &[]);
@@ -154,6 +171,7 @@ impl Connections {
         (self.peers[peer].stage, self.peers[peer].line) = (Stage::Joining, Some(line));
         let call = self.calls.get_mut(&line).expect("the caller has looked it up");
         call.peer = Some(peer);
+        (self.peers[peer].session, self.peers[peer].leads) = (Some(call.handshake.session()), false);
         let (Medium::Local, Some(bell)) = (call.medium, self.neighbourhood.clone()) else {
             self.tell_ports(line)?;
             return self.say(line, Step::Accept(self.details(None)), &[]);
@@ -171,7 +189,9 @@ impl Connections {
         match step {
             Step::Port(note) => self.hear_port(line, note)?,
             Step::Accept(details) => {
-                self.peers[peer].stage = Stage::Joining;
+                let state = &mut self.peers[peer];
+                (state.stage, state.leads) = (Stage::Joining, true);
+                state.session = Some(self.calls[&line].handshake.session());
                 self.meet(peer, &details);
                 let (Medium::Local, Some(bell)) = (medium, self.neighbourhood.clone()) else {
                     return match (self.transports.has_tcp(), details.has_tcp) {
@@ -202,8 +222,7 @@ impl Connections {
                 self.parcels.push(Parcel { peer, label, file: files.into_iter().next(), lane });
                 self.tell(ConnectionEvent::Parcel);
             }
-            Step::Lane(number, half) => self.hear_lane(peer, number, &half),
-            Step::LaneJoined(number) => self.hear_lane_joined(peer, number),
+            Step::Mend(mend) if self.is_up(peer) => self.hear_mend(peer, mend)?,
             Step::Busy => self.redial_later(peer),
             Step::Goodbye => {
                 self.hang_up(line);
@@ -225,6 +244,7 @@ impl Connections {
             identity: self.manager.identity(),
             has_barrier,
             has_tcp: self.transports.has_tcp(),
+            listens_on_rails: self.manager.listens_on_rails(),
             endpoint,
             route: 0,
             address: self.id().ipv6(),
@@ -232,7 +252,8 @@ impl Connections {
     }
 
     pub(super) fn meet(&mut self, peer: Peer, details: &Details) {
-        self.peers[peer].identity = details.identity.clone();
+        (self.peers[peer].identity, self.peers[peer].listens_on_rails) =
+            (details.identity.clone(), details.listens_on_rails);
         if let Some(address) = details.address {
             self.peers[peer].id.learn(address);
         }
@@ -298,7 +319,7 @@ impl Connections {
     /// Links this node to itself, with no side channel.
     pub(super) fn loop_back(&mut self, peer: Peer) -> Result<()> {
         let identity @ Identity { process, .. } = self.manager.identity();
-        self.peers[peer].identity = identity;
+        (self.peers[peer].identity, self.peers[peer].leads) = (identity, true);
         if let Some(bell) = self.own_bell.clone().filter(|_| self.loopback != Some(peer)) {
             let segment = shm::create_segment().map_err(Error::system("create shared memory"))?;
             let neighbour = Neighbour { peer, bell, process: process as i32, has_barrier: true };
@@ -317,10 +338,16 @@ impl Connections {
         if let Some(call) = self.peers[peer].line.and_then(|line| self.calls.get_mut(&line)) {
             call.search = None;
         }
+        if self.peers[peer].id.host != self.id().host {
+            self.trusts_network = true;
+        }
         self.post_early_work(peer);
         self.offer_direct_lane(peer);
         self.tell(ConnectionEvent::Connected(peer));
         tracing::debug!("connected to {}", self.describe(peer, 0));
+        if self.peers[peer].owner.is_none() && self.peers[peer].troubled_since.is_some() {
+            self.on_link_down(peer, "its first queue pair has failed".into());
+        }
     }
 
     pub(super) fn hang_up_on(&mut self, peer: Peer) {
@@ -331,7 +358,7 @@ impl Connections {
         self.manager.hang_up(line);
         self.hang_up_streams(line);
         match self.calls.remove(&line).and_then(|call| call.peer) {
-            Some(peer) => self.peers[peer].line = None,
+            Some(peer) => _ = self.peers[peer].line.take_if(|own| *own == line),
             None => self.strangers.retain(|stranger| stranger.line != line),
         }
     }

@@ -6,22 +6,23 @@ use std::time::Duration;
 use super::connect::Call;
 use super::contact::{Handshake, Line, Medium};
 use super::peer::Stage;
+use super::resting::Rest;
 use super::{Connections, Peer};
 use crate::error::error;
 use crate::{Error, Result};
 
 const REDIAL_AFTER: Duration = Duration::from_millis(50);
 
-/// Whether a link that is down for a moment would explain a failed call.
+/// Whether a link that is down would explain a failed call.
 fn may_pass(cause: &io::Error) -> bool {
-    matches!(
-        cause.kind(),
-        ErrorKind::HostUnreachable | ErrorKind::NetworkUnreachable | ErrorKind::NetworkDown
-    )
+    use ErrorKind::*;
+    matches!(cause.kind(), HostUnreachable | NetworkUnreachable | NetworkDown | TimedOut | AddrNotAvailable)
 }
 
-fn silence(cause: &io::Error) -> String {
-    format!("its host does not answer ({cause}); check the link, or raise PORTCULLIS_TIMEOUT")
+pub(super) const DIED: &str = "its process died, or exited without closing";
+
+pub(super) fn silence(cause: &io::Error) -> String {
+    format!("its host does not answer ({cause})")
 }
 
 impl Connections {
@@ -88,8 +89,8 @@ impl Connections {
             Err(cause) if cause.kind() == ErrorKind::WouldBlock => self.redial_later(peer),
             Err(cause) if may_pass(&cause) => {
                 return self
-                    .try_again(peer, Duration::ZERO)
-                    .ok_or_else(|| error!(PeerFailed, "{}", silence(&cause)));
+                    .try_again(peer, Duration::ZERO, self.patience())
+                    .ok_or_else(|| error!(PeerFailed, "{}", self.given_up(&silence(&cause))));
             }
             Err(cause) => return Err(Error::system("reach it")(cause)),
         }
@@ -102,11 +103,33 @@ impl Connections {
         self.mark_pending();
     }
 
-    /// Has a call that failed after `spent` made again, unless another such would pass the time-out.
-    fn try_again(&mut self, peer: Peer, spent: Duration) -> Option<()> {
+    /// How long a first call goes on while its peer's host is silent.
+    pub(super) fn patience(&self) -> Duration {
+        self.timeout + if self.trusts_network { self.outage } else { Duration::ZERO }
+    }
+
+    /// The cause of an outage that is not waited for any more, with the cure.
+    pub(super) fn given_up(&self, cause: &str) -> String {
+        let setting = if self.trusts_network { "OUTAGE" } else { "TIMEOUT" };
+        format!("{cause}; check the link, or raise PORTCULLIS_{setting}")
+    }
+
+    /// Has a call that failed after `spent` made again, unless another such would pass the `limit`.
+    fn try_again(&mut self, peer: Peer, spent: Duration, limit: Duration) -> Option<()> {
         let Stage::Dialling { wasted } = &mut self.peers[peer].stage else { return None };
         *wasted += spent + REDIAL_AFTER;
-        (*wasted + spent < self.timeout).then(|| self.redial_later(peer))
+        (*wasted + spent < limit).then(|| self.redial_later(peer))
+    }
+
+    /// Drops a connection that has carried nothing, and calls again.
+    pub(super) fn start_afresh(&mut self, peer: Peer) {
+        if self.transports.queue_pair(self.link(peer)).is_some_and(|(rc, index)| rc.has_carried(index)) {
+            return self.part(peer, super::resuming::FORGOTTEN, false);
+        }
+        self.end_silence(peer);
+        self.drop_link(peer);
+        (self.peers[peer].stage, self.peers[peer].session) = (Stage::CALLING, None);
+        self.redial_later(peer);
     }
 
     pub(super) fn redial_if_due(&mut self, now: Duration) {
@@ -121,27 +144,46 @@ impl Connections {
 
     pub(super) fn line_closed(&mut self, line: Line, cause: Option<io::Error>) {
         let call = self.calls.get(&line).and_then(|call| Some((call.peer?, call.since)));
+        let is_own = call.is_some_and(|(peer, _)| self.peers[peer].line == Some(line));
         self.hang_up(line);
         let Some((peer, since)) = call else { return };
+        if !is_own {
+            return self.on_call_ended(peer, since, cause);
+        }
+        let has_ended = cause.is_none();
         let cause = cause.unwrap_or_else(|| ErrorKind::ConnectionReset.into());
-        let is_dialling = matches!(self.peers[peer].stage, Stage::Dialling { .. });
-        match cause.kind() {
-            ErrorKind::ConnectionRefused => {
-                self.absent.insert(self.peers[peer].id);
+        let is_reset = matches!(cause.kind(), ErrorKind::ConnectionReset | ErrorKind::BrokenPipe);
+        self.peers[peer].has_hung_up = has_ended;
+        let state = &self.peers[peer];
+        let can_resume =
+            !state.routes.is_empty() && (self.is_up(peer) || !state.leads && state.link.is_some());
+        match state.stage {
+            _ if cause.kind() == ErrorKind::ConnectionRefused => {
+                self.absent.insert(state.id);
                 self.lose(peer, "no process is listening there");
             }
             // A peer hangs up on callers that are too many or too slow. The call's own length is
             // not held against it, for either of us may have been stopped meanwhile.
-            ErrorKind::ConnectionReset | ErrorKind::BrokenPipe if is_dialling => {
-                if self.try_again(peer, Duration::ZERO).is_none() {
+            Stage::Dialling { .. } if is_reset => {
+                if self.try_again(peer, Duration::ZERO, self.timeout).is_none() {
                     self.lose(peer, "it keeps hanging up; it may be out of file descriptors");
                 }
             }
-            ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => {
-                self.part(peer, "its process died, or exited without closing", false);
+            Stage::Parting(_) | Stage::Lost(_) => {}
+            _ if has_ended && state.rest == Rest::Agreed => self.put_to_rest(peer),
+            _ if has_ended => self.part(peer, DIED, false),
+            // A kernel that has given a silent line up resets it too, so only another call shows whether it lives.
+            _ if can_resume && is_reset => self.fall_silent(peer, DIED.into(), None),
+            _ if is_reset => self.part(peer, DIED, false),
+            _ if can_resume && !self.outage.is_zero() => {
+                self.fall_silent(peer, silence(&cause), Some(self.outage))
             }
-            _ if may_pass(&cause) && self.try_again(peer, self.now() - since).is_some() => {}
-            _ => self.part(peer, &silence(&cause), false),
+            Stage::Joining if self.patience() > self.timeout => self.start_afresh(peer),
+            _ => {
+                if !may_pass(&cause) || self.try_again(peer, self.now() - since, self.patience()).is_none() {
+                    self.part(peer, &self.given_up(&silence(&cause)), false);
+                }
+            }
         }
     }
 }

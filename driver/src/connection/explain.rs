@@ -1,5 +1,7 @@
 //! The connections' part in a [`Report`]: the peers, with their credits and backlogs.
 
+use std::time::Duration;
+
 use super::peer::Stage;
 use super::{Connections, Peer};
 use crate::inspect::{Item, Report, Section};
@@ -8,6 +10,13 @@ impl Connections {
     /// The favourite rail, as `NAME:PORT`.
     pub(crate) fn device_name(&self) -> Option<String> {
         self.rails.preferred().next().map(|(_, rail)| rail.name())
+    }
+
+    /// Since when, and why, no path has reached a peer that is waited for.
+    fn outage_of(&self, peer: Peer) -> Option<(Duration, &str)> {
+        let state = &self.peers[peer];
+        let mending = state.mending.as_ref().zip(state.troubled_since).map(|(it, since)| (since, &*it.cause));
+        mending.or(state.silence.as_ref().map(|silence| (silence.since, &*silence.cause)))
     }
 
     /// One line on the connection to a peer for which `backlog` messages wait.
@@ -21,6 +30,10 @@ impl Connections {
             }
             _ => "connecting".to_owned(),
         };
+        let link = self.outage_of(peer).map_or(link, |(since, cause)| {
+            let (seconds, limit) = ((self.now() - since).as_secs(), self.outage.as_secs());
+            format!("no path for {seconds} s, of the {limit} s that PORTCULLIS_OUTAGE allows ({cause})")
+        });
         format!("{state}: {link}, {backlog} messages waiting for room")
     }
 
@@ -28,6 +41,7 @@ impl Connections {
     pub(crate) fn explain(&self, backlog: impl Fn(Peer) -> usize, report: &mut Report) {
         let standing = |peer| match &self.peers[peer].stage {
             Stage::Idle => None,
+            _ if self.outage_of(peer).is_some() => Some((0, "unreachable")),
             Stage::Up => Some((if backlog(peer) > 0 { 2 } else { 3 }, "up")),
             Stage::Parting(loss) | Stage::Lost(loss) if loss.orderly => Some((4, "left")),
             Stage::Parting(_) | Stage::Lost(_) => Some((0, "failed")),

@@ -29,7 +29,9 @@ impl Connections {
             _ => self.loss(peer, cause, false),
         };
         // Or else the end of the line would tell it that we have died.
-        if let (Stage::Joining | Stage::Up, Some(line)) = (&self.peers[peer].stage, self.peers[peer].line) {
+        if let (Stage::Joining | Stage::Up | Stage::Mending, Some(line)) =
+            (&self.peers[peer].stage, self.peers[peer].line)
+        {
             let _ = self.say(line, Step::Fail(cause.to_owned()), &[]);
         }
         self.tear_down(peer, loss);
@@ -72,6 +74,9 @@ impl Connections {
         match state.stage {
             Stage::Lost(_) => self.report_loss(peer),
             Stage::Dialling { .. } => self.tear_down(peer, Loss { error: death.clone(), orderly: false }),
+            _ if state.silence.is_some() => {
+                self.part(peer, "its process died, as another rank has seen", false)
+            }
             _ => {}
         }
     }
@@ -87,8 +92,17 @@ impl Connections {
     pub(super) fn part(&mut self, peer: Peer, cause: &str, orderly: bool) {
         let loss = self.loss(peer, cause, orderly);
         (self.peers[peer].stage, self.peers[peer].clear_link) = (Stage::Parting(loss), None);
+        self.forget_repairs(peer);
         self.parting.push(peer);
         self.mark_pending();
+    }
+
+    /// A connection that is ending is not mended, and neither are its lanes.
+    pub(super) fn forget_repairs(&mut self, peer: Peer) {
+        self.end_silence(peer);
+        for link in Vec::from_iter(self.all_links(peer)) {
+            self.end_mend(link);
+        }
     }
 
     pub(super) fn finish_partings(&mut self) {
@@ -112,14 +126,19 @@ impl Connections {
         }
         self.hang_up_on(peer);
         self.forget_proof(peer);
+        self.forget_repairs(peer);
+        // Their reads must end before the layer above hears of the loss.
+        for stripe in self.peers[peer].stripes.clone() {
+            self.drop_link(stripe);
+            self.peers[stripe].forget_link(Stage::Idle);
+        }
         self.close_ledger(peer, &loss.error);
         let state = &mut self.peers[peer];
         if let Some(link) = state.link.take() {
             self.transports.close(link, loss.orderly);
         }
-        (state.stage, state.clear_link, state.is_announced) = (Stage::Lost(loss.clone()), None, false);
-        (state.lanes_tried, state.direct, state.route, state.routes) = (0, None, None, Box::default());
-        state.life = state.life.wrapping_add(1);
+        state.forget_link(Stage::Lost(loss.clone()));
+        (state.life, state.is_announced) = (state.life.wrapping_add(1), false);
         self.take_link_events();
         self.report_loss(peer);
         self.parcels.retain(|parcel| parcel.peer != peer);
@@ -127,6 +146,7 @@ impl Connections {
             if !matches!(self.peers[lane].stage, Stage::Lost(_)) {
                 self.tear_down(lane, loss.clone());
             }
+            self.peers[lane].epoch = 0;
         }
     }
 
@@ -134,7 +154,10 @@ impl Connections {
     pub(crate) fn unflushed(&mut self) -> Option<Peer> {
         let mut found = None;
         for peer in self.peers.all() {
-            if self.is_up(peer) && self.link(peer).is_some_and(|link| !self.transports.is_flushed(link)) {
+            if self.is_up(peer)
+                && !self.is_stripe(peer)
+                && self.link(peer).is_some_and(|link| !self.transports.is_flushed(link))
+            {
                 found = Some(peer);
             }
         }

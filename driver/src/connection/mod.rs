@@ -4,6 +4,7 @@
 //! and trade the halves of a link ([`connect`]), on ports that reach each other ([`rails`], [`routes`], [`proving`]).
 //! The side channel then stays open, because an idle link never
 //! reports a dead peer. [`failure`] ends a connection, and tells the layer above by a [`ConnectionEvent`].
+//! A queue pair that fails is replaced ([`mending`]), and so is a side channel that falls silent ([`resuming`]).
 //! [`one_sided`] work uses a connection's queue pair, and needs no processor at the peer.
 
 mod alarms;
@@ -17,15 +18,19 @@ mod failure;
 mod handover;
 mod id;
 mod lanes;
+mod mending;
 mod neighbours;
 mod one_sided;
 mod open;
 mod peer;
 mod proving;
 mod rails;
+mod resting;
+mod resuming;
 mod routes;
 mod strangers;
 mod streams;
+mod stripes;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -44,6 +49,8 @@ pub use self::id::{ProcessId, Rank};
 pub(crate) use self::one_sided::Ticket;
 use self::peer::Peers;
 pub(crate) use self::rails::Rails;
+pub(crate) use self::resting::Rest;
+pub(crate) use self::stripes::Path;
 pub(crate) use crate::transport::Peer;
 use crate::transport::rc::{Adapter, Rail};
 use crate::transport::{Bell, LinkEvent, Read, Shape, Transports};
@@ -52,6 +59,10 @@ use crate::transport::{Bell, LinkEvent, Read, Shape, Transports};
 pub(crate) enum ConnectionEvent {
     /// The link to a peer is up. It is [held](Connections::hold) until the layer above releases it.
     Connected(Peer),
+    /// An idle connection has been closed, and is made again on use.
+    Rested(Peer),
+    /// The link to a peer has been replaced. It is held too.
+    Mended(Peer),
     /// A read has ended, and says whether its data has come.
     ReadEnded(Read, bool),
     Revoked(crate::memory::Exposed),
@@ -100,6 +111,18 @@ pub(crate) struct Connections {
     absent: FxHashSet<ProcessId>,
     flushes: Flushes,
     timeout: Duration,
+    /// How long a peer that no path reaches is waited for.
+    outage: Duration,
+    /// Whether a first call waits so long too: a link has reached another host, or a job has been wired up.
+    /// Before that, silence is more likely a wrong address or a firewall.
+    pub trusts_network: bool,
+    /// The peers and lanes whose queue pairs are being made or replaced, and the peers whose lines are.
+    mending: Vec<Peer>,
+    silent: Vec<Peer>,
+    last_mended: Duration,
+    /// Beyond so many connections idle ones are closed, from the peer with this number on.
+    most_connections: usize,
+    hand: u32,
     /// Whether it has said goodbye, and connects to nobody any more.
     is_closed: bool,
 }
@@ -152,8 +175,10 @@ impl Connections {
 
     /// Undoes [`Self::hold`], and says whether the link is up.
     pub(crate) fn release(&mut self, peer: Peer) -> bool {
-        self.peers[peer].clear_link = self.link(peer).filter(|_| self.is_up(peer));
-        self.peers[peer].clear_link.is_some()
+        let state = &mut self.peers[peer];
+        state.clear_link =
+            state.link.filter(|_| matches!(state.stage, peer::Stage::Up) && state.rest == Rest::Awake);
+        state.clear_link.is_some()
     }
 
     /// Lets frames wait to be packed together, until the matching [`Self::end_bundle`] or the next poll.
@@ -188,6 +213,10 @@ impl Connections {
         self.transports.events.is_pending =
             !self.redials.is_empty() || self.handovers.due.is_some() || !self.proofs.is_empty();
         self.check_proofs();
+        if !(self.mending.is_empty() && self.silent.is_empty()) {
+            self.advance_mends();
+            self.mark_pending();
+        }
         self.finish_partings();
         self.advance_flushes();
     }
@@ -202,7 +231,9 @@ impl Connections {
             match event {
                 LinkEvent::ReadEnded(read, has_come) => self.tell(ConnectionEvent::ReadEnded(read, has_come)),
                 LinkEvent::Revoked(memory) => self.tell(ConnectionEvent::Revoked(memory)),
-                LinkEvent::Broken(peer, cause) if self.fail_proof(peer, &cause) => {}
+                LinkEvent::Down(peer, cause) | LinkEvent::Broken(peer, cause)
+                    if self.fail_proof(peer, &cause) => {}
+                LinkEvent::Down(peer, cause) => self.on_link_down(peer, cause),
                 LinkEvent::Broken(peer, cause) => self.lose(peer, &cause),
             }
         }
@@ -213,7 +244,7 @@ impl Connections {
         self.events.is_empty() && self.transports.events.queue.is_empty() && !self.is_reporting_loss
     }
 
-    fn tell(&mut self, event: ConnectionEvent) {
+    pub(crate) fn tell(&mut self, event: ConnectionEvent) {
         self.events.push_back(event);
         self.mark_pending();
     }

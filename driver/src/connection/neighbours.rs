@@ -40,14 +40,16 @@ impl Connections {
         digest.first_chunk().map(|bytes| u64::from_le_bytes(*bytes))
     }
 
-    /// Whether the connection to a peer carries traffic.
+    /// Whether the connection to a peer carries traffic, or will again once its link is mended.
     pub(crate) fn is_up(&self, peer: Peer) -> bool {
-        matches!(self.peers[peer].stage, Stage::Up)
+        matches!(self.peers[peer].stage, Stage::Up | Stage::Mending)
     }
 
     /// Whether there is a connection to a process, or the start of one.
     pub(crate) fn is_in_touch(&self, id: ProcessId) -> bool {
-        self.by_id.get(&id).is_some_and(|&peer| self.peers[peer].line.is_some())
+        self.by_id
+            .get(&id)
+            .is_some_and(|&peer| self.peers[peer].line.is_some() || self.peers[peer].silence.is_some())
     }
 
     /// Hands a file to a connected neighbour, with our half of a lane if one is wanted. The

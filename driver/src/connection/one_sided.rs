@@ -27,7 +27,7 @@ pub(crate) struct Ticket {
     number: u64,
 }
 
-/// The number of all work that was posted before its connection was up.
+/// The number of all work that was posted while its link was being made or mended.
 const EARLY: u64 = u64::MAX;
 
 enum Kept {
@@ -99,9 +99,11 @@ impl Connections {
                     Local::Result(word) => Kept::Result(word.cloned()),
                 };
                 state.ledger.early.push((work.operation, kept, work.fenced));
+                state.ledger.early_number = None;
             }
         }
-        let is_doomed = !matches!(self.peers[peer].stage, Stage::Dialling { .. } | Stage::Joining);
+        let is_doomed =
+            !matches!(self.peers[peer].stage, Stage::Dialling { .. } | Stage::Joining | Stage::Mending);
         Ticket { peer, life, number: EARLY - u64::from(is_doomed) }
     }
 

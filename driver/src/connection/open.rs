@@ -1,7 +1,10 @@
 //! Putting a worker's connections together from the settings and from what the machine has.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Duration;
 
+use nix::sys::resource::{Resource, getrlimit};
 use portcullis_topology::Locality;
 
 use super::contact::{ConnectionManager, Secrets, Sockets, contact_address};
@@ -10,6 +13,8 @@ use crate::transport::rc::{Adapter, Rc};
 use crate::transport::tcp::Tcp;
 use crate::transport::{Bell, Transports};
 use crate::{FabricKind, Result, Settings};
+
+const USUAL_CONNECTIONS: usize = 4096;
 
 impl Connections {
     /// Opens this machine's sockets, and queues on each rail.
@@ -22,7 +27,13 @@ impl Connections {
         let shares_memory = matches!(settings.fabric, None | Some(FabricKind::SharedMemory));
         let tcp = (settings.fabric == Some(FabricKind::Tcp)).then(Tcp::new).transpose()?;
         let host = contact_address(settings, &rails.addresses)?;
-        let sockets = Sockets::bind(host, settings, shares_memory, !queues.is_empty() || tcp.is_some())?;
+        let mut sockets = Sockets::bind(host, settings, shares_memory, !queues.is_empty() || tcp.is_some())?;
+        // An address that the user has chosen may be the only one that is meant to be open.
+        if settings.address.is_none() && settings.network.is_none() && !queues.is_empty() {
+            let addresses =
+                rails.addresses.iter().filter(|gid| gid.is_routable()).map(|gid| gid.address.to_canonical());
+            sockets.listen_on_rails(BTreeSet::from_iter(addresses.filter(|&address| address != host)));
+        }
         let alarms = Alarms {
             bell,
             channels: queues.iter().map(|rc| rc.channel.clone()).collect(),
@@ -35,7 +46,10 @@ impl Connections {
         let neighbourhood = shares_memory.then(|| alarms.bell.clone());
         let own_bell = (settings.fabric != Some(FabricKind::Verbs)).then(|| alarms.bell.clone());
         let rest = Self::assemble(settings, Box::new(sockets), rails, Transports::new(queues, tcp));
-        Ok((Self { neighbourhood, own_bell, ..rest }, alarms))
+        // A connection takes up to two descriptors, and the program needs some of its own.
+        let files = getrlimit(Resource::RLIMIT_NOFILE).map_or(usize::MAX, |(soft, _)| soft as usize);
+        let most_connections = settings.connections.unwrap_or(USUAL_CONNECTIONS.min(files / 5 * 2));
+        Ok((Self { neighbourhood, own_bell, most_connections, ..rest }, alarms))
     }
 
     /// Opens connections over given rails and a side channel, with no shared memory.
@@ -82,6 +96,13 @@ impl Connections {
             absent: Default::default(),
             flushes: Default::default(),
             timeout: settings.timeout,
+            outage: settings.outage,
+            trusts_network: false,
+            mending: Vec::new(),
+            silent: Vec::new(),
+            last_mended: Duration::ZERO,
+            most_connections: settings.connections.unwrap_or(USUAL_CONNECTIONS),
+            hand: 0,
             is_closed: false,
         }
     }

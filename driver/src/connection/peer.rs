@@ -2,17 +2,21 @@
 
 use std::collections::VecDeque;
 use std::fmt;
+use std::net::IpAddr;
 use std::ops::{Index, IndexMut};
 use std::time::Duration;
 
-use super::contact::{Identity, Line};
+use super::contact::{Identity, Line, Session};
+use super::mending::Mending;
 use super::one_sided::Ledger;
+use super::resting::Rest;
+use super::resuming::Silence;
 use super::routes::Route;
 use super::{Connections, Peer, ProcessId, Rank};
 use crate::transport::{Link, Traits};
 use crate::{Error, FabricKind};
 
-/// How many peers that have said goodbye are known as such.
+/// How many peers with no rank are known to have gone.
 const REMEMBERED: usize = 128;
 
 const UNRANKED: &str = "the peer";
@@ -27,6 +31,8 @@ pub(super) enum Stage {
     /// Both have proved the secret, and the link is being made.
     Joining,
     Up,
+    /// It has been up, and its queue pair is being replaced. Traffic waits.
+    Mending,
     /// It is gone, but its last frames have yet to be read.
     Parting(Loss),
     Lost(Loss),
@@ -59,6 +65,8 @@ pub(super) struct PeerState {
     /// Its [lanes](super::lanes), by number, and how many we have asked for on this connection.
     pub lanes: Vec<Peer>,
     pub lanes_tried: u8,
+    /// Its [stripes](super::stripes), as far as any has been wanted.
+    pub stripes: Vec<Peer>,
     /// Itself or its lane, once one has been chosen for one-sided work.
     pub direct: Option<Peer>,
     /// The pairs of ports that may reach it, and the number of the one that its queue pair is on.
@@ -66,12 +74,37 @@ pub(super) struct PeerState {
     pub route: Option<u8>,
     /// If it is a lane, whether its halves came with parcels.
     pub is_from_parcel: bool,
-    /// If it is a lane, the peer that it leads to.
+    /// If it is a lane, the peer that it leads to, and what both ends call it.
     pub owner: Option<Peer>,
+    pub number: u8,
+    /// How many queue pairs have been offered for it since its first.
+    pub epoch: u32,
+    pub mending: Option<Box<Mending>>,
+    /// When its queue pair failed, if no later one has yet delivered what that left.
+    pub troubled_since: Option<Duration>,
+    /// What both ends call the connection, and whether this one made its first call. That end leads its repairs.
+    pub session: Option<Session>,
+    pub leads: bool,
+    /// Where it can be called again, besides at its id's address.
+    pub listens_on_rails: bool,
+    pub addresses: Box<[IpAddr]>,
+    pub silence: Option<Box<Silence>>,
+    pub rest: Rest,
     /// Whether its latest loss has been [announced](Connections::announce_loss).
     pub is_announced: bool,
+    /// Whether its kernel has closed its latest line.
+    pub has_hung_up: bool,
     /// Whether another process has seen it die.
     pub is_known_dead: bool,
+}
+
+impl PeerState {
+    /// Its link has been closed, and the next starts from nothing.
+    pub(super) fn forget_link(&mut self, stage: Stage) {
+        (self.stage, self.clear_link, self.rest) = (stage, None, Rest::Awake);
+        (self.lanes_tried, self.direct, self.route, self.routes) = (0, None, None, Box::default());
+        (self.epoch, self.session, self.troubled_since, self.is_from_parcel) = (0, None, None, false);
+    }
 }
 
 /// Names the peer for a person.
@@ -98,7 +131,7 @@ pub(super) struct Peers {
 }
 
 impl Peers {
-    pub(super) fn all(&self) -> impl Iterator<Item = Peer> + use<> {
+    pub(super) fn all(&self) -> impl ExactSizeIterator<Item = Peer> + use<> {
         (0..self.states.len() as u32).map(Peer)
     }
 }
@@ -145,12 +178,24 @@ impl Connections {
             ledger: Ledger::default(),
             lanes: Vec::new(),
             lanes_tried: 0,
+            stripes: Vec::new(),
             direct: None,
             routes: Box::default(),
             route: None,
             is_from_parcel: false,
             owner: None,
+            number: super::mending::OWN,
+            epoch: 0,
+            mending: None,
+            troubled_since: None,
+            session: None,
+            leads: false,
+            listens_on_rails: false,
+            addresses: Box::default(),
+            silence: None,
+            rest: Rest::Awake,
             is_announced: false,
+            has_hung_up: false,
             is_known_dead: false,
         };
         if let Some(peer) = self.peers.vacant.pop() {
@@ -161,8 +206,8 @@ impl Connections {
         Peer(self.peers.states.len() as u32 - 1)
     }
 
-    /// The layers above keep no lost peer that has no rank, and this is one more. Those that said
-    /// goodbye are forgotten in time, so that a node whose callers come and go does not grow.
+    /// The layers above keep no lost peer that has no rank, and this is one more. Those whose nodes have
+    /// ended, or whose connections rest, are forgotten in time, so that a node whose callers come and go does not grow.
     #[cold]
     pub(crate) fn let_go(&mut self, peer: Peer) {
         if self.peers[peer].owner.is_some() {
@@ -175,10 +220,16 @@ impl Connections {
             && let Some(oldest) = self.peers.departed.pop_front()
         {
             let state = &self.peers[oldest];
-            if matches!(state.stage, Stage::Lost(Loss { orderly: true, .. })) && state.rank.is_none() {
+            let is_over = match &state.stage {
+                Stage::Lost(loss) => loss.orderly || state.has_hung_up || self.absent.contains(&state.id),
+                stage => matches!(stage, Stage::Idle),
+            };
+            if is_over && state.rank.is_none() {
+                self.absent.remove(&state.id);
                 self.by_id.remove(&state.id);
                 let lanes = std::mem::take(&mut self.peers[oldest].lanes);
-                self.peers.vacant.extend(lanes.into_iter().chain([oldest]));
+                let stripes = std::mem::take(&mut self.peers[oldest].stripes);
+                self.peers.vacant.extend(lanes.into_iter().chain(stripes).chain([oldest]));
             }
         }
     }
@@ -239,7 +290,7 @@ impl Connections {
 
     /// The peers whose connections are up, but for this node itself.
     pub(crate) fn connected(&self) -> Vec<Peer> {
-        self.peers.all().filter(|&peer| self.is_up(peer) && self.peers[peer].line.is_some()).collect()
+        self.peers.all().filter(|&peer| self.is_up(peer) && self.peers[peer].session.is_some()).collect()
     }
 
     /// Why a peer was lost, if it was.

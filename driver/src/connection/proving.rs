@@ -11,9 +11,10 @@
 //! ```
 //!
 //! Each route gets a part of the time-out. If none answers, the network may be down for a moment, so the best
-//! is tried once more, for as long as any link may be silent.
+//! is tried once more, for as long as any link may be silent. In what may be an outage, all are tried again after a pause.
 
 use std::collections::VecDeque;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use portcullis_verbs::{self as verbs, Endpoint};
@@ -22,7 +23,7 @@ use super::contact::{Details, Line, PortNote, Step};
 use super::peer::Stage;
 use super::rails::MOST_RAILS;
 use super::routes::{Ports, Route};
-use super::{Connections, Peer};
+use super::{Connections, Peer, ProcessId};
 use crate::Result;
 use crate::error::error;
 use crate::transport::LinkEvent;
@@ -107,7 +108,14 @@ impl Connections {
             state.id.host == self.id().host || state.identity.host == self.manager.identity().host;
         let ports = &mut self.search(line)?.ports;
         ports.is_one_host = is_one_host;
-        self.peers[peer].routes = ports.routes().into();
+        let rails = ports.theirs.iter().filter_map(|port| port.rail.as_ref().ok()?.gids.first());
+        let addresses =
+            Vec::from_iter(rails.filter(|gid| gid.is_routable()).map(|gid| gid.address.to_canonical()));
+        let routes = ports.routes().into_iter().take(usize::from(u8::MAX)).collect();
+        let state = &mut self.peers[peer];
+        let is_further =
+            |address: &IpAddr| state.listens_on_rails && ProcessId::at(*address, state.id.port) != state.id;
+        (state.addresses, state.routes) = (addresses.into_iter().filter(is_further).collect(), routes);
         Ok(())
     }
 
@@ -129,7 +137,7 @@ impl Connections {
     }
 
     fn try_next_route(&mut self, line: Line, peer: Peer) -> Result<()> {
-        self.drop_unproved_link(peer);
+        self.drop_link(peer);
         let search = self.search(line)?;
         let Some(route) = search.untried.pop_front() else {
             return Err(error!(PeerFailed, "{}", search.ports.explain(&search.failures)));
@@ -143,7 +151,7 @@ impl Connections {
     pub(super) fn hear_route(&mut self, line: Line, peer: Peer, route: u8, half: &Endpoint) -> Result<()> {
         self.find_routes(line, peer)?;
         self.routes(peer).get(usize::from(route)).ok_or_else(out_of_turn)?;
-        self.drop_unproved_link(peer);
+        self.drop_link(peer);
         self.peers[peer].route = Some(route);
         let ours = self.open_queue_pair(peer)?;
         let answer = match self.connect_queue_pair(peer, half).ok_or_else(out_of_turn)? {
@@ -168,7 +176,10 @@ impl Connections {
         peer: Peer,
         Unable { cause, was_slow }: Unable,
     ) -> Result<()> {
-        let has_time = self.calls.get(&line).is_some_and(|call| self.now() < call.since + self.timeout);
+        let (now, since) = (self.now(), self.calls.get(&line).ok_or_else(out_of_turn)?.since);
+        let (has_time, may_be_outage) =
+            (now < since + self.timeout, self.patience() > self.timeout && now < since + self.patience());
+        let routes = self.routes(peer).len() as u8;
         let number = self.peers[peer].route.ok_or_else(out_of_turn)?;
         let route = self.peers[peer].routes.get_mut(usize::from(number)).ok_or_else(out_of_turn)?;
         route.has_failed = true;
@@ -179,24 +190,33 @@ impl Connections {
         }
         search.failures.retain(|(listed, _)| *listed != name);
         search.failures.push((name.clone(), cause.clone()));
+        let starts_over = search.untried.is_empty() && may_be_outage;
+        if starts_over {
+            search.untried.extend(0..routes);
+        }
         tracing::info!("no path to {} from {name}: {cause}", self.peers[peer]);
         self.distrusted.insert(name);
+        if starts_over {
+            self.drop_link(peer);
+            self.proofs.push(Proof { peer, due: Some(now + self.timeout / SHARES) });
+            return Ok(());
+        }
         self.try_next_route(line, peer)
     }
 
-    pub(super) fn drop_unproved_link(&mut self, peer: Peer) {
+    /// Closes a link that has no frames or work to lose.
+    pub(super) fn drop_link(&mut self, peer: Peer) {
         self.proofs.retain(|proof| proof.peer != peer);
         if let Some(link) = self.peers[peer].link.take() {
             self.transports.close(link, true);
-            self.transports
-                .events
-                .queue
-                .retain(|event| !matches!(event, LinkEvent::Broken(it, _) if *it == peer));
+            self.transports.events.queue.retain(
+                |event| !matches!(event, LinkEvent::Down(it, _) | LinkEvent::Broken(it, _) if *it == peer),
+            );
         }
     }
 
     /// Has a connected queue pair come up once it has carried a request. One that stays within its port needs none.
-    pub(super) fn prove(&mut self, peer: Peer, due: Option<Duration>) {
+    fn prove(&mut self, peer: Peer, due: Option<Duration>) {
         let Some((rc, index, events)) = self.transports.queue_pair_mut(self.peers[peer].link) else { return };
         if rc.probe(index, events) {
             self.proofs.push(Proof { peer, due });
@@ -208,9 +228,7 @@ impl Connections {
     }
 
     fn on_proved(&mut self, peer: Peer) {
-        let (Some(line), Some(number)) = (self.peers[peer].line, self.peers[peer].route) else {
-            return self.bring_up(peer);
-        };
+        let (Some(line), Some(number)) = (self.peers[peer].line, self.peers[peer].route) else { return };
         self.go_on(line, |this| {
             this.peers[peer].routes[usize::from(number)].has_failed = false;
             let route = this.routes(peer)[usize::from(number)];
@@ -223,7 +241,7 @@ impl Connections {
     /// Brings up the queue pairs whose first request has ended.
     pub(super) fn check_proofs(&mut self) {
         let has_ended = |this: &Self, peer| {
-            this.transports.queue_pair(this.link(peer)).is_some_and(|(rc, index)| rc.retired(index) > 0)
+            this.transports.queue_pair(this.link(peer)).is_some_and(|(rc, index)| rc.is_proved(index))
         };
         while let Some(place) = self.proofs.iter().position(|proof| has_ended(self, proof.peer)) {
             let Proof { peer, .. } = self.proofs.swap_remove(place);
@@ -245,12 +263,12 @@ impl Connections {
         {
             return false;
         }
-        match self.peers[peer].line {
-            Some(line) => {
-                let unable = Unable { cause: cause.to_owned(), was_slow: false };
-                self.go_on(line, |this| this.give_up_route(line, peer, unable));
-            }
-            None => self.abandon_lane(peer, cause),
+        if let Some(line) = self.peers[peer].line {
+            let unable = Unable { cause: cause.to_owned(), was_slow: false };
+            self.go_on(line, |this| match this.link(peer) {
+                Some(_) => this.give_up_route(line, peer, unable),
+                None => this.try_next_route(line, peer),
+            });
         }
         true
     }

@@ -37,6 +37,8 @@ pub(crate) struct Rails {
     pub adapters: Vec<Arc<Adapter>>,
     /// Their numbers, the favourite first.
     pub(super) preference: Vec<u8>,
+    /// A bit for each rail that is further away than the favourite.
+    distant: u32,
     pub(super) passed_over: Vec<PassedOver>,
     /// The best GID of each rail, in an order that is the same for all processes of the host.
     pub(super) addresses: Vec<Gid>,
@@ -92,7 +94,9 @@ impl Rails {
         let direct = if is_one_network { order[0] } else { 0 };
         rails.swap(0, direct);
         let number = |index| if index == direct { 0 } else if index == 0 { direct } else { index } as u8;
+        let distant = order.iter().filter(|&&index| nearness[index] < nearness[order[0]]);
         Ok(Self {
+            distant: distant.map(|&index| 1 << number(index)).sum(),
             adapters: rails.into_iter().map(Adapter::new).collect::<Result<_>>()?,
             preference: order.into_iter().map(number).collect(),
             passed_over,
@@ -107,6 +111,10 @@ impl Rails {
         let preference = (0..rails.len() as u8).collect();
         let adapters = rails.into_iter().map(Adapter::new).collect::<Result<_>>()?;
         Ok(Self { adapters, preference, ..Self::default() })
+    }
+
+    pub(super) fn is_near(&self, rail: u8) -> bool {
+        self.distant >> rail & 1 == 0
     }
 
     /// How often users' memory has been registered.

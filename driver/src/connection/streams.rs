@@ -105,6 +105,8 @@ impl Connections {
     }
 
     fn attach_stream(&mut self, line: Line, peer: Peer) -> Result<()> {
+        // TCP mends itself, so an outage only has to be outlasted.
+        self.peers[peer].line.inspect(|&call| self.manager.prolong(call, self.outage));
         let socket =
             self.manager.detach(line).ok_or_else(|| error!(PeerFailed, "its TCP connection is gone"))?;
         self.peers[peer].link = Some(self.transports.add_stream(socket, peer)?);

@@ -71,6 +71,7 @@ struct Inner {
 impl Job {
     pub(crate) fn wire_up(node: Node, mut launcher: Box<dyn Launcher>) -> Result<Self> {
         let processes = wireup::run(&node, &mut *launcher)?;
+        node.runner().lock().core.connections().trusts_network = true;
         let (rank, launcher) = (Rank(launcher.rank()), Mutex::new(launcher));
         Ok(Self(Arc::new(Inner { node, rank, processes, launcher, has_left: false.into() })))
     }

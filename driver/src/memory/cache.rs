@@ -137,11 +137,15 @@ impl Cache {
         &self,
         (is_exact, range): (bool, Range<usize>),
         pinned: Pinned,
-        watched: Box<[Range<usize>]>,
+        (watched, mut seen): (Box<[Range<usize>]>, u64),
     ) {
         self.change(|entries| {
             entries.apply_changes(self.process.started_monitor());
-            if entries.covering(is_exact, &range).is_some() {
+            // A transfer may fail, and its memory be freed, while that is being registered.
+            let monitor = self.process.started_monitor().filter(|_| !watched.is_empty());
+            let has_changed = std::iter::from_fn(|| monitor?.next_change(&mut seen))
+                .any(|changed| changed.start < range.end && range.start < changed.end);
+            if has_changed || entries.covering(is_exact, &range).is_some() {
                 return;
             }
             let from_here = entries.by_address.range((is_exact, range.start)..(is_exact, range.end));

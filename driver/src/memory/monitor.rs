@@ -200,6 +200,10 @@ impl Monitor {
         }
     }
 
+    pub(super) fn changes(&self) -> u64 {
+        self.shared.log.lock().unwrap_or_else(PoisonError::into_inner).count
+    }
+
     /// The change after the first `seen`, which it then counts. If that is forgotten, it is all of memory.
     pub(super) fn next_change(&self, seen: &mut u64) -> Option<Range<usize>> {
         let log = self.shared.log.lock().unwrap_or_else(PoisonError::into_inner);

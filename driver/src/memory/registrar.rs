@@ -176,12 +176,13 @@ impl Registrar {
             allocation.add_cache(&self.cache);
             (
                 whole.start + start / BLOCK * BLOCK..whole.end.min(whole.start + end.next_multiple_of(BLOCK)),
-                Box::default(),
+                Default::default(),
             )
         } else {
             let pages = pages_of(&if is_exact { exact.clone() } else { range_of(around) });
             let monitor = self.would_keep(buffer).then(|| self.process.monitor())??;
-            (pages.clone(), monitor.watch(pages)?)
+            let seen = monitor.changes();
+            (pages.clone(), (monitor.watch(pages)?, seen))
         };
         // Most memory is used both ways. And a page that is pinned only for reading may yet be copied on a write.
         let access = Access::LOCAL_WRITE
@@ -190,7 +191,8 @@ impl Registrar {
                 None if is_exact => Access::REMOTE_READ,
                 None => Access::empty(),
             };
-        let range = if is_exact || watched.is_empty() && wide.len() > self.budget / 4 { exact } else { wide };
+        let range =
+            if is_exact || watched.0.is_empty() && wide.len() > self.budget / 4 { exact } else { wide };
         let pinned = self.register(range.clone(), access)?;
         self.cache.insert((is_exact, range), pinned.clone(), watched);
         Some(pinned)

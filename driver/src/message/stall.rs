@@ -167,7 +167,11 @@ impl Messages {
     }
 
     fn declare_stall(&mut self, sender: u32, receiver: u32) {
-        let reason = if sender == self.rank && !self.pair(receiver).lacks_room() {
+        // A send that has been refused lacks no room while it is being tried again.
+        let reason = if sender == self.rank
+            && !self.pair(receiver).lacks_room()
+            && self.pair(receiver).orphans > 0
+        {
             format!(
                 "sends whose requests were dropped hold {MOST_ORPHANED_BYTES} bytes, rank {receiver} receives none"
             )

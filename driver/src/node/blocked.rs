@@ -63,7 +63,7 @@ impl Core {
     pub fn is_every_thread_blocked(&self) -> bool {
         let Blocked { count, since, bytes, threads, .. } = &self.blocked;
         *count > 0
-            && self.now() - *since >= self.timeout() / 2
+            && self.active.connections.has_delivered_since(*since, self.timeout() / 2)
             && *bytes == self.bytes_taken()
             && !self.active.is_moving()
             && self.tasks.is_empty()

@@ -58,6 +58,11 @@ pub(crate) trait Handler: Any + Send {
         true
     }
 
+    /// Whether it relies on the connection to a peer, which must then stay open however idle it is.
+    fn needs_link(&self, _: Peer) -> bool {
+        true
+    }
+
     /// Whether it may keep a [`Peer`] after that is lost, so that the number must not be used again.
     fn keeps_lost_peers(&self) -> bool {
         true

@@ -108,6 +108,16 @@ impl Dispatch for Worker {
         self.handlers.iter_mut().for_each(|handler| handler.on_connected(&mut self.core, peer));
     }
 
+    fn needs_link(&mut self, peer: Peer) -> bool {
+        self.handlers.iter_mut().any(|handler| handler.needs_link(peer))
+    }
+
+    fn let_go(&mut self, peer: Peer) {
+        if !self.handlers.iter_mut().any(|handler| handler.keeps_lost_peers()) {
+            self.core.connections().let_go(peer);
+        }
+    }
+
     #[cold]
     fn on_lost(&mut self, peer: Peer) {
         let core = &mut self.core;
@@ -124,9 +134,7 @@ impl Dispatch for Worker {
             core.note_gone(rank, &cause);
         }
         self.announce_departures();
-        if !self.handlers.iter_mut().any(|handler| handler.keeps_lost_peers()) {
-            self.core.connections().let_go(peer);
-        }
+        self.let_go(peer);
     }
 }
 

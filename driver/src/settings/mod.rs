@@ -77,9 +77,14 @@ pub struct Settings {
     pub service_level: u8,
     /// `PORTCULLIS_PROGRESS`: who makes progress while the program computes.
     pub progress: ProgressMode,
-    /// `PORTCULLIS_TIMEOUT`: how long a host or a link may be silent before its peers have failed.
+    /// `PORTCULLIS_TIMEOUT`: how long a host or a link may be silent before another path is looked for.
     /// It is from a second to an hour.
     pub timeout: Duration,
+    /// `PORTCULLIS_OUTAGE`: how long a peer is then waited for while no path reaches it. It is at most a week.
+    pub outage: Duration,
+    /// `PORTCULLIS_CONNECTIONS`: beyond how many connections idle ones are closed. With `None` it is 4,096, or
+    /// two fifths of the limit on open files if that is less.
+    pub connections: Option<usize>,
     /// `PORTCULLIS_EXPLAIN_AFTER`: how long a wait may last before its explanation is logged, if ever.
     /// It is at least 10 ms.
     pub explain_after: Option<Duration>,
@@ -126,6 +131,8 @@ impl Default for Settings {
             service_level: 0,
             progress: ProgressMode::Auto,
             timeout: Duration::from_secs(10),
+            outage: Duration::from_secs(300),
+            connections: None,
             explain_after: Some(EXPLAIN_AFTER),
             stats: false,
             overflow_size: 16 << 20,
@@ -148,6 +155,7 @@ impl Settings {
     pub(crate) const OVERFLOW_SIZES: RangeInclusive<usize> = 1 << 10..=2 << 30;
     pub(crate) const MOST_QUEUE_PAIRS: u8 = 8;
     const TIMEOUTS: RangeInclusive<Duration> = Duration::from_secs(1)..=Duration::from_secs(3600);
+    const LONGEST_OUTAGE: Duration = Duration::from_secs(7 * 24 * 3600);
 
     /// The defaults, changed by this process's `PORTCULLIS_` variables. An empty one counts as unset.
     ///
@@ -167,6 +175,9 @@ impl Settings {
     pub(crate) fn check(&self) -> Result<()> {
         if !Self::TIMEOUTS.contains(&self.timeout) {
             return Err(error!(Setting, "`timeout` is {:?}, but takes a time from 1s to 1h", self.timeout));
+        }
+        if self.outage > Self::LONGEST_OUTAGE {
+            return Err(error!(Setting, "`outage` is {:?}, but takes a time up to 168h", self.outage));
         }
         match self.explain_after {
             Some(time) if time < SOONEST_EXPLANATION => {

@@ -65,6 +65,13 @@ const VARIABLES: &[(&str, &str, Store)] = &[
     ("TIMEOUT", "a time from 1s to 1h, such as 30s", |settings, text| {
         duration(text).filter(|time| Settings::TIMEOUTS.contains(time)).map(|time| settings.timeout = time)
     }),
+    ("OUTAGE", "off, or a time up to 168h, such as 10m", |settings, text| {
+        let time = duration(text).or_else(|| (!switch(text)?).then_some(std::time::Duration::ZERO));
+        time.filter(|&time| time <= Settings::LONGEST_OUTAGE).map(|time| settings.outage = time)
+    }),
+    ("CONNECTIONS", "a number, such as 1000", |settings, text| {
+        text.parse().ok().map(|count| settings.connections = Some(count))
+    }),
     ("EXPLAIN_AFTER", "off, or a time from 10ms, such as 5m", |settings, text| {
         settings.explain_after = match duration(text) {
             Some(time) if time.is_zero() => None,

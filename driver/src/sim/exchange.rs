@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
-use super::scene::{Action, Scene, SharedScene};
+use super::scene::{Action, Cable, Scene, SharedScene};
 use crate::connection::contact::{ConnectionManager, Credentials, Identity, Line, LineEvent, Medium, Record};
 use crate::error::error;
 use crate::{ProcessId, Result, Settings};
@@ -84,7 +84,7 @@ impl Exchange {
 
 impl Scene {
     fn is_cut_off(&self, station: usize) -> bool {
-        self.ranks[self.stations[station].rank as usize].cut_off
+        self.ranks[self.stations[station].rank as usize].cuts.contains(&Cable::SideChannel)
     }
 
     fn arrival(&mut self) -> Duration {
@@ -147,15 +147,17 @@ impl Scene {
         self.exchange.sockets[station].lines.clone().into_iter().for_each(|line| self.hang_up(line));
     }
 
-    pub fn cut_off(&mut self, rank: u32) {
-        self.rank(rank).cut_off = true;
-        for station in self.rank(rank).stations.clone() {
-            self.stations[station].adapter.set_silent(true);
-            for line in self.exchange.sockets[station].lines.clone() {
-                self.time_out(line);
-                self.time_out(line ^ 1);
-            }
+    /// Has a rank's lines time out, unless TCP would ride out an outage of this length. Says whether they do.
+    pub fn silence_lines(&mut self, rank: u32, outage: Option<Duration>) -> bool {
+        let stations = self.rank(rank).stations.clone();
+        if stations.iter().any(|&it| outage.is_some_and(|time| time <= self.exchange.sockets[it].timeout)) {
+            return false;
         }
+        for line in Vec::from_iter(stations.iter().flat_map(|&it| self.exchange.sockets[it].lines.clone())) {
+            self.time_out(line);
+            self.time_out(line ^ 1);
+        }
+        true
     }
 }
 
@@ -205,6 +207,15 @@ impl ConnectionManager for Extension {
         // The box is made and freed under the lock, so that it is charged to neither rank.
         let mut scene = self.scene.lock();
         scene.transmit(line, Signal::Heard(Box::new(record.clone())));
+        let rank = scene.stations[self.station].rank;
+        match &mut scene.rank(rank).planned_cut {
+            &mut Some((0, time)) => {
+                scene.rank(rank).planned_cut = None;
+                scene.cut(rank, Cable::SideChannel, Some(time));
+            }
+            Some((left, _)) => *left -= 1,
+            None => {}
+        }
         Ok(())
     }
 

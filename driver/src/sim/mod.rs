@@ -29,4 +29,5 @@ pub use portcullis_verbs::sim::{Costs, Counts, Meter, Node as Adapter, Pose, Rul
 
 pub use self::failure::{Cause, Failure};
 pub use self::process::Process;
+pub use self::scene::Cable;
 pub use self::world::{Abort, Outcome, RankOutcome, World};

@@ -1,5 +1,6 @@
 //! A simulated rank's view of its world, and the parts that its nodes are made from.
 
+use std::net::Ipv4Addr;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -7,7 +8,7 @@ use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
 use super::exchange::Extension;
-use super::scene::{Activity, SharedScene, Station};
+use super::scene::{Activity, Cable, SharedScene, Station};
 use super::{Adapter, Pose, scheduler};
 use crate::assembly::host::Host;
 use crate::connection::{Connections, Rails};
@@ -105,16 +106,36 @@ impl Process {
 
     /// Cuts its links for good, the side channel's too. It runs on, and only time-outs tell anyone.
     pub fn cut_off(&self) {
-        self.scene.lock().cut_off(self.rank);
+        let rails = self.scene.lock().world.rails;
+        (0..rails).map(Cable::Rail).chain([Cable::SideChannel]).for_each(|cable| self.cut(cable, None));
     }
 
-    /// The adapter of its latest node, with its counts and its faults.
+    /// Cuts one of its cables, for a time or for good.
+    pub fn cut(&self, cable: Cable, time: Option<Duration>) {
+        self.scene.lock().cut(self.rank, cable, time);
+    }
+
+    /// Cuts its side channel for a time, once it has sent so many more records there, and one that is lost.
+    pub fn cut_after_records(&self, records: u32, time: Duration) {
+        self.scene.lock().rank(self.rank).planned_cut = Some((records, time));
+    }
+
+    /// The first adapter of its latest node, with its counts and its faults.
     ///
     /// # Panics
     ///
     /// If it has opened no node.
     pub fn adapter(&self) -> Adapter {
-        self.scene.lock().latest_station(self.rank).expect("the rank has opened a node").adapter.clone()
+        self.adapters().swap_remove(0)
+    }
+
+    /// All of them, likewise.
+    ///
+    /// # Panics
+    ///
+    /// If it has opened no node.
+    pub fn adapters(&self) -> Vec<Adapter> {
+        self.scene.lock().latest_station(self.rank).expect("the rank has opened a node").adapters.clone()
     }
 
     /// The id of its latest node, if it has opened one.
@@ -174,14 +195,18 @@ impl Host for Process {
         let (host, pose, station) =
             (scene.host_of(self.rank), scene.rank(self.rank).pose, scene.stations.len());
         let id = scene.exchange.plug(host, settings)?;
-        let adapter = scene.network.attach(host, pose);
-        adapter.node().set_silent(scene.rank(self.rank).cut_off);
+        let rails = u32::from(scene.world.rails);
+        let attach =
+            |rail: u32| scene.network.attach(Ipv4Addr::from_bits(host.to_bits() + (rail << 16)), pose);
+        let adapters = Vec::from_iter((0..rails).map(attach));
         for (packet, offset, byte) in std::mem::take(&mut scene.rank(self.rank).damage) {
-            adapter.node().damage(packet, offset, byte);
+            adapters[0].node().damage(packet, offset, byte);
         }
-        let manual = settings.progress == ProgressMode::Manual;
-        scene.stations.push(Station::new(self.rank, id, adapter.node().clone(), manual));
+        let (nodes, manual) =
+            (adapters.iter().map(|it| it.node().clone()), settings.progress == ProgressMode::Manual);
+        scene.stations.push(Station::new(self.rank, id, nodes.collect(), manual));
         scene.rank(self.rank).stations.push(station);
+        scene.apply_cuts(self.rank);
         drop(scene);
 
         let extension = Box::new(Extension { scene: self.scene.clone(), station });
@@ -190,7 +215,8 @@ impl Host for Process {
         if own.secret.is_none() {
             own.set_secret("simulated");
         }
-        let rails = Rails::of(vec![Rail::new(adapter.into(), None, settings)?])?;
+        let rails = adapters.into_iter().map(|adapter| Rail::new(adapter.into(), None, settings));
+        let rails = Rails::of(rails.collect::<Result<_, _>>()?)?;
         if self.scene.lock().world.watches_memory {
             rails.adapters.iter().for_each(|adapter| adapter.registrar.watch_memory());
         }

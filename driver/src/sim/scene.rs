@@ -27,6 +27,17 @@ pub(super) enum Action {
     Help(usize),
     /// Something reaches one end of a line of the side channel.
     Deliver(Line, Signal),
+    /// An outage of one of a rank's networks ends.
+    Restore(u32, Cable),
+}
+
+/// One of a rank's ways into the network.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cable {
+    /// That of the adapter with this number.
+    Rail(u8),
+    /// That of first contact.
+    SideChannel,
 }
 
 /// What a rank is doing.
@@ -47,8 +58,10 @@ pub(super) struct Rank {
     pub activity: Activity,
     pub stations: Vec<usize>,
     pub pose: Pose,
-    /// Whether its links are cut.
-    pub cut_off: bool,
+    /// Its cables that are cut, once for each outage.
+    pub cuts: Vec<Cable>,
+    /// After how many more records its side channel is cut, and for how long.
+    pub planned_cut: Option<(u32, Duration)>,
     /// What is done to the packets of its next node, as for [`Adapter::damage`].
     pub damage: Vec<(u64, usize, u8)>,
     /// Its sleeps since one of its nodes last had news.
@@ -58,11 +71,11 @@ pub(super) struct Rank {
     turn: Option<Slot>,
 }
 
-/// A node. Its index is that of its adapter.
+/// A node. Its adapters' indices follow each other, and those of the nodes before it.
 pub(super) struct Station {
     pub rank: u32,
     pub id: ProcessId,
-    pub adapter: Adapter,
+    pub adapters: Vec<Adapter>,
     pub helper: Option<Helper>,
     /// Whether progress is made only inside the application's calls.
     pub manual: bool,
@@ -72,8 +85,8 @@ pub(super) struct Station {
 }
 
 impl Station {
-    pub fn new(rank: u32, id: ProcessId, adapter: Adapter, manual: bool) -> Self {
-        Self { rank, id, adapter, helper: None, manual, alarmed: false, turn: None }
+    pub fn new(rank: u32, id: ProcessId, adapters: Vec<Adapter>, manual: bool) -> Self {
+        Self { rank, id, adapters, helper: None, manual, alarmed: false, turn: None }
     }
 }
 
@@ -110,7 +123,8 @@ impl SharedScene {
             activity: Activity::Computing,
             stations: Vec::new(),
             pose: world.pose,
-            cut_off: false,
+            cuts: Vec::new(),
+            planned_cut: None,
             damage: Vec::new(),
             vain_sleeps: 0,
             busy_until: Duration::ZERO,
@@ -154,6 +168,38 @@ impl Scene {
 
     pub fn host_of(&self, rank: u32) -> Ipv4Addr {
         Ipv4Addr::from_bits(FIRST_HOST.to_bits() + rank / self.world.ranks_per_host)
+    }
+
+    pub fn station_of(&self, adapter: usize) -> usize {
+        adapter / usize::from(self.world.rails)
+    }
+
+    /// Silences the adapters whose cables are cut, and no others.
+    pub fn apply_cuts(&self, rank: u32) {
+        let Rank { cuts, stations, .. } = &self.ranks[rank as usize];
+        for (rail, adapter) in
+            stations.iter().flat_map(|&station| (0..).zip(&self.stations[station].adapters))
+        {
+            adapter.set_silent(cuts.contains(&Cable::Rail(rail)));
+        }
+    }
+
+    /// Cuts a cable, for a time or for good.
+    pub fn cut(&mut self, rank: u32, cable: Cable, time: Option<Duration>) {
+        if cable == Cable::SideChannel && !self.silence_lines(rank, time) {
+            return;
+        }
+        self.rank(rank).cuts.push(cable);
+        self.apply_cuts(rank);
+        if let Some(time) = time {
+            self.schedule(self.now() + time, Action::Restore(rank, cable));
+        }
+    }
+
+    pub fn restore(&mut self, rank: u32, cable: Cable) {
+        let cuts = &mut self.rank(rank).cuts;
+        cuts.iter().position(|&cut| cut == cable).map(|place| cuts.swap_remove(place));
+        self.apply_cuts(rank);
     }
 
     /// A random time, at most `nanoseconds` from now.
@@ -217,7 +263,7 @@ impl Scene {
         match action {
             Action::Resume(rank) => self.rank(rank).turn = None,
             Action::Help(station) => self.stations[station].turn = None,
-            Action::Deliver(..) => {}
+            Action::Deliver(..) | Action::Restore(..) => {}
         }
         Some(action)
     }
@@ -262,7 +308,7 @@ impl Scene {
         }
         turn.map(|slot| self.agenda.remove(&slot));
         for station in stations {
-            self.stations[station].adapter.kill();
+            self.stations[station].adapters.iter().for_each(Adapter::kill);
             self.unplug(station);
         }
         self.living -= 1;

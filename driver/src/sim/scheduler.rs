@@ -11,7 +11,7 @@ use corosensei::{Coroutine, CoroutineResult, Yielder};
 use portcullis_verbs::sim::{HeapUse, Meter};
 
 use super::scene::{Action, Activity, Scene, SharedScene};
-use super::{Cause, Failure, Outcome, Process, RankOutcome, World};
+use super::{Adapter, Cause, Failure, Outcome, Process, RankOutcome, World};
 use crate::assembly::host;
 
 /// Only the pages that a rank touches take memory.
@@ -35,7 +35,7 @@ pub(super) fn current() -> Option<Process> {
 fn charge_copy(bytes: usize) {
     if let Ok(Some(process)) = CURRENT.try_with(|current| current.borrow().clone()) {
         let adapter =
-            process.scene.lock().latest_station(process.rank).map(|station| station.adapter.clone());
+            process.scene.lock().latest_station(process.rank).map(|station| station.adapters[0].clone());
         adapter.inspect(|adapter| adapter.charge_copy(bytes));
     }
 }
@@ -74,7 +74,7 @@ impl<T> Scheduler<T> {
         let parts = (0..world.ranks).zip(&mut scheduler.values).zip(&scheduler.heaps);
         let ranks = parts.map(|((rank, value), heap)| RankOutcome {
             value: value.take(),
-            counts: scene.latest_station(rank).map(|station| station.adapter.counts()).unwrap_or_default(),
+            counts: scene.latest_station(rank).iter().flat_map(|it| &it.adapters).map(Adapter::counts).sum(),
             peak_heap: heap.peak(),
         });
         Ok(Outcome { ranks: ranks.collect(), time, abort })
@@ -104,6 +104,7 @@ impl<T> Scheduler<T> {
                 Some(Action::Resume(rank)) => self.resume(rank)?,
                 Some(Action::Help(station)) => self.help(station)?,
                 Some(Action::Deliver(line, signal)) => self.scene.lock().deliver(line, signal),
+                Some(Action::Restore(rank, cable)) => self.scene.lock().restore(rank, cable),
             }
         }
     }
@@ -179,13 +180,16 @@ impl Scene {
     fn advance(&mut self) -> Result<Option<Action>, Cause> {
         loop {
             if let Some(violation) = self.network.take_violation() {
-                return Err(Cause::Violation(self.stations[violation.device].rank, violation));
+                return Err(Cause::Violation(
+                    self.stations[self.station_of(violation.device)].rank,
+                    violation,
+                ));
             }
             if self.living == 0 {
                 return Ok(None);
             }
-            while let Some(station) = self.network.next_notified() {
-                self.alarm(station);
+            while let Some(adapter) = self.network.next_notified() {
+                self.alarm(self.station_of(adapter));
             }
             let (ours, networks) = (self.next_time(), self.network.next_step());
             let time =

@@ -15,7 +15,9 @@ pub struct World {
     pub seed: u64,
     /// How many consecutive ranks share a host. They too talk through the adapter.
     pub ranks_per_host: u32,
-    /// The kind of adapter that every host has.
+    /// How many adapters each host has, of which each is a rail.
+    pub rails: u8,
+    /// Their kind.
     pub pose: Pose,
     /// What its clock charges.
     pub costs: Costs,
@@ -43,7 +45,7 @@ pub struct Outcome<T> {
 pub struct RankOutcome<T> {
     /// What it returned, or `None` if it was killed.
     pub value: Option<T>,
-    /// What the adapter of its last node did.
+    /// What the adapters of its last node did.
     pub counts: Counts,
     /// The most heap that it held, in bytes, if [`Meter`](super::Meter) is the global allocator.
     pub peak_heap: u64,
@@ -65,12 +67,16 @@ impl World {
     /// Each rank takes a few of the 65,530 memory mappings that Linux allows a process.
     pub const MAX_RANKS: u32 = 16_384;
 
+    /// As many as a process uses.
+    pub const MAX_RAILS: u8 = 16;
+
     /// Two ranks to a host, on ordinary RoCE adapters, for at most an hour.
     pub fn new(ranks: u32, seed: u64) -> Self {
         Self {
             ranks,
             seed,
             ranks_per_host: 2,
+            rails: 1,
             pose: Pose::default(),
             costs: Costs::default(),
             watches_memory: false,
@@ -81,6 +87,11 @@ impl World {
     /// The same world, with this many ranks on each host.
     pub fn with_ranks_per_host(self, ranks_per_host: u32) -> Self {
         Self { ranks_per_host, ..self }
+    }
+
+    /// The same world, with this many adapters on each host.
+    pub fn with_rails(self, rails: u8) -> Self {
+        Self { rails, ..self }
     }
 
     /// The same world, with this kind of adapter.
@@ -109,9 +120,13 @@ impl World {
     ///
     /// # Panics
     ///
-    /// If there are more than [`Self::MAX_RANKS`] ranks, or none to a host.
+    /// If there are more than [`Self::MAX_RANKS`] ranks or [`Self::MAX_RAILS`] rails, or a host has none of either.
     pub fn run<T>(&self, program: impl Fn(&Process) -> T) -> Result<Outcome<T>, Failure> {
-        assert!(self.ranks <= Self::MAX_RANKS && self.ranks_per_host > 0, "{self:?} cannot be simulated");
+        let has_rails = (1..=Self::MAX_RAILS).contains(&self.rails);
+        assert!(
+            self.ranks <= Self::MAX_RANKS && self.ranks_per_host > 0 && has_rails,
+            "{self:?} cannot be simulated"
+        );
         Scheduler::run(self, &program)
     }
 }

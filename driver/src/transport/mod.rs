@@ -16,12 +16,11 @@ pub(crate) mod tcp;
 use std::collections::VecDeque;
 
 use portcullis_verbs::RemoteAddress;
-use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub(crate) use self::bell::Bell;
 pub(crate) use self::set::{Link, Sink, Transports};
+use crate::FabricKind;
 use crate::memory::Exposed;
-use crate::{Buffer, FabricKind};
 
 /// The longest frame: 8 KiB of payload, and room for the longest header.
 pub(crate) const MAX_FRAME: usize = (8 << 10) + 80;
@@ -46,21 +45,12 @@ pub(crate) enum Pace {
     Thorough,
 }
 
-/// Contiguous memory that a peer may read.
-#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub(crate) struct Span {
-    pub address: u64,
-    pub length: u64,
+/// A peer's leave to read some contiguous memory.
+#[derive(Default)]
+pub(crate) struct Grant {
     pub key: u32,
-    /// Its owner's name for it, with which that [revokes](Transport::revoke) it.
-    pub grant: u32,
-}
-
-impl Span {
-    fn of(buffer: &Buffer) -> Self {
-        Self { address: buffer.address_of(0) as u64, length: buffer.len() as u64, key: 0, grant: 0 }
-    }
+    /// The link's name for it, with which it is [revoked](Transport::revoke).
+    pub id: u32,
 }
 
 /// A read of a peer's memory.
@@ -77,7 +67,9 @@ pub(crate) enum LinkEvent {
     ReadEnded(Read, bool),
     /// A span has been revoked, and its key opens nothing any more.
     Revoked(Exposed),
-    /// The link to a peer is of no more use, and why.
+    /// The link to a peer has failed, and why. Another could go on where it left off.
+    Down(Peer, String),
+    /// The link to a peer has failed in a way that another would too.
     Broken(Peer, String),
 }
 
@@ -130,13 +122,23 @@ pub(crate) trait Transport: Sized {
     /// reply, and may close any link, that of the frame in its hands included.
     fn poll(receiver: &mut impl Receiver<Self>, pace: Pace) -> bool;
 
-    /// Lets the peer read `pieces`, from before the next frame arrives, and returns a span for each.
-    fn grant(&mut self, _link: usize, pieces: Vec<Exposed>, _: &mut Events) -> Vec<Span> {
-        pieces.iter().map(|piece| Span::of(&piece.buffer)).collect()
+    /// Lets the peer read `piece`, once the link's grants have been [posted](Self::post_grants).
+    fn grant(&mut self, _link: usize, _piece: Exposed) -> Grant {
+        Grant::default()
+    }
+
+    /// Makes the grants good before the link's next frame arrives. A frame on another link is not ordered against
+    /// them. For its sake they are `awaited`, and good once the link [has done](Self::has_done) as much as this returns.
+    fn post_grants(&mut self, _link: usize, _is_awaited: bool, _: &mut Events) -> u64 {
+        0
+    }
+
+    fn has_done(&self, _link: usize, _count: u64) -> bool {
+        true
     }
 
     /// Ends a grant, with [`LinkEvent::Revoked`] if it holds a registration. Closing a link ends them all.
-    fn revoke(&mut self, _link: usize, _spans: &[Span], _: &mut Events) {}
+    fn revoke(&mut self, _link: usize, _grant: u32, _: &mut Events) {}
 
     /// Starts a read, which ends in [`LinkEvent::ReadEnded`].
     fn read(&mut self, link: usize, read: Read, events: &mut Events);

@@ -7,7 +7,7 @@ use portcullis_verbs::{Endpoint, Gid};
 use super::rc::Rc;
 use super::shm::{self, Shm};
 use super::tcp::Tcp;
-use super::{Events, Pace, Peer, Read, Receiver, Shape, Span, Traits, Transport};
+use super::{Events, Grant, Pace, Peer, Read, Receiver, Shape, Traits, Transport};
 use crate::Result;
 use crate::error::error;
 use crate::forking::Socket;
@@ -125,12 +125,20 @@ impl Transports {
         worked | (sink.transports().tcp.is_some() && Tcp::poll(sink, pace))
     }
 
-    pub fn grant(&mut self, link: Link, pieces: Vec<Exposed>) -> Vec<Span> {
-        on_link!(self.as_mut(), link, grant(pieces, &mut self.events))
+    pub fn grant(&mut self, link: Link, piece: Exposed) -> Grant {
+        on_link!(self.as_mut(), link, grant(piece))
     }
 
-    pub fn revoke(&mut self, link: Link, spans: &[Span]) {
-        on_link!(self.as_mut(), link, revoke(spans, &mut self.events))
+    pub fn post_grants(&mut self, link: Link, is_awaited: bool) -> u64 {
+        on_link!(self.as_mut(), link, post_grants(is_awaited, &mut self.events))
+    }
+
+    pub fn has_done(&self, link: Link, count: u64) -> bool {
+        on_link!(self.as_ref(), link, has_done(count))
+    }
+
+    pub fn revoke(&mut self, link: Link, grant: u32) {
+        on_link!(self.as_mut(), link, revoke(grant, &mut self.events))
     }
 
     pub fn read(&mut self, link: Link, read: Read) {
@@ -242,6 +250,10 @@ impl Transports {
             .ok_or_else(|| error!(Device, "no RDMA adapter is in use"))?;
         self.used |= 1 << rail;
         rc.open(peer, gid, sequence).map(|(index, endpoint)| (Link(Place::Rc(rail, index as u32)), endpoint))
+    }
+
+    pub fn has_queue_pairs(&self) -> bool {
+        self.used != 0
     }
 
     /// The transport of each rail, by its number.

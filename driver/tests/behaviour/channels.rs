@@ -220,7 +220,9 @@ fn a_peer_that_dies_or_goes_silent_fails_the_requests_of_either_end() {
     for seed in 0..16 {
         let (handle, victim) = (OnceLock::<Handle>::new(), seed as u32 % 2);
         let run = World::new(2, seed).run(|process| {
-            let endpoint = Endpoint::open(&Settings::default()).unwrap();
+            let mut settings = Settings::default();
+            settings.outage = settings.timeout;
+            let endpoint = Endpoint::open(&settings).unwrap();
             let listener = endpoint.listen();
             if process.rank() == 0 {
                 handle.set(listener.handle()).unwrap();

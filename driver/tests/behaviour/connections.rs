@@ -72,6 +72,21 @@ on_every_fabric! {
     }
 
     #[not_simulated]
+    fn idle_connections_close_beyond_a_bound_and_open_again_on_use(fabric) {
+        let mut settings = with_secret(fabric, "s");
+        settings.connections = Some(2);
+        let (server, clients) = (lone_node(&settings), [(); 6].map(|()| lone_node(&settings)));
+        for client in clients.iter().cycle().take(18) {
+            assert_eq!((put(client, id(&server), 8), put(&server, id(client), 8)), (None, None));
+        }
+        let is_connected = |client: &&Bench| server.interface.node().fabric_towards(id(client)).is_some();
+        while clients.iter().filter(is_connected).count() > 4 {
+            server.interface.node().progress();
+        }
+        assert!(clients.iter().all(|client| server.interface.peer_failure(id(client)).is_none()));
+    }
+
+    #[not_simulated]
     fn two_nodes_that_dial_each_other_at_once_lose_nothing(fabric) {
         for _ in 0..20 {
             let (nodes, start) = ([(); 2].map(|()| lone_node(&with_secret(fabric, "s"))), Barrier::new(2));

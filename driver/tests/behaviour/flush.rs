@@ -114,7 +114,7 @@ fn a_read_that_fails_fails_its_flush_and_the_later_ones_only() {
         let (_sender, receiver) = Hosts::open(&Settings::default())?.channel()?;
         let memory = receiver.register(&Buffer::zeroed(1)?, Placement::DEVICE)?;
         let start = || receiver.flush(&[memory.span(0, 1).unwrap()]).unwrap().unwrap();
-        process.adapter().fail_request(1, Status::RETRIES_EXCEEDED);
+        process.adapter().fail_request(1, Status::REMOTE_ACCESS);
         let mut outcomes = [start(), start(), start()].map(|flush| ended(&receiver, flush).is_ok()).to_vec();
         outcomes.push(ended(&receiver, start()).is_ok());
         Ok(outcomes)

@@ -9,7 +9,7 @@ use portcullis::{Buffer, ErrorKind, FabricKind, Result};
 use crate::alone::alone;
 use crate::crew::{assert_says, in_processes, settings};
 
-fn obtain<T>(mut attempt: impl FnMut() -> Result<Option<T>>) -> Result<T> {
+pub fn obtain<T>(mut attempt: impl FnMut() -> Result<Option<T>>) -> Result<T> {
     std::iter::from_fn(|| Some(attempt().transpose())).find_map(|outcome| outcome).unwrap()
 }
 

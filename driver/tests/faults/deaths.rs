@@ -13,7 +13,7 @@ use portcullis::portals::{MemoryDescriptor, Transfer};
 use portcullis::window::Window;
 use portcullis::{Buffer, Error, ErrorKind, FabricKind, Job, Rank, Result};
 
-use crate::crew::{Crew, assert_says, now, settings, signal_at, with_casualties};
+use crate::crew::{Crew, assert_says, now, settings, signal_at, until, with_casualties};
 use crate::protocols::{self, until_failure};
 use crate::station::{Station, pattern};
 
@@ -182,12 +182,11 @@ on_real_fabrics! {
             let job = plot.join()?;
             let station = Station::on(job.interface()?, LARGE)?;
             // A buffer stays pinned from its first use until it is dropped.
-            station.finish(station.start(job.rank(), &station.memory.slice(0, 1 << 16)?, true)?)?;
+            station.finish(station.start(job.rank(), &station.memory, true)?)?;
             let before = [job.node().pinned_bytes(), pinned_by_kernel()];
             plot.light(10_000);
             plot.expect(&job, |round| station.visit(plot.partner(round), LARGE))?;
-            let after = [job.node().pinned_bytes(), pinned_by_kernel()];
-            assert!(after[0] < before[0] + LARGE && after[1] < before[1] + LARGE, "{before:?} became {after:?}");
+            until(|| job.node().pinned_bytes() < before[0] + LARGE && pinned_by_kernel() < before[1] + LARGE);
             drop((station, job));
             assert_eq!(pinned_by_kernel(), 0);
             Ok(())

@@ -32,7 +32,7 @@ fn on(crew: &Crew, guests: &[u32], command: &str) {
     crew.meet();
 }
 
-/// It changes the queue in place. While one is being swapped, sends fail, and soft-RoCE takes that as fatal.
+/// It changes the queue in place. While one is being swapped, sends fail, and soft-RoCE ends their queue pairs.
 fn impair(crew: &Crew, how: &str) {
     on(crew, &[1, 2], &format!("/usr/sbin/tc qdisc change dev eth0 root netem {how}"));
 }
@@ -44,6 +44,7 @@ fn mend(crew: &Crew) {
 fn join(crew: &Crew) -> Result<Job> {
     let mut settings = settings(None);
     (settings.timeout, settings.explain_after) = (TIMEOUT, Some(4 * TIMEOUT));
+    settings.outage = Duration::ZERO;
     crew.join(&settings)
 }
 
@@ -139,6 +140,7 @@ fn a_link_that_stays_down_fails_what_crosses_it(crew: &Crew) -> Result<()> {
 fn a_silent_adapter_is_noticed_though_the_side_channel_lives(crew: &Crew) -> Result<()> {
     let mut settings = settings(None);
     (settings.timeout, settings.address) = (TIMEOUT, Some([198, 51, 100, 1 + crew.rank as u8 / 2].into()));
+    settings.outage = Duration::ZERO;
     let job = crew.join(&settings)?;
     let station = Station::on(job.interface()?, 8)?;
     crew.meet();
@@ -209,9 +211,8 @@ fn a_guest_suffers_each_fault() {
     let queue = Command::new("/usr/sbin/tc").args(["qdisc", "add", "dev", "eth0", "root", "netem"]).status();
     assert!(queue.unwrap().success());
     let chosen = std::env::var("TEST_FAULT").unwrap_or_default();
-    for (name, story) in
-        stories.into_iter().chain(crate::paths::STORIES).filter(|(name, _)| name.contains(&chosen))
-    {
+    let others = crate::paths::STORIES.into_iter().chain(crate::outages::STORIES);
+    for (name, story) in stories.into_iter().chain(others).filter(|(name, _)| name.contains(&chosen)) {
         let (lines, start) = (lines_across(listener.as_ref()), now());
         assert_eq!(conduct(first..first + 2, 4, lines, story), []);
         eprintln!("{name}: ok, {:.1?}", now() - start);

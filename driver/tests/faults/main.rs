@@ -10,6 +10,7 @@ mod closing;
 mod deaths;
 mod endpoints;
 mod hosts;
+mod outages;
 mod paths;
 mod protocols;
 mod scarcity;

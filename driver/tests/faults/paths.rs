@@ -28,7 +28,7 @@ dummy() { ip link add "$1" type dummy; [ -z "$2" ] || ip address add "$2" dev "$
 "#;
 
 /// Runs a script on both guests, in which `$GUEST` is 1 or 2.
-fn arrange(crew: &Crew, script: &str) {
+pub fn arrange(crew: &Crew, script: &str) {
     crew.meet();
     if crew.rank.is_multiple_of(2) {
         let status =
@@ -45,7 +45,7 @@ fn hasty() -> Settings {
 }
 
 /// Whether the kernel has entered this guest's address in the first device's table, which it does in its own time.
-fn has_gid(prefix: &str) -> bool {
+pub fn has_gid(prefix: &str) -> bool {
     let read = |index| std::fs::read_to_string(format!("/sys/class/infiniband/rxe0/ports/1/gids/{index}"));
     (0..8).any(|index| read(index).is_ok_and(|gid| gid.contains(prefix)))
 }

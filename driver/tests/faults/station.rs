@@ -66,14 +66,15 @@ impl Station {
         Err(self.interface.peer_failure(failed.peer).expect("the peer is lost"))
     }
 
-    /// Puts `length` bytes, and gets them back into memory that is pinned for that transfer alone.
+    /// Puts `length` bytes, and gets them back into memory that is mapped for that transfer alone.
     pub fn visit(&self, peer: impl Into<Address> + Copy, length: usize) -> Result<()> {
         self.finish(self.start(peer, &self.memory.slice(0, length)?, true)?)?;
-        let mut bytes = vec![0xee_u8; length];
+        let mut bytes = memmap2::MmapMut::map_anon(length).unwrap();
+        bytes.fill(0xee);
         // SAFETY: the bytes are left alone until the get has ended.
         let target = unsafe { Buffer::from_raw_parts(bytes.as_mut_ptr(), length) };
         self.finish(self.start(peer, &target, false)?)?;
-        assert!(bytes == pattern(0, length), "{length} bytes came back wrong");
+        assert!(*bytes == pattern(0, length), "{length} bytes came back wrong");
         Ok(())
     }
 

@@ -90,12 +90,13 @@ fn a_peer_that_dies_at_any_moment_of_a_large_get_ends_it() {
 }
 
 #[test]
-fn a_peer_that_is_cut_off_fails_within_the_time_out() {
+fn a_peer_that_is_cut_off_fails_once_its_outage_is_over() {
     with_a_connected_peer(0, |process, member| {
         let start = process.now();
         process.other(1).cut_off();
         assert_eq!(member.put(1, 8).failure, UNDELIVERABLE);
-        assert!(process.now() - start < member.job.node().settings().timeout + Duration::from_millis(1));
+        let (settings, waited) = (member.job.node().settings(), process.now() - start);
+        assert!((settings.outage..settings.outage + 3 * settings.timeout).contains(&waited), "{waited:?}");
     });
 }
 
@@ -149,7 +150,7 @@ fn a_port_that_is_down_is_part_of_the_cause() {
         process.adapter().raise(AsyncEvent::PortDown(1));
         process.adapter().set_silent(true);
         assert_eq!(member.put(1, 8).failure, UNDELIVERABLE);
-        assert!(member.failure_of(1).ends_with(":1 is down"), "{}", member.failure_of(1));
+        assert!(member.failure_of(1).contains(":1 is down"), "{}", member.failure_of(1));
     });
 }
 

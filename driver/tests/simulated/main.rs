@@ -8,10 +8,15 @@ mod jobs;
 mod member;
 mod messages;
 mod model;
+mod outages;
+mod resting;
 mod seeds;
 mod soft_roce;
 mod window_timeouts;
 mod windows;
 mod world;
+
+#[global_allocator]
+static METER: portcullis::sim::Meter = portcullis::sim::Meter;
 
 use self::seeds::seeds;

@@ -32,6 +32,11 @@ pub struct Sim {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     ranks_per_host: Option<u32>,
 
+    /// How many adapters each host has
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    #[arg(value_parser = clap::value_parser!(u8).range(1..=i64::from(World::MAX_RAILS)))]
+    rails: u8,
+
     /// The kind of adapter to pose as
     #[arg(long, value_name = "KIND", default_value = "roce", ignore_case = true)]
     #[arg(value_parser = Pose::catalogue().map(|(name, _)| name))]
@@ -112,7 +117,8 @@ impl Model {
 
 impl Sim {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
-        let Self { scenario: name, ranks, seed, ranks_per_host, adapter, json, parameters, model } = self;
+        let Self { scenario: name, ranks, seed, ranks_per_host, rails, adapter, json, parameters, model } =
+            self;
         let (name, adapter) = (name.to_ascii_lowercase(), adapter.to_ascii_lowercase());
         let scenario = SCENARIOS.iter().find(|it| it.name == name).expect("the parser allows no other");
         let pose = Pose::named(&adapter).expect("the parser allows no other");
@@ -122,6 +128,7 @@ impl Sim {
             (ranks.unwrap_or(usual_ranks), ranks_per_host.unwrap_or(usual_per_host));
         let mut world = World::new(ranks, seed)
             .with_ranks_per_host(ranks_per_host)
+            .with_rails(rails)
             .with_pose(pose)
             .with_costs(model.costs(is_stream));
         world.watches_memory = parameters.memory != MemoryKind::Buffer;
@@ -138,7 +145,7 @@ impl Sim {
             None => Ok(ExitCode::SUCCESS),
             Some(error) => anyhow::bail!(
                 "{error}\nto replay it: portcullis sim {name} --ranks {ranks} --seed {seed} \
-                 --ranks-per-host {ranks_per_host} --adapter {adapter}{size}"
+                 --ranks-per-host {ranks_per_host} --rails {rails} --adapter {adapter}{size}"
             ),
         }
     }

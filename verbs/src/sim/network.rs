@@ -114,6 +114,24 @@ pub struct Counts {
     pub peak_pinned_bytes: u64,
 }
 
+impl std::iter::Sum for Counts {
+    fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
+        all.fold(Self::default(), |sum, it| Self {
+            work_requests: sum.work_requests + it.work_requests,
+            doorbells: sum.doorbells + it.doorbells,
+            messages: sum.messages + it.messages,
+            bytes: sum.bytes + it.bytes,
+            bytes_sent: sum.bytes_sent + it.bytes_sent,
+            copied_bytes: sum.copied_bytes + it.copied_bytes,
+            registrations: sum.registrations + it.registrations,
+            connections: sum.connections + it.connections,
+            queue_pairs: sum.queue_pairs + it.queue_pairs,
+            pinned_bytes: sum.pinned_bytes + it.pinned_bytes,
+            peak_pinned_bytes: sum.peak_pinned_bytes + it.peak_pinned_bytes,
+        })
+    }
+}
+
 /// A device as the network sees it. It outlives the adapter.
 #[derive(Clone)]
 pub struct Node {

@@ -1,7 +1,7 @@
 //! Where a node listens.
 //!
 //! Its id names both an abstract Unix socket, which leaves no file behind, and a TCP port. The
-//! port is opened only by a node with an adapter or with TCP, and only on the id's address.
+//! port is opened only by a node with an adapter or with TCP, and only on the id's address and its rails'.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, UdpSocket};
@@ -96,6 +96,13 @@ pub(super) fn claim(
     let local = stream(AddressFamily::Unix)?;
     socket::bind(local.as_raw_fd(), &local_address(id)?)?;
     Ok((id, local, listener))
+}
+
+pub(super) fn listen(address: SocketAddr) -> io::Result<Socket> {
+    Socket::open(|| {
+        let bound = TcpListener::bind(address)?;
+        bound.set_nonblocking(true).map(|()| bound.into())
+    })
 }
 
 pub(crate) fn stream(family: AddressFamily) -> nix::Result<Socket> {

@@ -17,7 +17,7 @@ pub fn handshake(input: &[u8]) {
     let [caller, callee] = [1, 2].map(|port| ProcessId { host: [127, 0, 0, 1].into(), port });
     let mut ends = [Handshake::dial(caller, callee, [1; 16]), Handshake::answer(callee, [2; 16])];
     let identity = Identity { host: String::from_utf8_lossy(input).into(), process: 3, user: 4 };
-    let details = Details { identity, has_barrier: true, ..Details::default() };
+    let details = Details { identity, has_barrier: true, listens_on_rails: true, ..Details::default() };
     let (accept, ready) = (Step::Accept(details.clone()), Step::Ready(details));
     let steps = [
         Step::Hello,

@@ -7,12 +7,17 @@
 //!   Proof* ───────────────────────────────────────────▶
 //!   ◀───────────────────────── Port*s and Accept*, or Busy*
 //!   Port*s and Ready*(its half of the link) ──────────▶
-//!     ... the steps that prove a queue pair, Parcel*s, Lane*s and a Goodbye* ...
+//!     ... the steps that prove a queue pair, Parcel*s, Mend*s and a Goodbye* ...
 //! ```
+//!
+//! A `Proof` may name an earlier call's *session*, to go on with that connection. Then the answer is `Resumed`, `Busy` or
+//! `Unknown`.
 //!
 //! A starred record carries an HMAC-SHA-256, under the secret, of both nonces and of itself, which
 //! names both ends and the step. So none can be replayed, reflected or relayed to another node.
 //! The caller proves first: a stranger who calls learns a nonce, and nothing to guess against.
+
+use std::num::NonZeroU128;
 
 use hmac::{Hmac, Mac};
 use sha2::Sha256;
@@ -44,12 +49,17 @@ enum Awaiting {
     Goodbye,
 }
 
+/// Names a connection by the nonces of its first call.
+pub(crate) type Session = NonZeroU128;
+
 pub(crate) struct Handshake {
     awaiting: Awaiting,
     ours: u64,
     theirs: u64,
     /// The caller's, then the callee's.
     nonces: [[u8; 16]; 2],
+    /// The session that the caller wants to go on with.
+    pub resumes: Option<Session>,
 }
 
 impl Handshake {
@@ -59,11 +69,22 @@ impl Handshake {
             ours: ours.to_bits(),
             theirs: theirs.to_bits(),
             nonces: [nonce, [0; _]],
+            resumes: None,
         }
     }
 
     pub fn answer(ours: ProcessId, nonce: [u8; 16]) -> Self {
-        Self { awaiting: Awaiting::Hello, ours: ours.to_bits(), theirs: 0, nonces: [[0; _], nonce] }
+        Self {
+            awaiting: Awaiting::Hello,
+            ours: ours.to_bits(),
+            theirs: 0,
+            nonces: [[0; _], nonce],
+            resumes: None,
+        }
+    }
+
+    pub fn session(&self) -> Session {
+        Session::MIN | (u128::from_le_bytes(self.nonces[0]) ^ u128::from_le_bytes(self.nonces[1]))
     }
 
     fn mac(&self, key: &[u8], record: &Record) -> Hmac<Sha256> {
@@ -73,6 +94,9 @@ impl Handshake {
 
     pub fn compose(&self, key: &[u8], step: Step) -> Record {
         let mut record = Record::new(self.ours, self.theirs, &step);
+        if let (Step::Proof, Some(session)) = (&step, self.resumes) {
+            record.nonce = session.get().to_le_bytes();
+        }
         match step {
             Step::Hello => record.nonce = self.nonces[0],
             Step::Challenge => record.nonce = self.nonces[1],
@@ -108,7 +132,15 @@ impl Handshake {
                 (Awaiting::Accept, Heard::Reply(Step::Proof))
             }
             (Awaiting::Proof, Step::Proof) => {
-                (Awaiting::Ready, Heard::Proven(ProcessId::from_bits(self.theirs)))
+                self.resumes = Session::new(u128::from_le_bytes(record.nonce));
+                let awaiting = if self.resumes.is_some() { Awaiting::More } else { Awaiting::Ready };
+                (awaiting, Heard::Proven(ProcessId::from_bits(self.theirs)))
+            }
+            (Awaiting::Accept, step @ (Step::Resumed | Step::Unknown)) if self.resumes.is_some() => {
+                (Awaiting::More, Heard::Step(step))
+            }
+            (_, Step::Port(_) | Step::Accept(_) | Step::Ready(_)) if self.resumes.is_some() => {
+                return Heard::Reject(Refusal::Nonsense);
             }
             (Awaiting::Accept | Awaiting::Ready, step @ Step::Port(_)) => (self.awaiting, Heard::Step(step)),
             (Awaiting::Accept, step @ Step::Busy) => (Awaiting::Goodbye, Heard::Step(step)),
@@ -116,12 +148,7 @@ impl Handshake {
             | (Awaiting::Ready | Awaiting::More, step @ Step::Ready(_))
             | (
                 Awaiting::More,
-                step @ (Step::Answer(_)
-                | Step::Unable(_)
-                | Step::Go
-                | Step::Parcel(..)
-                | Step::Lane(..)
-                | Step::LaneJoined(_)),
+                step @ (Step::Answer(_) | Step::Unable(_) | Step::Go | Step::Parcel(..) | Step::Mend(_)),
             ) => (Awaiting::More, Heard::Step(step)),
             (_, step @ (Step::Fail(_) | Step::Goodbye)) if !unproven => {
                 (Awaiting::Goodbye, Heard::Step(step))

@@ -13,12 +13,13 @@ mod secret;
 mod sockets;
 
 use std::io;
+use std::net::IpAddr;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 pub(crate) use self::address::contact_address;
 pub(super) use self::address::stream;
-pub(super) use self::handshake::{Handshake, Heard};
+pub(super) use self::handshake::{Handshake, Heard, Session};
 pub(super) use self::port::{PortNote, RailNote};
 pub(super) use self::record::{Details, Step};
 pub(crate) use self::record::{Identity, Record};
@@ -80,6 +81,19 @@ pub(crate) trait ConnectionManager: Send {
 
     /// Starts a call, which ends in [`LineEvent::Answered`] or [`LineEvent::Closed`].
     fn dial(&mut self, to: ProcessId, medium: Medium) -> io::Result<Line>;
+
+    /// Likewise over the network, at another address than its id's.
+    fn dial_at(&mut self, to: ProcessId, _address: IpAddr) -> io::Result<Line> {
+        self.dial(to, Medium::Network)
+    }
+
+    /// Whether it can also be called at the first address of each rail.
+    fn listens_on_rails(&self) -> bool {
+        false
+    }
+
+    /// Has a line outlast a silence of this long.
+    fn prolong(&mut self, _line: Line, _silence: Duration) {}
 
     /// `None` unless the line is local.
     fn credentials(&self, line: Line) -> Option<Credentials>;

@@ -8,6 +8,7 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::port::{PackedPort, PortNote};
 use crate::ProcessId;
+use crate::connection::mending::{Mend, Move};
 use crate::connection::proving::Unable;
 
 /// Reads differently in the other byte order.
@@ -21,6 +22,10 @@ const GLOBAL_ROUTE: u8 = 2;
 const HAS_BARRIER: u8 = 4;
 const WAS_SLOW: u8 = 8;
 const HAS_TCP: u8 = 16;
+const LISTENS_ON_RAILS: u8 = 32;
+
+/// The route of a queue pair that has none.
+const NO_ROUTE: u16 = u16::MAX;
 
 /// One step of a handshake. Its size, its magic and its version stay put in every version.
 #[derive(Clone, FromBytes, IntoBytes, Immutable)]
@@ -61,6 +66,8 @@ pub(crate) struct Details {
     pub has_barrier: bool,
     /// Whether its links are TCP connections.
     pub has_tcp: bool,
+    /// Whether it can also be called at the first address of each of its rails.
+    pub listens_on_rails: bool,
     /// Half of a queue pair, and its route. Shared memory has none: its descriptors travel beside the record.
     pub endpoint: Option<Endpoint>,
     pub route: u8,
@@ -113,10 +120,11 @@ pub(crate) enum Step {
     Goodbye,
     /// A label for the file that travels beside the record, and perhaps half of a lane.
     Parcel(u64, Option<Endpoint>),
-    /// Half of the lane with this number.
-    Lane(u8, Endpoint),
-    /// That lane can receive.
-    LaneJoined(u8),
+    /// A step in making or replacing a queue pair of a connection that is up.
+    Mend(Mend),
+    /// The answers to a call that resumes a connection, besides `Busy`.
+    Resumed,
+    Unknown,
 }
 
 impl Record {
@@ -135,11 +143,18 @@ impl Record {
             Step::Fail(_) => 10,
             Step::Goodbye => 11,
             Step::Parcel(..) => 12,
-            Step::Lane(..) => 13,
-            Step::LaneJoined(_) => 14,
+            Step::Resumed => 13,
+            Step::Unknown => 14,
             Step::Port(_) => 15,
             Step::Answer(_) => 16,
             Step::Unable(_) => 17,
+            Step::Mend(mend) => match mend.what {
+                Move::Down(_) => 18,
+                Move::Offer { .. } => 19,
+                Move::Answer { .. } => 20,
+                Move::Go => 21,
+                Move::GiveUp(_) => 22,
+            },
         };
         match step {
             Step::Accept(details) | Step::Ready(details) => record.put_details(details),
@@ -153,8 +168,7 @@ impl Record {
                 record.flags = if unable.was_slow { WAS_SLOW } else { 0 };
             }
             &Step::Parcel(label, endpoint) => record.put_labelled(label, endpoint),
-            &Step::Lane(number, endpoint) => record.put_labelled(number.into(), Some(endpoint)),
-            &Step::LaneJoined(number) => record.put_labelled(number.into(), None),
+            Step::Mend(mend) => record.put_mend(mend),
             _ => {}
         }
         record
@@ -176,16 +190,42 @@ impl Record {
             10 => Step::Fail(text(&self.text)),
             11 => Step::Goodbye,
             12 => Step::Parcel(u128::from_le_bytes(self.nonce) as u64, self.details().endpoint),
-            13 => Step::Lane(self.nonce[0], self.details().endpoint.ok_or(Refusal::Nonsense)?),
-            14 => Step::LaneJoined(self.nonce[0]),
+            13 => Step::Resumed,
+            14 => Step::Unknown,
             15 => {
                 let packed = PackedPort::read_from_prefix(&self.text).ok();
                 Step::Port(packed.and_then(|(port, _)| PortNote::unpack(&port)).ok_or(Refusal::Nonsense)?)
             }
             16 => Step::Answer(self.details().endpoint.ok_or(Refusal::Nonsense)?),
             17 => Step::Unable(Unable { cause: text(&self.text), was_slow: self.flags & WAS_SLOW != 0 }),
-            _ => return Err(Refusal::Nonsense),
+            _ => Step::Mend(self.mend().ok_or(Refusal::Nonsense)?),
         })
+    }
+
+    fn put_mend(&mut self, Mend { lane, epoch, what }: &Mend) {
+        match what {
+            Move::Down(cause) | Move::GiveUp(cause) => put_text(&mut self.text, cause),
+            &Move::Offer { route, half, received } => {
+                self.put_labelled(received, Some(half));
+                self.route = route.map_or(NO_ROUTE, u16::from);
+            }
+            &Move::Answer { half, received } => self.put_labelled(received, Some(half)),
+            Move::Go => {}
+        }
+        (self.user, self.process) = ((*lane).into(), *epoch);
+    }
+
+    fn mend(&self) -> Option<Mend> {
+        let (half, received) = (self.details().endpoint, u128::from_le_bytes(self.nonce) as u64);
+        let what = match self.step {
+            18 => Move::Down(text(&self.text)),
+            19 => Move::Offer { route: self.route.try_into().ok(), half: half?, received },
+            20 => Move::Answer { half: half?, received },
+            21 => Move::Go,
+            22 => Move::GiveUp(text(&self.text)),
+            _ => return None,
+        };
+        Some(Mend { lane: self.user.try_into().ok()?, epoch: self.process, what })
     }
 
     /// Who it claims to be from.
@@ -205,12 +245,13 @@ impl Record {
 
     fn put_details(
         &mut self,
-        Details { identity, has_barrier, has_tcp, endpoint, route, address }: &Details,
+        Details { identity, has_barrier, has_tcp, listens_on_rails, endpoint, route, address }: &Details,
     ) {
         put_text(&mut self.text, &identity.host);
         (self.route, self.nonce) = ((*route).into(), address.map_or([0; _], |it| it.octets()));
         (self.user, self.process) = (identity.user, identity.process);
         self.flags = if *has_barrier { HAS_BARRIER } else { 0 } | if *has_tcp { HAS_TCP } else { 0 };
+        self.flags |= if *listens_on_rails { LISTENS_ON_RAILS } else { 0 };
         if let Some(endpoint) = endpoint {
             self.flags |= HAS_ENDPOINT | if endpoint.global { GLOBAL_ROUTE } else { 0 };
             (self.gid, self.number, self.sequence) =
@@ -226,6 +267,7 @@ impl Record {
             route: self.route as u8,
             address: (self.nonce != [0; _]).then(|| self.nonce.into()),
             has_tcp: self.flags & HAS_TCP != 0,
+            listens_on_rails: self.flags & LISTENS_ON_RAILS != 0,
             has_barrier: self.flags & HAS_BARRIER != 0,
             endpoint: (self.flags & HAS_ENDPOINT != 0).then(|| Endpoint {
                 gid: Ipv6Addr::from(self.gid),

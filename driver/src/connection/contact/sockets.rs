@@ -11,18 +11,21 @@ use nix::errno::Errno;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::socket::{
-    self, AddressFamily, Backlog, ControlMessage, ControlMessageOwned, MsgFlags, SockaddrStorage, sockopt,
+    self, AddressFamily, Backlog, ControlMessage, ControlMessageOwned, MsgFlags, SockaddrLike,
+    SockaddrStorage, sockopt,
 };
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::address::{FLAGS, claim, is_elsewhere, local_address, network_address, stream};
+use super::address::{FLAGS, claim, is_elsewhere, listen, local_address, network_address, stream};
 use super::{Caller, ConnectionManager, Credentials, Identity, Line, LineEvent, Medium, Record};
 use crate::forking::Socket;
 use crate::{Error, ProcessId, Result, Settings, clock};
 
 const LOCAL_LISTENER: Line = 0;
+/// The lines from here to [`FIRST_LINE`] stand for TCP listeners.
 const NETWORK_LISTENER: Line = 1;
+const FIRST_LINE: Line = 64;
 
 /// However short the time-out, a silent line gets three probes: one lost packet must end no job.
 const LEAST_TIMEOUT: Duration = Duration::from_secs(4);
@@ -42,6 +45,8 @@ struct Connection {
     /// Records that are yet to come before any may bring descriptors.
     unproven: u8,
     files: Vec<OwnedFd>,
+    /// What a write has found wrong with it. The kernel says that only once.
+    failure: Option<Errno>,
 }
 
 pub(crate) struct Sockets {
@@ -49,7 +54,9 @@ pub(crate) struct Sockets {
     epoll: Epoll,
     /// Bound even where it does not listen, for that is what reserves the id on this host.
     local: Socket,
-    network: Option<Socket>,
+    /// That at the id's address, and then those at the rails'.
+    network: Vec<Socket>,
+    listens_on_rails: bool,
     connections: FxHashMap<Line, Connection>,
     ready: VecDeque<Line>,
     next_line: Line,
@@ -86,18 +93,41 @@ impl Sockets {
             spare: epoll.0.try_clone().ok(),
             epoll,
             local: local_socket,
-            network,
+            network: network.into_iter().collect(),
+            listens_on_rails: false,
             connections: FxHashMap::default(),
             ready: VecDeque::new(),
-            next_line: NETWORK_LISTENER + 1,
+            next_line: FIRST_LINE,
             timeout: settings.timeout.max(LEAST_TIMEOUT),
             hosts: settings.hosts.clone(),
         })
     }
 
+    /// Listens at these addresses too, so that peers can call again if the id's own is cut off.
+    pub fn listen_on_rails(&mut self, addresses: impl IntoIterator<Item = IpAddr>) {
+        self.listens_on_rails = addresses.into_iter().all(|address| {
+            let listening = listen(network_address(address, self.id.port)).and_then(|listener| {
+                let line = NETWORK_LISTENER + self.network.len() as Line;
+                self.epoll.add(&listener, EpollEvent::new(EpollFlags::EPOLLIN, line))?;
+                self.network.push(listener);
+                Ok(())
+            });
+            listening
+                .inspect_err(|cause| tracing::info!("peers cannot call again at {address}: {cause}"))
+                .is_ok()
+        });
+    }
+
     /// Readable while [`ConnectionManager::next`] has something.
     pub fn descriptor(&self) -> RawFd {
         self.epoll.0.as_raw_fd()
+    }
+
+    fn connect(&mut self, socket: Socket, address: &dyn SockaddrLike, medium: Medium) -> io::Result<Line> {
+        match socket::connect(socket.as_raw_fd(), address) {
+            Ok(()) | Err(Errno::EINPROGRESS) => self.adopt(socket, medium, true),
+            Err(cause) => Err(cause.into()),
+        }
     }
 
     fn adopt(&mut self, socket: Socket, medium: Medium, dialling: bool) -> io::Result<Line> {
@@ -125,13 +155,25 @@ impl Sockets {
             (Box::new(Record::new_zeroed()), if dialling { 0 } else { UNPROVEN_RECORDS });
         self.connections.insert(
             line,
-            Connection { socket, credentials, dialling, record, received: 0, unproven, files: Vec::new() },
+            Connection {
+                socket,
+                credentials,
+                dialling,
+                record,
+                received: 0,
+                unproven,
+                files: Vec::new(),
+                failure: None,
+            },
         );
         Ok(line)
     }
 
-    fn accept(&mut self, medium: Medium) -> Option<LineEvent> {
-        let listener = if medium == Medium::Local { &self.local } else { self.network.as_ref()? }.as_raw_fd();
+    fn accept(&mut self, listener: Line) -> Option<LineEvent> {
+        let (listener, medium) = match listener.checked_sub(NETWORK_LISTENER) {
+            Some(index) => (self.network[index as usize].as_raw_fd(), Medium::Network),
+            None => (self.local.as_raw_fd(), Medium::Local),
+        };
         // SAFETY: the descriptor is new, and ours alone.
         let own = |socket| unsafe { OwnedFd::from_raw_fd(socket) };
         let accept = || Socket::open(|| socket::accept4(listener, FLAGS).map(own));
@@ -160,7 +202,7 @@ impl Sockets {
             return Ok(Some(LineEvent::Answered(line)));
         }
         match connection.receive() {
-            Ok(0) => return Ok(Some(LineEvent::Closed(line, None))),
+            Ok(0) => return Ok(Some(LineEvent::Closed(line, connection.failure.map(io::Error::from)))),
             Ok(count) => connection.received += count,
             Err(Errno::EAGAIN | Errno::EINTR) => {}
             Err(cause) => return Err(cause.into()),
@@ -216,27 +258,36 @@ impl ConnectionManager for Sockets {
     }
 
     fn dial(&mut self, to: ProcessId, medium: Medium) -> io::Result<Line> {
-        let (socket, connected) = if medium == Medium::Local {
-            // Anyone on this host can take an abstract name, so none may answer for a node elsewhere.
-            if self.network.is_some()
-                && to.host != self.id.host
-                && to.locate(&mut self.hosts).is_none_or(is_elsewhere)
-            {
-                return Err(io::ErrorKind::ConnectionRefused.into());
-            }
-            let socket = stream(AddressFamily::Unix)?;
-            let connected = socket::connect(socket.as_raw_fd(), &local_address(to)?);
-            (socket, connected)
-        } else {
+        if medium == Medium::Network {
             let host = to.locate(&mut self.hosts).ok_or_else(|| io::Error::other(UNKNOWN_ALIAS))?;
-            let socket = stream(if host.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 })?;
-            let address = SockaddrStorage::from(network_address(host, to.port));
-            let connected = socket::connect(socket.as_raw_fd(), &address);
-            (socket, connected)
-        };
-        match connected {
-            Ok(()) | Err(Errno::EINPROGRESS) => self.adopt(socket, medium, true),
-            Err(cause) => Err(cause.into()),
+            return self.dial_at(to, host);
+        }
+        // Anyone on this host can take an abstract name, so none may answer for a node elsewhere.
+        if !self.network.is_empty()
+            && to.host != self.id.host
+            && to.locate(&mut self.hosts).is_none_or(is_elsewhere)
+        {
+            return Err(io::ErrorKind::ConnectionRefused.into());
+        }
+        self.connect(stream(AddressFamily::Unix)?, &local_address(to)?, medium)
+    }
+
+    fn dial_at(&mut self, to: ProcessId, host: IpAddr) -> io::Result<Line> {
+        let socket = stream(if host.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 })?;
+        self.connect(socket, &SockaddrStorage::from(network_address(host, to.port)), Medium::Network)
+    }
+
+    fn listens_on_rails(&self) -> bool {
+        self.listens_on_rails
+    }
+
+    fn prolong(&mut self, line: Line, silence: Duration) {
+        if let Some(Connection { socket, .. }) = self.connections.get(&line) {
+            let _ = socket::setsockopt(
+                socket,
+                sockopt::TcpUserTimeout,
+                &((self.timeout + silence).as_millis() as u32),
+            );
         }
     }
 
@@ -263,17 +314,26 @@ impl ConnectionManager for Sockets {
     }
 
     fn send(&mut self, line: Line, record: &Record, files: &[BorrowedFd<'_>]) -> io::Result<()> {
-        let socket = self.connections.get(&line).ok_or(io::ErrorKind::BrokenPipe)?.socket.as_raw_fd();
+        let connection = self.connections.get_mut(&line).ok_or(io::ErrorKind::BrokenPipe)?;
         let files: Vec<RawFd> = files.iter().map(AsRawFd::as_raw_fd).collect();
         let rights = (!files.is_empty()).then_some(ControlMessage::ScmRights(&files));
         // A line carries a handful of records in its life, so its buffer always has room for one.
         let sent = socket::sendmsg::<()>(
-            socket,
+            connection.socket.as_raw_fd(),
             &[IoSlice::new(record.as_bytes())],
             rights.as_slice(),
             MsgFlags::MSG_NOSIGNAL,
             None,
-        )?;
+        );
+        let sent = match sent {
+            Err(
+                cause @ (Errno::ECONNRESET | Errno::ETIMEDOUT | Errno::EHOSTUNREACH | Errno::ENETUNREACH),
+            ) => {
+                connection.failure = Some(cause);
+                return Err(io::ErrorKind::BrokenPipe.into());
+            }
+            sent => sent?,
+        };
         if sent == size_of::<Record>() { Ok(()) } else { Err(io::ErrorKind::WriteZero.into()) }
     }
 
@@ -298,8 +358,7 @@ impl ConnectionManager for Sockets {
         }
         while let Some(line) = self.ready.pop_front() {
             let event = match line {
-                LOCAL_LISTENER => self.accept(Medium::Local),
-                NETWORK_LISTENER => self.accept(Medium::Network),
+                ..FIRST_LINE => self.accept(line),
                 _ => self.serve(line).unwrap_or_else(|cause| Some(LineEvent::Closed(line, Some(cause)))),
             };
             if event.is_some() {

@@ -14,7 +14,7 @@ use super::{Link, Rc};
 use crate::transport::{Events, LinkEvent};
 
 /// How long a device gets to report that a QP has let go of the SRQ.
-const DRAINING: Duration = Duration::from_millis(250);
+pub(crate) const DRAINING: Duration = Duration::from_millis(250);
 
 /// How often its events are read, with no pause, when there is no time to wait.
 const LOOKS: usize = 64;
@@ -43,8 +43,10 @@ impl Rc {
         link.filling.iter().for_each(|filling| self.sends.give_back(filling.slot));
         let is_stopped = link.queue_pair.disconnect().is_ok();
         link.granted.clear();
-        let held = Vec::from_iter(link.held.into_iter().map(|(_, held)| held));
-        let holds_users_memory = held.iter().any(|held| matches!(held, Held::Read(_) | Held::Memory(_)));
+        let salvaged = link.salvage.into_iter().flat_map(|salvage| salvage.held);
+        let held = Vec::from_iter(link.held.into_iter().map(|(_, held)| held).chain(salvaged));
+        let holds_users_memory =
+            held.iter().any(|held| matches!(held, Held::Read(_) | Held::Memory(_) | Held::Salvaged(_)));
         let draining = Draining { queue_pair: link.queue_pair, held, deadline: None };
         match link.own_receives {
             Some(own) => {
@@ -131,7 +133,7 @@ impl Rc {
                 }
                 AsyncEvent::QueuePairFailed { number, cause } => {
                     if let Some(&index) = self.by_number.get(&number) {
-                        self.links[index].break_off(format!("our adapter {name} reports: {cause}"), events);
+                        self.links[index].go_down(format!("our adapter {name} reports: {cause}"), events);
                     }
                 }
                 AsyncEvent::LastReceiveReached(number) => self.on_drained(number, events),
@@ -158,18 +160,34 @@ impl Rc {
         }
     }
 
+    /// Whether the adapter, or a queue that all its links share, has failed for good.
+    pub(crate) fn has_failed(&self) -> bool {
+        self.failure.is_some()
+    }
+
     #[cold]
     pub(super) fn break_all(&mut self, cause: &str, events: &mut Events) {
-        self.links.iter_mut().for_each(|(_, link)| link.break_off(cause.to_owned(), events));
+        self.failure.get_or_insert_with(|| cause.to_owned());
+        self.links.iter_mut().for_each(|(_, link)| link.go_down(cause.to_owned(), events));
     }
 }
 
 impl Link {
-    /// Reports the link as broken, once.
+    /// Reports, once, that the QP has failed. Another may take its place.
+    #[cold]
+    pub(super) fn go_down(&mut self, cause: String, events: &mut Events) {
+        self.set_clear(false);
+        if !std::mem::replace(&mut self.is_broken, true) {
+            events.push(LinkEvent::Down(self.peer, cause));
+        }
+    }
+
+    /// Reports, once, a fault that another QP would not cure.
     #[cold]
     pub(super) fn break_off(&mut self, cause: String, events: &mut Events) {
         self.set_clear(false);
-        if !std::mem::replace(&mut self.is_broken, true) {
+        self.is_broken = true;
+        if !std::mem::replace(&mut self.is_condemned, true) {
             events.push(LinkEvent::Broken(self.peer, cause));
         }
     }

@@ -3,18 +3,21 @@
 //! All of a worker's QPs share one completion queue (CQ), one pool of send buffers and, where the device
 //! has one, a shared receive queue (SRQ). [`credits`] keep a receiver from being overrun, [`sending`] packs
 //! frames into work requests, [`receiving`] turns completions back into frames, and [`stock`] replaces the
-//! receives that they used. [`one_sided`] work goes over the same QPs.
+//! receives that they used. [`one_sided`] work goes over the same QPs. A link keeps a [`journal`], and if its QP fails,
+//! another can [`replay`] what had not arrived.
 
 mod adapter;
 mod credits;
 mod ending;
 mod grants;
+mod journal;
 mod one_sided;
 mod packet;
 mod pieces;
 mod pool;
 mod rail;
 mod receiving;
+mod replay;
 mod sending;
 mod soft_roce;
 mod stock;
@@ -36,16 +39,19 @@ use slab::Slab;
 pub(crate) use self::adapter::Adapter;
 use self::adapter::Inbox;
 use self::credits::{Credits, FIRST_WINDOW, WIDEST_WINDOW};
+pub(crate) use self::ending::DRAINING;
+use self::journal::{Journal, LONGEST_INLINE};
 pub(crate) use self::one_sided::{Local, ResultWord, Work};
 use self::packet::PACKET;
 use self::pieces::Pieces;
 use self::pool::Pool;
 pub(crate) use self::rail::{PassedOver, Rail, Survey};
+use self::replay::Salvage;
 use self::sending::{Filling, Held};
 use self::soft_roce::Watchdog;
 use self::stock::{OwnReceives, Stock};
 pub(crate) use self::thresholds::READ_UNREGISTERED_FROM;
-use super::{Bell, Events, Pace, Peer, Read, Receiver, Shape, Span, Traits, Transport};
+use super::{Bell, Events, Grant, Pace, Peer, Read, Receiver, Shape, Traits, Transport};
 use crate::error::error;
 use crate::memory::Exposed;
 use crate::{FabricKind, Result, Settings};
@@ -83,16 +89,28 @@ struct Link {
     is_clear: bool,
     /// Whether it is listed in [`Rc::deferred`].
     is_deferred: bool,
+    /// Whether its QP has failed or been stopped, and whether that is past mending.
     is_broken: bool,
+    is_condemned: bool,
     /// Whether both of its ends are on one port, so that its packets cross no network.
     is_within_port: bool,
     /// Whether the device has said that it holds no receive of the SRQ any more.
     is_drained: bool,
-    /// The longest packet that is posted inline when it is alone.
-    longest_lone: u8,
+    longest_inline: u8,
     /// The most bytes that one send may carry.
     longest_packet: usize,
     pieces: Pieces,
+    journal: Journal,
+    /// Packets that have come. This count and the others go on from those of the link that it has replaced.
+    received: u64,
+    first_packet: u64,
+    first_request: u64,
+    /// What it has yet to replay, and how many requests must be retired before all of that has arrived.
+    salvage: Option<Box<Salvage>>,
+    replay_end: u64,
+    /// Until `work_resumes` requests are retired, only `work_done` count as done.
+    work_resumes: u64,
+    work_done: u64,
     /// Only for soft-RoCE to another host.
     watchdog: Option<Box<Watchdog>>,
 }
@@ -119,6 +137,7 @@ pub(crate) struct Rc {
     results: one_sided::Results,
     /// What the device has last said is wrong with it, or with our port.
     outage: Option<String>,
+    failure: Option<String>,
     /// When the links with a [`Watchdog`] are next looked at.
     next_round: Option<Duration>,
     /// Links with something to post at the next flush.
@@ -167,6 +186,7 @@ impl Rc {
             widened: Vec::new(),
             reviews: 0,
             outage: None,
+            failure: None,
             next_round: None,
             deferred: Vec::new(),
             polls: 0,
@@ -182,6 +202,7 @@ impl Rc {
 
     /// Makes a link with its first receives posted.
     pub(super) fn open(&mut self, peer: Peer, gid: Option<Gid>, sequence: u32) -> Result<(usize, Endpoint)> {
+        self.failure.as_ref().map_or(Ok(()), |cause| Err(error!(Device, "{cause}")))?;
         let shared_receives = self.stock.shared_queue_with_room();
         let own_receives = shared_receives.is_none().then(Box::default);
         let options = QueuePairOptions {
@@ -201,7 +222,7 @@ impl Rc {
             .making_room(|| QueuePair::new(&self.adapter.domain, &mut self.queue, &options))?;
         let endpoint = *queue_pair.endpoint();
         let mut link = Link {
-            longest_lone: queue_pair.max_inline().try_into().unwrap_or(u8::MAX),
+            longest_inline: queue_pair.max_inline().min(LONGEST_INLINE) as u8,
             granted: Slab::new(),
             queue_pair,
             peer,
@@ -217,10 +238,19 @@ impl Rc {
             is_clear: true,
             is_deferred: false,
             is_broken: false,
+            is_condemned: false,
             is_within_port: false,
             is_drained: false,
             longest_packet: PACKET,
             pieces: Pieces::default(),
+            journal: Journal::new(),
+            received: 0,
+            first_packet: 0,
+            first_request: 0,
+            salvage: None,
+            replay_end: 0,
+            work_resumes: 0,
+            work_done: 0,
             watchdog: None,
         };
         self.stock.provide(&mut link, 0, FIRST_WINDOW)?;
@@ -279,12 +309,20 @@ impl Transport for Rc {
         receiving::poll(receiver)
     }
 
-    fn grant(&mut self, link: usize, pieces: Vec<Exposed>, events: &mut Events) -> Vec<Span> {
-        self.open_spans(link, pieces, events)
+    fn grant(&mut self, link: usize, piece: Exposed) -> Grant {
+        self.open_span(link, piece)
     }
 
-    fn revoke(&mut self, link: usize, spans: &[Span], events: &mut Events) {
-        self.close_spans(link, spans, events);
+    fn post_grants(&mut self, link: usize, is_awaited: bool, events: &mut Events) -> u64 {
+        self.post_binds(link, is_awaited, events)
+    }
+
+    fn has_done(&self, link: usize, count: u64) -> bool {
+        self.links[link].queue_pair.retired() >= count
+    }
+
+    fn revoke(&mut self, link: usize, grant: u32, events: &mut Events) {
+        self.close_span(link, grant as usize, events);
     }
 
     fn read(&mut self, link: usize, read: Read, events: &mut Events) {

@@ -9,7 +9,7 @@ use portcullis_verbs::{LocalSlice, Operation, RemoteAddress, SendRequest};
 use super::packet::PACKET;
 use super::pool::Pool;
 use super::sending::{Held, SEND_BUFFERS};
-use super::{Rc, SEND_DEPTH};
+use super::{Link, Rc, SEND_DEPTH};
 use crate::memory::Registered;
 use crate::transport::Events;
 
@@ -66,6 +66,19 @@ fn advanced(operation: Operation, offset: usize) -> Operation {
     }
 }
 
+impl Link {
+    /// Queues a request of one-sided work.
+    ///
+    /// # Safety
+    ///
+    /// If it is inline, its bytes must be readable.
+    pub(super) unsafe fn add_work(&mut self, request: SendRequest) {
+        // SAFETY: the caller's promise.
+        unsafe { self.journal.add_work(request, self.next_number(), self.queue_pair.retired()) };
+        self.unposted.push(request);
+    }
+}
+
 impl Rc {
     /// Starts `work`, and returns how many requests the link has retired once it is done.
     #[inline(always)]
@@ -73,16 +86,26 @@ impl Rc {
         let link = &mut self.links[index];
         let is_lone = (link.may_post_plainly(&self.polls) || link.may_post_now()) && !self.is_holding;
         // A request that holds no memory needs no place in the link's lists.
-        let (local, inline) = match work.local {
+        let request = match work.local {
             _ if !is_lone || link.watchdog.is_some() => return self.queue_work(index, work, is_lone, events),
             Local::Copied(bytes) if bytes.len() <= link.queue_pair.max_inline() => {
-                let address = bytes.as_ptr().expose_provenance() as u64;
-                (LocalSlice { address, length: bytes.len() as u32, key: 0 }, true)
+                let request =
+                    SendRequest { fenced: work.fenced, ..SendRequest::inline(work.operation, bytes) };
+                // SAFETY: the bytes are borrowed.
+                unsafe {
+                    link.journal.add_work(request, link.queue_pair.posted(), link.queue_pair.retired())
+                };
+                request
             }
-            Local::Result(word) => (self.results.slice(word), false),
+            Local::Result(word) => {
+                link.journal.lone_atomics = link.queue_pair.posted() + 1;
+                SendRequest {
+                    fenced: work.fenced,
+                    ..SendRequest::new(work.operation, self.results.slice(word))
+                }
+            }
             _ => return self.queue_work(index, work, is_lone, events),
         };
-        let request = SendRequest { inline, fenced: work.fenced, ..SendRequest::new(work.operation, local) };
         link.awaited = link.queue_pair.posted() + 1;
         // SAFETY: inline data is not used after the post, and the result words outlive the QP.
         if let Err(cause) = unsafe { link.queue_pair.post(&mut [request.signalled()]) } {
@@ -94,8 +117,10 @@ impl Rc {
     #[inline(never)]
     fn queue_work(&mut self, index: usize, work: Work<'_>, is_lone: bool, events: &mut Events) -> u64 {
         let (link, Work { operation, local, fenced }) = (&mut self.links[index], work);
-        link.seal(&self.sends);
+        link.seal(&mut self.sends);
+        // A read that has ended unseen would be repeated after the writes behind it.
         let request = |offset, local| SendRequest {
+            signalled: matches!(operation, Operation::Read(_)),
             fenced: fenced && offset == 0,
             ..SendRequest::new(advanced(operation, offset), local)
         };
@@ -118,9 +143,10 @@ impl Rc {
                     for start in (0..piece.len().max(1)).step_by(link.longest_packet) {
                         let length = (piece.len() - start).min(link.longest_packet) as u32;
                         let local = LocalSlice { address: whole.address + start as u64, length, ..whole };
-                        link.unposted.push(SendRequest { inline, ..request(offset + start, local) });
+                        // SAFETY: the bytes have just been copied there.
+                        unsafe { link.add_work(SendRequest { inline, ..request(offset + start, local) }) };
                     }
-                    link.held.push_back((link.next_number() - 1, Held::Packet(slot)));
+                    link.held.push_back((link.next_number() - 1, Held::Copy(slot)));
                 }
             }
             Local::Registered(memory, start, length) => {
@@ -130,20 +156,25 @@ impl Rc {
                     && length <= link.queue_pair.max_inline();
                 for offset in (0..length.max(1)).step_by(longest) {
                     let local = memory.local(start + offset, (length - offset).min(longest));
-                    let mut request = SendRequest { inline, ..request(offset, local) };
+                    let mut request = request(offset, local);
                     // SAFETY: `held` keeps the memory, and the adapter refuses an atomic that is not aligned.
-                    unsafe { link.guard_result(&mut request) };
-                    link.unposted.push(request);
+                    unsafe {
+                        link.guard_result(&mut request);
+                        link.journal.add_work(request, link.next_number(), link.queue_pair.retired());
+                    }
+                    link.unposted.push(SendRequest { inline, ..request });
                 }
                 link.held.push_back((link.next_number() - 1, Held::Memory(memory.clone())));
             }
             Local::Result(word) => {
                 let mut request = request(0, self.results.slice(word));
-                if word.is_some() {
-                    // SAFETY: the result words are aligned, and outlive the QP.
-                    unsafe { link.guard_result(&mut request) };
+                // SAFETY: the result words are aligned, and outlive the QP.
+                unsafe {
+                    if word.is_some() {
+                        link.guard_result(&mut request);
+                    }
+                    link.add_work(request);
                 }
-                link.unposted.push(request);
             }
         }
         link.awaited = link.next_number();
@@ -174,7 +205,8 @@ impl Rc {
     /// How many requests a link has finished.
     #[inline]
     pub(crate) fn retired(&self, index: usize) -> u64 {
-        self.links[index].queue_pair.retired()
+        let link = &self.links[index];
+        if link.queue_pair.retired() < link.work_resumes { link.work_done } else { link.queue_pair.retired() }
     }
 
     /// Whether one more request would neither wait long for a slot, nor pin more than its share.

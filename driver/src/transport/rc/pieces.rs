@@ -15,8 +15,8 @@ const PIECE: u8 = CREDITS_ONLY;
 #[derive(Default)]
 pub(super) struct Pieces {
     /// What is left to send. While there is any, the link stays deferred.
-    unsent: Vec<u8>,
-    received: Vec<u8>,
+    pub unsent: Vec<u8>,
+    pub received: Vec<u8>,
 }
 
 impl Link {
@@ -34,7 +34,7 @@ impl Rc {
         if link.has_unsent_pieces() || link.is_broken || !link.credits.can_spend() {
             return None;
         }
-        link.seal(&self.sends);
+        link.seal(&mut self.sends);
         link.pieces.unsent.resize(PREFIX + shape.length, 0);
         Some(Prefix::open(&mut link.pieces.unsent, shape, 0))
     }

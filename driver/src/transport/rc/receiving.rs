@@ -12,8 +12,7 @@ use crate::transport::{Events, LinkEvent, Peer, Receiver};
 /// Completions taken in one poll.
 pub(super) const BATCH: usize = 16;
 
-pub(super) const UNANSWERED: &str =
-    "its adapter stopped answering; check the link, or raise PORTCULLIS_TIMEOUT";
+pub(super) const UNANSWERED: &str = "its adapter stopped answering";
 
 pub(super) const NO_LINK: usize = usize::MAX;
 
@@ -95,7 +94,7 @@ impl Rc {
         let (peer, start, length) = (link.peer, self.stock.address(slot), completion.length().min(PACKET));
         // SAFETY: the receive has completed, and its buffer is longer than a prefix.
         let grant = unsafe { start.add(std::mem::offset_of!(Prefix, grant)).read() };
-        self.reading = index;
+        (self.reading, link.received) = (index, link.received + 1);
         if !link.credits.receive(grant) {
             self.review(slot, grant, events);
         } else if let Err(cause) = self.stock.recycle(slot) {
@@ -125,7 +124,8 @@ impl Rc {
         let link = self.by_number.get(&completion.queue_pair()).map(|&index| &mut self.links[index]);
         let is_shared = link.as_ref().is_none_or(|link| link.own_receives.is_none());
         if let Some(link) = link {
-            link.break_off(explain(completion.status()), events);
+            link.is_drained |= !is_shared && completion.receive_id().is_some();
+            link.on_failure(completion.status(), events);
         }
         // A link's own receives go back to the pool when it is closed.
         if let Some(slot) = completion.receive_id().filter(|_| is_shared) {
@@ -230,7 +230,7 @@ impl Link {
     /// A send-side request has completed, and with it all those before it. Says whether others wait for their slots.
     #[inline(always)]
     fn retire(&mut self, completion: &Completion, sends: &mut Pool, events: &mut Events) -> bool {
-        if self.is_broken || self.watchdog.is_some() && self.has_lost_a_result(events) {
+        if self.is_condemned || self.watchdog.is_some() && self.has_lost_a_result(events) {
             return false;
         }
         self.queue_pair.retire(completion);
@@ -250,16 +250,21 @@ impl Link {
             }
         }
     }
-}
 
-#[cold]
-fn explain(status: Status) -> String {
-    match status {
-        Status::RETRIES_EXCEEDED => UNANSWERED.to_owned(),
-        // The kernel revokes a dying process's keys before it closes its sockets.
-        Status::REMOTE_ACCESS | Status::REMOTE_OPERATION => {
-            format!("its memory is gone ({status}), most likely because its process died")
+    #[cold]
+    fn on_failure(&mut self, status: Status, events: &mut Events) {
+        match status {
+            Status::RETRIES_EXCEEDED => self.go_down(UNANSWERED.to_owned(), events),
+            // Soft-RoCE reports a packet that it could not send as a local error.
+            Status::FLUSHED | Status::LOCAL_OPERATION => {
+                self.go_down(format!("our adapter reports: {status}"), events)
+            }
+            // The kernel revokes a dying process's keys before it closes its sockets.
+            Status::REMOTE_ACCESS | Status::REMOTE_OPERATION => self.break_off(
+                format!("its memory is gone ({status}), most likely because its process died"),
+                events,
+            ),
+            _ => self.break_off(format!("our adapter reports: {status}"), events),
         }
-        _ => format!("our adapter reports: {status}"),
     }
 }

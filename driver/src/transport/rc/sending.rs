@@ -25,7 +25,18 @@ pub(super) struct Filling {
 
 /// What a request needs until it is done.
 pub(super) enum Held {
-    Packet(Slot),
+    Packet {
+        number: u64,
+        slot: Slot,
+        length: usize,
+    },
+    /// The data of a write.
+    Copy(Slot),
+    Inline {
+        _bytes: Box<[u8]>,
+    },
+    /// What the work that is being replayed had held.
+    Salvaged(Vec<Held>),
     Read(Read),
     Memory(Registered),
     /// A window that is being closed, by its place in [`Link::granted`].
@@ -36,9 +47,10 @@ impl Held {
     #[inline]
     pub(super) fn release(self, succeeded: bool, sends: &mut Pool, events: &mut Events) {
         match self {
-            Self::Packet(slot) => sends.give_back(slot),
+            Self::Packet { slot, .. } | Self::Copy(slot) => sends.give_back(slot),
             Self::Memory(memory) => drop(memory),
-            Self::Grant(_) => {}
+            Self::Salvaged(all) => all.into_iter().for_each(|held| held.release(succeeded, sends, events)),
+            Self::Grant(_) | Self::Inline { .. } => {}
             Self::Read(read) => events.push(LinkEvent::ReadEnded(read, succeeded)),
         }
     }
@@ -82,12 +94,20 @@ impl Link {
 
     /// Closes the packet being filled, and queues its request.
     #[inline]
-    pub(super) fn seal(&mut self, sends: &Pool) {
-        if let Some(Filling { slot, used }) = self.filling.take() {
-            self.held.push_back((self.next_number(), Held::Packet(slot)));
+    pub(super) fn seal(&mut self, sends: &mut Pool) {
+        let Some(Filling { slot, used }) = self.filling.take() else { return };
+        if used <= usize::from(self.longest_inline) {
+            let kept = self.journal.add_packet(used as u8);
+            // SAFETY: no request has named the buffer.
+            kept.copy_from_slice(&unsafe { sends.bytes(slot) }[..used]);
+            self.unposted.push(SendRequest::inline(Operation::Send, kept));
+            sends.give_back(slot);
+        } else {
+            let packet = Held::Packet { number: self.journal.packets, slot, length: used };
+            self.held.push_back((self.next_number(), packet));
+            self.journal.add_packet(0);
             let local = LocalSlice { length: used as u32, ..sends.slice(slot) };
-            let inline = used <= self.queue_pair.max_inline();
-            self.unposted.push(SendRequest { inline, ..SendRequest::new(Operation::Send, local) });
+            self.unposted.push(SendRequest::new(Operation::Send, local));
         }
     }
 
@@ -112,7 +132,9 @@ impl Link {
             return self.break_off(cause.to_string(), events);
         }
         self.unposted.drain(..count);
-        while let Some((_, held)) = self.held.pop_back_if(|(number, _)| copied && *number >= first) {
+        let is_free =
+            |(number, held): &mut (u64, Held)| copied && *number >= first && matches!(held, Held::Copy(_));
+        while let Some((_, held)) = self.held.pop_back_if(is_free) {
             held.release(true, sends, events);
         }
     }
@@ -129,13 +151,14 @@ impl Rc {
     ) -> bool {
         let link = &mut self.links[index];
         if link.may_post_plainly(&self.polls)
-            && PREFIX + shape.length <= usize::from(link.longest_lone)
+            && PREFIX + shape.length <= usize::from(link.longest_inline)
             && link.credits.has_enough()
             && !self.is_holding
         {
             let (grant, length) = (link.credits.spend_plainly(), (PREFIX + shape.length) as u8);
-            fill(Prefix::open(link.queue_pair.prepare_inline(length), shape, grant));
-            if let Err(cause) = link.queue_pair.post_inline() {
+            let packet = link.journal.add_packet(length);
+            fill(Prefix::open(packet, shape, grant));
+            if let Err(cause) = link.queue_pair.post_inline(packet) {
                 link.fail(cause, events);
             }
         } else {
@@ -159,7 +182,7 @@ impl Rc {
                 None if !link.credits.can_spend() || link.is_broken => return None,
                 None => {
                     let slot = self.sends.take().or_else(|| grow_and_take(&mut self.sends))?;
-                    link.seal(&self.sends);
+                    link.seal(&mut self.sends);
                     (Filling { slot, used: 0 }, link.credits.spend())
                 }
             };
@@ -187,7 +210,7 @@ impl Rc {
         let (link, target) = (&mut self.links[index], &read.target.buffer);
         let Some(pinned) = &read.target.pinned else { return events.push(LinkEvent::ReadEnded(read, false)) };
         let longest = link.longest(&self.adapter.rail.port);
-        link.seal(&self.sends);
+        link.seal(&mut self.sends);
         for offset in (0..target.len()).step_by(longest) {
             let start = std::ptr::with_exposed_provenance(target.address_of(offset));
             let local = pinned.region().slice(start, (target.len() - offset).min(longest) as u32);
@@ -219,7 +242,7 @@ impl Rc {
             }
             let link = &mut self.links[index];
             if link.credits.should_grant() && !link.has_unsent_pieces() {
-                link.seal(&self.sends);
+                link.seal(&mut self.sends);
                 self.reserve(index, Shape { kind: CREDITS_ONLY, length: 0 });
             }
             // A grant that found no buffer is tried again. Requests that found no slot wait for a completion.
@@ -248,11 +271,19 @@ impl Rc {
         true
     }
 
+    /// Whether a link's first request has completed.
+    pub(crate) fn is_proved(&self, index: usize) -> bool {
+        self.links[index].queue_pair.retired() > self.links[index].first_request
+    }
+
     /// Whether the peer's adapter has acknowledged all that a link was given. If no completion
     /// would say so, an empty write asks for one.
     pub(super) fn confirm(&mut self, index: usize, events: &mut Events) -> bool {
         let link = &mut self.links[index];
-        let idle = link.filling.is_none() && link.unposted.is_empty() && !link.has_unsent_pieces();
+        let idle = link.filling.is_none()
+            && link.unposted.is_empty()
+            && !link.has_unsent_pieces()
+            && link.salvage.is_none();
         let must_ask = idle && !link.queue_pair.last_is_signalled();
         if must_ask {
             let nothing = Operation::Write(RemoteAddress::default());

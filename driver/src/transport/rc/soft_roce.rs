@@ -135,7 +135,7 @@ impl Rc {
             let has_moved = std::mem::replace(&mut watchdog.retired, retired) != retired;
             watchdog.vain_rounds = if is_idle || has_moved { 0 } else { watchdog.vain_rounds + 1 };
             if watchdog.vain_rounds == ROUNDS - 1 {
-                link.break_off(UNANSWERED.to_owned(), events);
+                link.go_down(UNANSWERED.to_owned(), events);
             }
             self.next_round = Some(now + timeout / ROUNDS);
         }

@@ -272,7 +272,9 @@ impl Transport for Tcp {
     }
 
     /// Room that a write makes is news for whatever waits behind it, so a link that is blocked is left to a poll.
-    fn flush(&mut self, _: &mut Events) {
+    fn flush(&mut self, events: &mut Events) {
+        // A timer counts as pending work, for the helper thread may not know of it.
+        events.is_pending |= !self.awaited.is_empty() || self.ended > 0;
         self.is_holding = self.is_bundling;
         for &index in &self.deferred {
             if !self.links[index].is_blocked {

@@ -6,13 +6,16 @@ use anyhow::Result;
 use fastrand::Rng;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use portcullis::sim::{Process, Status};
+use portcullis::sim::{Cable, Process, Status};
 use portcullis::{Job, Rank};
 
 use crate::plan::{Blow, Doom, Plan};
 
 /// So many outages of a link, of up to a second each, still fit within the time-out.
 const MOST_OUTAGES: u32 = 3;
+
+/// So many longer ones, end to end, still fit within the wait for a path.
+const MOST_BREAKS: u32 = 6;
 
 /// Keeps a rank away from the library, on the real or the virtual clock.
 pub fn compute(time: Duration) {
@@ -26,6 +29,7 @@ pub struct Saboteur<'a> {
     /// The doom, until it has come. Its steps count down.
     doom: Option<Doom>,
     outages: u32,
+    breaks: u32,
 }
 
 impl<'a> Saboteur<'a> {
@@ -35,7 +39,14 @@ impl<'a> Saboteur<'a> {
         let pid = |bytes: Vec<u8>| Ok(Pid::from_raw(i32::from_ne_bytes(bytes[..].try_into()?)));
         let pids = pids.into_iter().map(pid).collect::<Result<_>>()?;
         let random = plan.random("faults");
-        Ok((job.rank() == plan.saboteur).then_some(Self { plan, random, pids, doom: plan.doom, outages: 0 }))
+        Ok((job.rank() == plan.saboteur).then_some(Self {
+            plan,
+            random,
+            pids,
+            doom: plan.doom,
+            outages: 0,
+            breaks: 0,
+        }))
     }
 
     pub fn step(&mut self, round: u32) -> Result<()> {
@@ -44,6 +55,10 @@ impl<'a> Saboteur<'a> {
         }
         if let Some(doom) = self.doom.take_if(|doom| round >= doom.round && doom.step == 0) {
             return self.strike(doom);
+        }
+        if self.plan.has_outages && self.breaks < MOST_BREAKS && self.random.u8(..25) == 0 {
+            self.breaks += 1;
+            self.break_a_link();
         }
         if self.random.u8(..40) > 0 {
             return Ok(());
@@ -72,6 +87,29 @@ impl<'a> Saboteur<'a> {
         Ok(())
     }
 
+    /// Makes a link fail now, or at a later step of whatever is going on, which may be its repair.
+    fn break_a_link(&mut self) {
+        let victim =
+            Process::current().expect("only simulated links break").other(self.random.u32(..self.plan.ranks));
+        let (rail, time) =
+            (self.random.u8(..self.plan.rails), Duration::from_millis(self.random.u64(5_000..30_000)));
+        match self.random.u8(..4) {
+            0 => victim.cut(Cable::Rail(rail), Some(time)),
+            1 => (0..self.plan.rails)
+                .map(Cable::Rail)
+                .chain([Cable::SideChannel])
+                .for_each(|it| victim.cut(it, Some(time))),
+            2 => victim.cut(Cable::SideChannel, Some(time)),
+            _ => {}
+        }
+        if self.random.bool() && self.plan.doom.is_none() {
+            victim.adapters()[usize::from(rail)].fail_request(self.random.u64(..30), Status::LOCAL_OPERATION);
+        }
+        if self.random.bool() {
+            victim.cut_after_records(self.random.u32(..12), Duration::from_secs(11));
+        }
+    }
+
     /// Stops a process as a debugger would. That also interrupts its system calls.
     fn pause(&mut self, pid: Pid) -> Result<()> {
         kill(pid, Signal::SIGSTOP)?;
@@ -84,7 +122,7 @@ impl<'a> Saboteur<'a> {
         let (adapter, has_struck) = (process.adapter(), self.doom.is_none() && self.plan.doom.is_some());
         if self.plan.is_short_of_memlock {
             adapter.set_memlock((self.random.u8(..4) > 0).then_some(0));
-        } else if self.outages < MOST_OUTAGES && !has_struck && self.random.bool() {
+        } else if self.outages < MOST_OUTAGES && !has_struck && !self.plan.has_outages && self.random.bool() {
             self.outages += 1;
             adapter.set_silent(true);
             compute(self.time_up_to(1_000_000));

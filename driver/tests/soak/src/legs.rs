@@ -15,7 +15,7 @@ use crate::plan::{Leg, Plan};
 use crate::{Options, watchdog};
 
 /// A simulated job takes some time-outs at most. One that goes on beyond this polls for ever.
-const VIRTUAL_LIMIT: Duration = Duration::from_secs(300);
+const VIRTUAL_LIMIT: Duration = Duration::from_secs(3000);
 
 const BETWEEN_REPORTS: Duration = Duration::from_secs(60);
 
@@ -61,8 +61,10 @@ fn replay(plan: &Plan) -> String {
 fn simulate(plan: &Plan) -> Result<Ending> {
     watchdog::set_last_words(replay(plan));
     let pose = Pose::named(plan.adapter).expect("the plan chose from the catalogue");
-    let mut world =
-        World::new(plan.ranks, plan.seed).with_ranks_per_host(plan.ranks_per_host).with_pose(pose);
+    let mut world = World::new(plan.ranks, plan.seed)
+        .with_ranks_per_host(plan.ranks_per_host)
+        .with_rails(plan.rails)
+        .with_pose(pose);
     world.time_limit = VIRTUAL_LIMIT;
     let (stages, first_error) = (Mutex::new(vec![String::new(); plan.ranks as usize]), Mutex::new(None));
     let outcome = world.run(|process| {
@@ -78,6 +80,8 @@ fn simulate(plan: &Plan) -> Result<Ending> {
     let pinning = ranks.iter().position(|rank| rank.value.is_some() && rank.counts.pinned_bytes > 0);
     ensure!(pinning.is_none(), "rank {pinning:?} has left memory pinned");
     let is_whole = ranks.iter().all(|rank| rank.value == Some(Ok(Ending::Finished)));
+    let is_explained = plan.doom.is_some() || stages.contains("during an atomic operation");
+    ensure!(is_whole || is_explained, "a peer was lost, though no atomic was in doubt{stages}");
     Ok(if is_whole { Ending::Finished } else { Ending::LostAPeer })
 }
 

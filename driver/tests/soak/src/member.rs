@@ -109,7 +109,7 @@ impl Member<'_> {
         let broadcasts = self.stage("broadcasting", || collectives::Broadcasts::start(self))?;
         let transfers = self.stage("starting transfers", || port.start(self))?;
         let started = self.stage("collectives", || collectives::start(self))?;
-        if !self.plan.is_short_of_memlock {
+        if self.plan.has_windows {
             self.stage("a window", || windows::use_one(self))?;
         }
         self.stage("finishing transfers", || transfers.finish(self))?;

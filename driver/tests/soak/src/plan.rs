@@ -52,6 +52,7 @@ pub struct Plan {
     pub ranks: u32,
     pub rounds: u32,
     pub ranks_per_host: u32,
+    pub rails: u8,
     pub adapter: &'static str,
     pub progress: ProgressMode,
     pub messages: Options,
@@ -59,6 +60,9 @@ pub struct Plan {
     pub is_threaded: bool,
     /// Whether adapters now and then refuse to pin memory. Windows need it, so there are none.
     pub is_short_of_memlock: bool,
+    /// Whether links fail for longer than the time-out, and so must be made again.
+    pub has_outages: bool,
+    pub has_windows: bool,
     /// The one rank that causes faults, so that two never stop each other.
     pub saboteur: Rank,
     pub doom: Option<Doom>,
@@ -89,6 +93,8 @@ impl Plan {
             messages.send_slots = 1 << random.u32(..7);
             messages.shares = random.bool();
         }
+        let is_short_of_memlock = is_simulated && random.u8(..10) == 0;
+        let has_outages = is_simulated && !is_short_of_memlock && random.bool();
         Self {
             leg,
             seed,
@@ -99,7 +105,10 @@ impl Plan {
             progress: if random.u8(..5) == 0 { ProgressMode::Manual } else { ProgressMode::Auto },
             messages,
             is_threaded: !is_simulated && doom.is_none() && random.bool(),
-            is_short_of_memlock: is_simulated && random.u8(..10) == 0,
+            rails: if is_simulated && !is_short_of_memlock { random.u8(1..=3) } else { 1 },
+            is_short_of_memlock,
+            has_outages,
+            has_windows: !is_short_of_memlock && (!has_outages || random.u8(..3) == 0),
             saboteur: Rank(random.u32(..ranks)),
             doom,
         }
@@ -124,7 +133,12 @@ impl Plan {
 
     /// Whether a rank may meet a failure in `round`. It may still be leaving the one before the blow.
     pub fn may_fail_in(&self, round: u32) -> bool {
-        self.doom.is_some_and(|doom| round + 1 >= doom.round)
+        self.doom.is_some_and(|doom| round + 1 >= doom.round) || self.may_doubt_an_atomic()
+    }
+
+    /// Whether a link may fail under an adapter's atomic, which ends its connection.
+    pub fn may_doubt_an_atomic(&self) -> bool {
+        self.has_outages && self.has_windows
     }
 }
 

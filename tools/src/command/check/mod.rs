@@ -22,7 +22,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow};
 use portcullis::portals::Interface;
-use portcullis::{ErrorKind, Job, Rank};
+use portcullis::{ErrorKind, Job, Rank, Settings};
 
 use self::findings::{Finding, Findings, Host};
 use self::origin::Clock;
@@ -121,10 +121,17 @@ fn await_verdict(job: &Job, own: &Findings, left: impl Fn() -> Duration) -> Exit
     std::process::exit(1)
 }
 
+/// A link that is down is a finding, and is not waited for.
+fn join_impatiently() -> portcullis::Result<Job> {
+    let mut settings = Settings::from_env()?;
+    settings.outage = Duration::ZERO;
+    Job::join_with(&settings)
+}
+
 /// Joins the job, and gives up long before the library would.
 fn join(limit: Duration) -> anyhow::Result<Job> {
     let (joined, outcome) = mpsc::channel();
-    std::thread::spawn(move || joined.send(Job::join()));
+    std::thread::spawn(move || joined.send(join_impatiently()));
     let late = || anyhow!("not every rank has started and connected within {} s", limit.as_secs());
     outcome.recv_timeout(limit).map_err(|_| late()).and_then(|job| Ok(job?)).context("cannot join the job")
 }

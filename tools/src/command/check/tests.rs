@@ -40,7 +40,7 @@ fn simulate(ranks: u32, before: impl Fn(&Process)) -> Report {
     let mut costs = portcullis::sim::Costs::default();
     (costs.registration_microseconds, costs.registration_nanoseconds_per_byte) = (0.0, 0.0);
     let outcome = World::new(ranks, 1).with_costs(costs).run(|process| {
-        let job = Job::join().unwrap();
+        let job = super::join_impatiently().unwrap();
         let (interface, plan) = (job.interface().unwrap(), Plan::new(job.processes()));
         process.rendezvous();
         before(process);
@@ -108,7 +108,7 @@ fn pairs_far_from_the_median_are_marked_slow() {
     };
     let world = World::new(ranks, 1).with_ranks_per_host(1);
     let judge = |_: &Process| {
-        let job = Job::join().unwrap();
+        let job = super::join_impatiently().unwrap();
         let report = Report::new(
             &job,
             &Plan::new(job.processes()),
