@@ -96,7 +96,8 @@ impl Connections {
     /// is losing packets says so only after a time-out.
     pub(crate) fn has_delivered_since(&self, time: Duration, margin: Duration) -> bool {
         let doubt = if self.transports.has_queue_pairs() { self.timeout } else { Duration::ZERO };
-        self.mending.iter().all(|&link| self.is_stripe(link)) && self.now() >= time.max(self.last_mended) + doubt + margin
+        self.mending.iter().all(|&link| self.is_stripe(link))
+            && self.now() >= time.max(self.last_mended) + doubt + margin
     }
 
     fn leads(&self, link: Peer) -> bool {

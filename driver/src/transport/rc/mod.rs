@@ -92,6 +92,8 @@ struct Link {
     /// Whether its QP has failed or been stopped, and whether that is past mending.
     is_broken: bool,
     is_condemned: bool,
+    /// Whether a request has failed, so that a later success says nothing of those before it.
+    has_lost_track: bool,
     /// Whether both of its ends are on one port, so that its packets cross no network.
     is_within_port: bool,
     /// Whether the device has said that it holds no receive of the SRQ any more.
@@ -239,6 +241,7 @@ impl Rc {
             is_deferred: false,
             is_broken: false,
             is_condemned: false,
+            has_lost_track: false,
             is_within_port: false,
             is_drained: false,
             longest_packet: PACKET,

@@ -157,7 +157,7 @@ impl Rc {
                 for offset in (0..length.max(1)).step_by(longest) {
                     let local = memory.local(start + offset, (length - offset).min(longest));
                     let mut request = request(offset, local);
-                    // SAFETY: `held` keeps the memory, and the adapter refuses an atomic that is not aligned.
+                    // SAFETY: `held` keeps the memory.
                     unsafe {
                         link.guard_result(&mut request);
                         link.journal.add_work(request, link.next_number(), link.queue_pair.retired());
@@ -168,7 +168,7 @@ impl Rc {
             }
             Local::Result(word) => {
                 let mut request = request(0, self.results.slice(word));
-                // SAFETY: the result words are aligned, and outlive the QP.
+                // SAFETY: the result words outlive the QP.
                 unsafe {
                     if word.is_some() {
                         link.guard_result(&mut request);

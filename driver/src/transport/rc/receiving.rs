@@ -125,6 +125,7 @@ impl Rc {
         let is_shared = link.as_ref().is_none_or(|link| link.own_receives.is_none());
         if let Some(link) = link {
             link.is_drained |= !is_shared && completion.receive_id().is_some();
+            link.has_lost_track |= completion.receive_id().is_none();
             link.on_failure(completion.status(), events);
         }
         // A link's own receives go back to the pool when it is closed.
@@ -230,7 +231,7 @@ impl Link {
     /// A send-side request has completed, and with it all those before it. Says whether others wait for their slots.
     #[inline(always)]
     fn retire(&mut self, completion: &Completion, sends: &mut Pool, events: &mut Events) -> bool {
-        if self.is_condemned || self.watchdog.is_some() && self.has_lost_a_result(events) {
+        if self.has_lost_track || self.watchdog.is_some() && self.has_lost_a_result(events) {
             return false;
         }
         self.queue_pair.retire(completion);

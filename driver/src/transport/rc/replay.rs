@@ -252,7 +252,7 @@ impl Rc {
                 }
                 // SAFETY: the salvage and then `held` keep its memory, as the old link did.
                 unsafe {
-                    if request.fenced {
+                    if request.fenced || !is_atomic(&request) {
                         link.guard_result(&mut request);
                     }
                     link.add_work(request);

@@ -216,7 +216,10 @@ impl Rc {
             let local = pinned.region().slice(start, (target.len() - offset).min(longest) as u32);
             let source =
                 RemoteAddress { address: read.source.address.wrapping_add(offset as u64), ..read.source };
-            link.unposted.push(SendRequest::new(Operation::Read(source), local).signalled());
+            let mut request = SendRequest::new(Operation::Read(source), local).signalled();
+            // SAFETY: `held` keeps the target.
+            unsafe { link.guard_result(&mut request) };
+            link.unposted.push(request);
         }
         link.held.push_back((link.next_number() - 1, Held::Read(read)));
         self.defer(index, events);

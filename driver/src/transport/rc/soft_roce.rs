@@ -7,8 +7,8 @@
 //! - Every request is one packet, and longer frames go in [`pieces`](super::pieces). A longer read
 //!   can succeed unfinished. A longer send or write that is acknowledged while it is being repeated
 //!   can stay unfinished, or shift the numbers of all later packets, which are then carried out twice.
-//! - An atomic whose result is wanted waits until all before it is done. The plain acknowledgement
-//!   of a repeated send or write can pass for the atomic's, which then succeeds with no result. A
+//! - A read, or an atomic whose result is wanted, waits until the sends and writes before it are done. The plain
+//!   acknowledgement of a repeated one can pass for its own, and it then succeeds with no result. A
 //!   very late repeat could still do that, so the result's place is marked, and looked at afterwards.
 //! - Every request is signalled, so that no empty write has to ask for a completion. After one,
 //!   that kernel fails a read that it is asked for again.
@@ -19,7 +19,7 @@
 //!   pause, and a [`Watchdog`] gives up for it.
 
 use std::collections::VecDeque;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
@@ -45,16 +45,21 @@ const RESULT_LOST: &str = "soft-RoCE lost the result of an atomic operation, as 
 pub(super) struct Watchdog {
     retired: u64,
     vain_rounds: u32,
-    /// The atomics whose results are wanted, oldest first: the request's number, and the result's address.
-    results: VecDeque<(u64, u64)>,
+    /// The requests whose results are marked, oldest first: the number, the result's address, and whether it is a read.
+    results: VecDeque<(u64, u64, bool)>,
+    /// The number of the request after the latest read.
+    after_read: u64,
 }
 
+/// The first bytes of a result, each with its part of the mark.
+///
 /// # Safety
 ///
-/// The address must be that of a valid, aligned word.
-unsafe fn word_at<'a>(address: u64) -> &'a AtomicU64 {
+/// The address must be that of eight valid bytes.
+unsafe fn marks<'a>(number: u64, address: u64) -> impl Iterator<Item = (&'a AtomicU8, u8)> {
     // SAFETY: the caller's promise.
-    unsafe { AtomicU64::from_ptr(std::ptr::with_exposed_provenance_mut(address as usize)) }
+    let bytes = unsafe { &*std::ptr::with_exposed_provenance::<[AtomicU8; 8]>(address as usize) };
+    bytes.iter().zip(NO_RESULT.wrapping_add(number).to_ne_bytes())
 }
 
 impl Link {
@@ -68,38 +73,39 @@ impl Link {
         }
     }
 
-    /// Marks the place of the result of the next request, if that is an atomic, and fences it.
+    /// Marks the place of the result of the next request, if that is a read or an atomic, and fences it.
     ///
     /// # Safety
     ///
-    /// The request's local memory must be an aligned word that stays valid until the request is retired.
+    /// The request's local memory must stay valid until the request is retired.
     #[inline]
     pub(super) unsafe fn guard_result(&mut self, request: &mut SendRequest) {
-        let (number, address) = (self.next_number(), request.local.address);
-        if let (Some(watchdog), Operation::FetchAdd(..) | Operation::CompareSwap { .. }) =
-            (&mut self.watchdog, request.operation)
-        {
+        let (number, is_read) = (self.next_number(), matches!(request.operation, Operation::Read(_)));
+        let is_atomic = matches!(request.operation, Operation::FetchAdd(..) | Operation::CompareSwap { .. });
+        let Some(watchdog) = self.watchdog.as_mut().filter(|_| is_read || is_atomic) else { return };
+        request.fenced |= is_atomic || std::mem::replace(&mut watchdog.after_read, number + 1) != number;
+        if request.local.length >= 8 {
             // SAFETY: the caller's promise.
-            unsafe { word_at(address) }.store(NO_RESULT.wrapping_add(number), SeqCst);
-            watchdog.results.push_back((number, address));
-            request.fenced = true;
+            unsafe { marks(number, request.local.address) }.for_each(|(byte, mark)| byte.store(mark, SeqCst));
+            watchdog.results.push_back((number, request.local.address, is_read));
         }
     }
 
-    /// Breaks the link if the request that has just completed is an atomic whose result has not come.
+    /// Fails the link if the request that has just completed has left its result's place as it was.
     #[cold]
     pub(super) fn has_lost_a_result(&mut self, events: &mut Events) -> bool {
         let Some(watchdog) = &mut self.watchdog else { return false };
         // These links signal every request, so each completion ends one.
         let ended = watchdog.results.pop_front_if(|(number, ..)| *number == self.queue_pair.retired());
-        let is_lost = ended.is_some_and(|(number, address)| {
-            // SAFETY: the request is not retired yet.
-            unsafe { word_at(address) }.load(SeqCst) == NO_RESULT.wrapping_add(number)
-        });
-        if is_lost {
-            self.break_off(RESULT_LOST.to_owned(), events);
+        let Some((number, address, is_read)) = ended else { return false };
+        // SAFETY: the request is not retired yet.
+        self.has_lost_track = unsafe { marks(number, address) }.all(|(byte, mark)| byte.load(SeqCst) == mark);
+        match (self.has_lost_track, is_read) {
+            (true, true) => self.go_down("soft-RoCE lost the data of a read".to_owned(), events),
+            (true, false) => self.break_off(RESULT_LOST.to_owned(), events),
+            (false, _) => {}
         }
-        is_lost
+        self.has_lost_track
     }
 
     /// How many of the first `count` unposted requests may be posted now.
