@@ -91,7 +91,7 @@ impl<A: Adapter> QueuePair<A> {
     ///
     /// # Errors
     ///
-    /// [`Error::Memlock`], [`Error::CompletionQueueFull`], or if the device refuses.
+    /// [`Error::Memlock`], or if the device refuses.
     ///
     /// # Panics
     ///
