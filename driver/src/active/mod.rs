@@ -89,6 +89,9 @@ pub(crate) trait Dispatch {
     /// Whether a handler waits for something of a peer's, and so must hear of its death.
     fn needs_link(&mut self, peer: Peer) -> bool;
 
+    /// An idle connection has been closed.
+    fn on_rested(&mut self, peer: Peer);
+
     /// A peer has no connection any more, and nothing waits to be sent to it.
     fn let_go(&mut self, peer: Peer);
 

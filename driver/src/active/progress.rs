@@ -43,8 +43,7 @@ fn do_pending_work(dispatch: &mut impl Dispatch) -> bool {
                 dispatch.on_connected(peer);
                 super::resting::ask_idle_peers(dispatch);
             }
-            ConnectionEvent::Rested(peer) if dispatch.active().backlog(peer) == 0 => dispatch.let_go(peer),
-            ConnectionEvent::Rested(peer) => _ = dispatch.active().connections.reach(peer),
+            ConnectionEvent::Rested(peer) => super::resting::on_rested(dispatch, peer),
             ConnectionEvent::Mended(peer) => {
                 let active = dispatch.active();
                 if active.backlog(peer) == 0 {

@@ -24,6 +24,16 @@ pub(super) fn ask_idle_peers(dispatch: &mut impl Dispatch) {
     }
 }
 
+/// Whatever has come to need the connection since its end was agreed calls again.
+pub(super) fn on_rested(dispatch: &mut impl Dispatch, peer: Peer) {
+    dispatch.on_rested(peer);
+    if dispatch.active().backlog(peer) > 0 || dispatch.needs_link(peer) {
+        dispatch.active().connections.reach(peer);
+    } else {
+        dispatch.let_go(peer);
+    }
+}
+
 /// `None` means that the frame makes no sense.
 #[cold]
 pub(super) fn on_rest_frame(dispatch: &mut impl Dispatch, peer: Peer, frame: u8) -> Option<()> {

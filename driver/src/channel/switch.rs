@@ -325,7 +325,7 @@ impl Handler for Switch {
         }
     }
 
-    fn needs_link(&self, peer: Peer) -> bool {
+    fn needs_link(&self, _: &Core, peer: Peer) -> bool {
         let senders = self.senders.values().map(|end| &end.line);
         senders.chain(self.receivers.values().map(|end| &end.line)).any(|line| line.peer == peer)
     }

@@ -10,7 +10,7 @@ use std::collections::VecDeque;
 
 use super::service::Endpoints;
 use super::transfer::{Level, Transfer};
-use super::wire::{self, control};
+use super::wire::control;
 use crate::active::{Protocol, WHOLE_PAYLOAD};
 use crate::connection::Peer;
 use crate::portals::state::Portals;
@@ -95,11 +95,17 @@ impl Endpoints {
 
     pub(super) fn on_credit(&mut self, portals: &mut Portals<'_>, peer: Peer, bytes: u64, is_full: bool) {
         let pair = self.pair(peer);
-        if bytes > (SHARE - pair.credit) as u64 {
-            return wire::reject(portals.connections(), peer);
-        }
-        (pair.credit, pair.is_full) = (pair.credit + bytes as usize, is_full);
+        (pair.credit, pair.is_full) = (pair.credit.saturating_add(bytes as usize).min(SHARE), is_full);
         self.feed_starved(portals, peer);
+    }
+
+    /// After an idle connection has closed, the peer may forget what it owes, so we start from a whole share. If it
+    /// does not forget, we have had too much for a while: what had yet to leave, and what it owed.
+    pub(super) fn renew_share(&mut self, portals: &mut Portals<'_>, peer: Peer) {
+        if let Some(pair) = self.pairs.get_mut(peer.0 as usize) {
+            pair.credit = SHARE;
+            self.feed_starved(portals, peer);
+        }
     }
 
     /// So many bytes of a peer's share are free again.
@@ -115,7 +121,7 @@ impl Endpoints {
     pub(super) fn withhold(&mut self, portals: &mut Portals<'_>, peer: Peer, cost: usize) {
         let pair = self.pair(peer);
         pair.withheld += cost;
-        if pair.withheld > SHARE {
+        if pair.withheld > 3 * SHARE {
             portals.connections().lose(peer, "it sent more than its share");
         } else if pair.withheld == cost {
             send_credit(portals, peer, pair);

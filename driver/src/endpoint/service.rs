@@ -17,7 +17,7 @@ use crate::active::{Body, HandlerId, Outcome, Token};
 use crate::connection::{Connections, Peer};
 use crate::error::error;
 use crate::inspect::{Report, Topic};
-use crate::node::Control;
+use crate::node::{Control, Core};
 use crate::portals::matching::UnexpectedList;
 use crate::portals::service::Service;
 use crate::portals::state::Portals;
@@ -71,7 +71,7 @@ pub(crate) struct Endpoints {
     pub(super) endpoints: Vec<EndpointState>,
     /// By peer, as far as any has needed it.
     pub(super) pairs: Vec<Pair>,
-    /// The address that was last named, until any peer is lost. Most calls name the same as the one before.
+    /// The address that was last named, until any connection ends. Most calls name the same as the one before.
     pub(super) latest: Option<(Address, Peer)>,
     pub(super) outgoing: Slab<Outgoing>,
     /// From one of our endpoints to an address, while there is an unfinished transfer.
@@ -236,6 +236,18 @@ impl Service for Endpoints {
 
     fn wind_down(&mut self, portals: &mut Portals<'_>) -> bool {
         self.close_all(portals)
+    }
+
+    fn needs_link(&self, core: &Core, peer: Peer) -> bool {
+        let node = core.active.connections.id_of(peer);
+        self.pairs.get(peer.0 as usize).is_some_and(|pair| pair.headers > 0 || pair.withheld > 0)
+            || self.outgoing.iter().any(|(_, it)| it.peer == peer)
+            || self.posted.iter().any(|(_, it)| it.source.is_some_and(|source| source.node() == node))
+    }
+
+    fn on_rested(&mut self, portals: &mut Portals<'_>, peer: Peer) {
+        self.latest = None;
+        self.renew_share(portals, peer);
     }
 
     fn keeps_lost_peers(&self) -> bool {

@@ -59,9 +59,12 @@ pub(crate) trait Handler: Any + Send {
     }
 
     /// Whether it relies on the connection to a peer, which must then stay open however idle it is.
-    fn needs_link(&self, _: Peer) -> bool {
+    fn needs_link(&self, _: &Core, _: Peer) -> bool {
         true
     }
+
+    /// An idle connection has been closed. Either end may forget the other before it is made again.
+    fn on_rested(&mut self, _: &mut Core, _: Peer) {}
 
     /// Whether it may keep a [`Peer`] after that is lost, so that the number must not be used again.
     fn keeps_lost_peers(&self) -> bool {

@@ -109,7 +109,11 @@ impl Dispatch for Worker {
     }
 
     fn needs_link(&mut self, peer: Peer) -> bool {
-        self.handlers.iter_mut().any(|handler| handler.needs_link(peer))
+        self.handlers.iter_mut().any(|handler| handler.needs_link(&self.core, peer))
+    }
+
+    fn on_rested(&mut self, peer: Peer) {
+        self.handlers.iter_mut().for_each(|handler| handler.on_rested(&mut self.core, peer));
     }
 
     fn let_go(&mut self, peer: Peer) {

@@ -78,7 +78,7 @@ impl Handler for Interfaces {
         self.0.iter().all(|state| state.transits.len() == 0)
     }
 
-    fn needs_link(&self, peer: Peer) -> bool {
+    fn needs_link(&self, _: &Core, peer: Peer) -> bool {
         self.0.iter().any(|state| !state.awaited.select(|awaited| awaited.peer == peer).is_empty())
     }
 

@@ -41,6 +41,12 @@ pub(crate) trait Service: Send + 'static {
         true
     }
 
+    fn needs_link(&self, _: &Core, _: Peer) -> bool {
+        true
+    }
+
+    fn on_rested(&mut self, _: &mut Portals<'_>, _: Peer) {}
+
     fn keeps_lost_peers(&self) -> bool {
         true
     }
@@ -114,6 +120,14 @@ impl<S: Service> Handler for Hosted<S> {
 
     fn wind_down(&mut self, core: &mut Core) -> bool {
         self.run(core, S::wind_down)
+    }
+
+    fn needs_link(&self, core: &Core, peer: Peer) -> bool {
+        self.service.needs_link(core, peer)
+    }
+
+    fn on_rested(&mut self, core: &mut Core, peer: Peer) {
+        self.run(core, |it, portals| it.on_rested(portals, peer));
     }
 
     fn keeps_lost_peers(&self) -> bool {

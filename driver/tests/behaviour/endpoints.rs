@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use portcullis::endpoint::{Access, Address, Endpoint, Key};
-use portcullis::{Buffer, ErrorKind, Job, Result};
+use portcullis::{Buffer, ErrorKind, Job, Node, Result};
 
+use crate::connections::with_secret;
 use crate::harness::{Fabric, SIZES, TIMEOUT, assert_refused, block_on, pattern};
 
 /// Runs `body` on two nodes, with the address of the other's endpoint. The job only starts them, and keeps them in step.
@@ -22,6 +23,31 @@ fn is_first(job: &Job) -> bool {
 }
 
 on_every_fabric! {
+    #[not_simulated]
+    fn idle_connections_close_and_credit_is_neither_lost_nor_refused(fabric) {
+        let mut settings = with_secret(fabric, "s");
+        settings.connections = Some(1);
+        let open = || Endpoint::open(&Node::open(&settings).unwrap()).unwrap();
+        let (server, watched, clients) = (open(), open(), [(); 5].map(|()| open()));
+        let named = server.start_receive(&Buffer::empty(), watched.address(), 99).unwrap();
+        for (visit, client) in clients.iter().cycle().take(35).enumerate() {
+            // Each visit leaves most of a batch of credit owed.
+            let data = pattern(8000, visit);
+            (0..14).for_each(|tag| client.send(&data, server.address(), tag).unwrap());
+            for tag in 0..14 {
+                let (status, received) = server.receive_vec::<u8>(None, None, TIMEOUT).unwrap();
+                assert!((status.peer, status.tag) == (client.address(), tag) && received == data);
+            }
+        }
+        let is_connected = |other: &&Endpoint| server.node().fabric_towards(other.node().id()).is_some();
+        while clients.iter().filter(is_connected).count() > 3 {
+            server.node().progress();
+        }
+        assert!(is_connected(&&watched));
+        watched.send::<u8>(&[], server.address(), 99).unwrap();
+        named.wait().unwrap();
+    }
+
     fn a_message_of_any_size_arrives_whether_or_not_it_is_expected(fabric) {
         between_two(fabric, 1 << 20, |job, endpoint, peer| {
             for (size, is_expected) in SIZES.into_iter().flat_map(|size| [(size, true), (size, false)]) {
