@@ -110,7 +110,7 @@ impl Buffer {
     /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument) if their lengths add up to more than `usize::MAX`.
     pub fn gather(buffers: impl IntoIterator<Item = Buffer>) -> Result<Self> {
         let (mut parts, mut length) = (Vec::new(), 0_usize);
-        for buffer in buffers {
+        for buffer in buffers.into_iter().filter(|buffer| !buffer.is_empty()) {
             length
                 .checked_add(buffer.length)
                 .ok_or_else(|| error!(InvalidArgument, "the I/O vector is too long"))?;

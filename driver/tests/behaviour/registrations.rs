@@ -179,7 +179,8 @@ on_every_fabric! {
     }
 
     fn pages_of_two_vectors_that_are_cut_differently_are_read_in_place(fabric) {
-        let paged = |bytes: &[u8], page| Buffer::gather(bytes.chunks(page).map(|it| Buffer::from_slice(it).unwrap()));
+        let with_gap = |page: &[u8]| [Buffer::from_slice(page).unwrap(), Buffer::empty()];
+        let paged = |bytes: &[u8], page| Buffer::gather(bytes.chunks(page).flat_map(with_gap));
         let data = pattern(3, 400_000);
         fabric.run(2, |job| {
             let messenger = Messenger::new(job)?;
