@@ -104,6 +104,7 @@ mod connection;
 pub mod endpoint;
 mod error;
 mod forking;
+mod hint;
 #[doc(hidden)]
 pub mod inspect;
 mod job;

@@ -114,13 +114,16 @@ impl<A: Adapter> CompletionQueue<A> {
     /// Fills `completions` from the front, and returns how many there were. `None` means that the queue has died.
     #[inline(always)]
     pub fn poll(&mut self, completions: &mut [Completion]) -> Option<usize> {
-        let Some(poll) = self.sole.1.poll else { return self.poll_parts(completions) };
         let room = i32::try_from(completions.len()).unwrap_or(i32::MAX);
-        // SAFETY: the queue is alive, `&mut self` keeps other threads out, and `Completion` has the layout of `ibv_wc`.
-        usize::try_from(unsafe { poll(pointer(self.sole.0), room, completions.as_mut_ptr().cast()) }).ok()
+        let count = match self.sole.1.poll {
+            // SAFETY: the queue is alive, `&mut self` keeps other threads out, and `Completion` has the layout of `ibv_wc`.
+            Some(poll) => unsafe { poll(pointer(self.sole.0), room, completions.as_mut_ptr().cast()) },
+            None => self.poll_parts(completions).map_or(-1, |count| count as i32),
+        };
+        usize::try_from(count).ok()
     }
 
-    #[inline(never)]
+    #[cold]
     fn poll_parts(&mut self, completions: &mut [Completion]) -> Option<usize> {
         self.turn = (self.turn + 1) % self.parts.len();
         let (later, sooner) = self.parts.split_at(self.turn);

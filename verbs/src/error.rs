@@ -1,11 +1,12 @@
 //! What can go wrong in a verbs call, worded with its cure.
 
 use std::io;
+use std::num::NonZeroI32;
 
 use crate::memlock_limit;
 
 /// The result of a verbs call.
-pub type Result<T> = std::result::Result<T, Error>;
+pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// A failed verbs call.
 #[derive(Debug, thiserror::Error)]
@@ -76,5 +77,22 @@ impl Error {
             (Some(libc::ENOMEM | libc::EPERM), Some(limit)) => Self::Memlock { call, limit },
             _ => Self::call(call, source),
         }
+    }
+}
+
+/// The code with which a provider has refused a post. Unlike an [`Error`], it fits a register.
+#[derive(Clone, Copy, Debug)]
+pub struct Refusal(NonZeroI32);
+
+impl Refusal {
+    #[inline(always)]
+    pub(crate) fn of(code: i32) -> Result<(), Self> {
+        NonZeroI32::new(code).map_or(Ok(()), |code| Err(Self(code)))
+    }
+}
+
+impl From<Refusal> for Error {
+    fn from(Refusal(code): Refusal) -> Self {
+        Self::call("ibv_post_send", crate::hardware::refusal(Some(code.get())))
     }
 }

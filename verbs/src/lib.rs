@@ -47,7 +47,7 @@ pub use completion::{Completion, Status};
 pub use completion_queue::{Channel, CompletionQueue};
 pub use description::{Atomics, Capabilities, Description, Gid, GidKind, LinkLayer, Port, Reach};
 pub use device::{Device, Domain};
-pub use error::{Error, Result};
+pub use error::{Error, Refusal, Result};
 pub use hardware::Hardware;
 pub use interface::{Interface, mapped};
 pub use memlock::{may_pin_freely, memlock_limit};

@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use crate::completion_queue::Reservation;
 use crate::device::Owned;
-use crate::hardware::{pointer, refusal};
+use crate::hardware::{pointer, send};
 use crate::prebuilt::InlineSend;
 use crate::{
     Adapter, Completion, CompletionQueue, DataPath, Domain, Error, Gid, LinkLayer, NewQueuePair, Object,
-    Operation, Path, Port, QueuePairShape, ReceiveQueue, ReceiveRequest, Result, SendRequest,
+    Operation, Path, Port, QueuePairShape, ReceiveQueue, ReceiveRequest, Refusal, Result, SendRequest,
     SharedReceiveQueue,
 };
 
@@ -320,26 +320,51 @@ impl<A: Adapter> QueuePair<A> {
     ///
     /// As for [`Self::post`].
     #[inline(always)]
-    pub fn post_inline(&mut self, bytes: &[u8]) -> std::result::Result<(), Box<Error>> {
-        #[cold]
-        fn refused(code: i32) -> Box<Error> {
-            Box::new(Error::call("ibv_post_send", refusal(Some(code))))
-        }
+    pub fn post_inline(&mut self, bytes: &[u8]) -> Result<(), Refusal> {
         debug_assert!(self.posted < self.unsignalled_limit());
-        let Some(post) = self.data_path.post_send else { return self.post_inline_by_adapter(bytes) };
+        let Some(post) = self.data_path.post_send else {
+            // SAFETY: inline data is not used after the post.
+            return unsafe { self.post_by_adapter(SendRequest::inline(Operation::Send, bytes)) };
+        };
         self.posted += 1;
         let mut failed = std::mem::MaybeUninit::uninit();
         // SAFETY: the queue pair is alive and ours alone, and inline data is not used after the post.
-        match unsafe { post(pointer(self.owned.handle), self.prebuilt.of(bytes), failed.as_mut_ptr()) } {
-            0 => Ok(()),
-            code => Err(refused(code)),
+        Refusal::of(unsafe { post(pointer(self.owned.handle), self.prebuilt.of(bytes), failed.as_mut_ptr()) })
+    }
+
+    /// Posts one request, and asks for its completion. There must be [room](Self::room).
+    ///
+    /// # Errors
+    ///
+    /// As for [`Self::post`].
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::post`].
+    #[inline(always)]
+    pub unsafe fn post_signalled(&mut self, request: SendRequest) -> Result<(), Refusal> {
+        debug_assert!(self.room() > 0);
+        // SAFETY: the queue pair is alive and ours alone, and the caller answers for the memory.
+        unsafe {
+            let Some(post) = self.data_path.post_send else {
+                return self.post_by_adapter(request.signalled());
+            };
+            let (id, signalled) = self.number(true);
+            Refusal::of(send(post, pointer(self.owned.handle), &SendRequest { id, signalled, ..request }))
         }
     }
 
+    /// # Safety
+    ///
+    /// As for [`Self::post`].
     #[cold]
-    fn post_inline_by_adapter(&mut self, bytes: &[u8]) -> std::result::Result<(), Box<Error>> {
-        // SAFETY: inline data is not used after the post.
-        Ok(unsafe { self.post(&mut [SendRequest::inline(Operation::Send, bytes)]) }?)
+    unsafe fn post_by_adapter(&mut self, request: SendRequest) -> Result<(), Refusal> {
+        // SAFETY: the caller's promise.
+        match unsafe { self.post(&mut [request]) } {
+            Ok(()) => Ok(()),
+            Err(Error::Call { source, .. }) => Refusal::of(source.raw_os_error().unwrap_or(libc::EIO)),
+            Err(_) => Refusal::of(libc::ENOMEM),
+        }
     }
 
     /// Counts a request, and returns its id and whether it is signalled.

@@ -5,29 +5,30 @@ use super::{Active, Dispatch, Outcome};
 use crate::connection::{ConnectionEvent, Peer};
 use crate::transport::{Pace, Sink, Transports};
 
-/// A [`Dispatch`], as the transports see it.
-struct Frames<'a, D>(&'a mut D);
-
-impl<D: Dispatch> Sink for Frames<'_, D> {
+impl<D: Dispatch> Sink for D {
     #[inline(always)]
     fn transports(&mut self) -> &mut Transports {
-        &mut self.0.active().connections.transports
+        &mut self.active().connections.transports
     }
 
     #[inline(always)]
     fn on_frame(&mut self, peer: Peer, kind: u8, frame: &[u8]) {
-        on_frame(self.0, peer, kind, frame);
+        on_frame(self, peer, kind, frame);
     }
 }
 
 /// Does a bounded amount of work, and says whether there was any.
 #[inline(always)]
 pub(crate) fn poll(dispatch: &mut impl Dispatch, pace: Pace) -> bool {
-    let had_frames = Transports::poll(&mut Frames(dispatch), pace);
-    had_frames | (dispatch.active().connections.has_pending_work() && do_pending_work(dispatch))
+    let had_frames = Transports::poll(dispatch, pace);
+    if dispatch.active().connections.has_pending_work() {
+        do_pending_work(dispatch) | had_frames
+    } else {
+        had_frames
+    }
 }
 
-#[inline(never)]
+#[cold]
 fn do_pending_work(dispatch: &mut impl Dispatch) -> bool {
     let active = dispatch.active();
     active.connections.do_pending_work();

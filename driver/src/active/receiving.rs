@@ -56,10 +56,11 @@ pub(super) enum Place {
 /// Hands a frame to its handler. This is the path of every short message.
 #[inline(always)]
 pub(super) fn on_frame(dispatch: &mut impl Dispatch, peer: Peer, kind: u8, frame: &[u8]) {
+    if !dispatch.active().ended.is_empty() {
+        return on_other_frame(dispatch, peer, kind, frame);
+    }
     match frame.split_first_chunk::<HEADER>() {
-        Some((header, payload))
-            if split_kind(kind).1 == kind::WHOLE && dispatch.active().ended.is_empty() =>
-        {
+        Some((header, payload)) if split_kind(kind).1 == kind::WHOLE => {
             dispatch.active().count_received(payload.len());
             dispatch.on_message(split_kind(kind).0, peer, header, payload);
         }
@@ -67,7 +68,7 @@ pub(super) fn on_frame(dispatch: &mut impl Dispatch, peer: Peer, kind: u8, frame
     }
 }
 
-#[inline(never)]
+#[cold]
 fn on_other_frame(dispatch: &mut impl Dispatch, peer: Peer, kind: u8, frame: &[u8]) {
     if !dispatch.active().ended.is_empty() {
         return_tokens(dispatch);

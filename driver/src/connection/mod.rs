@@ -164,8 +164,7 @@ impl Connections {
     /// Lets `fill` write a frame in place, if the peer's link is up, is not held, and has room.
     #[inline(always)]
     pub(crate) fn try_send(&mut self, peer: Peer, shape: Shape, fill: impl FnOnce(&mut [u8])) -> bool {
-        let Some(link) = self.peers[peer].clear_link else { return false };
-        self.transports.try_send(link, shape, fill)
+        self.transports.try_send(&self.peers[peer].clear_link, shape, fill)
     }
 
     /// Makes [`Self::try_send`] fail, so that nothing overtakes the frames that wait for room.

@@ -69,7 +69,7 @@ impl Connections {
             Some((rc, index, events)) => {
                 Ticket { peer, life: state.life, number: rc.work(index, work, events) }
             }
-            None => self.post_unconnected(peer, work),
+            None => self.post_unconnected(peer, work.moved()),
         }
     }
 
@@ -127,7 +127,8 @@ impl Connections {
     /// Takes a word back once its atomic has ended, and returns what it holds.
     #[inline(always)]
     pub(crate) fn return_word(&mut self, word: ResultWord) -> u64 {
-        self.transports.rdma_mut().map_or(0, |rc| rc.return_word(word))
+        let Some(rc) = self.transports.rdma_mut() else { return 0 };
+        rc.return_word(word)
     }
 
     /// How the work ended, once it has.

@@ -1,11 +1,13 @@
 //! Every access to a buffer's bytes. Each is a copy: no reference is made into a buffer that anything else can reach.
 
+use std::ptr::with_exposed_provenance_mut;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::fence;
 
 use super::racing::transfer;
-use super::{Backing, Buffer};
+use super::{Backing, Buffer, Parts};
+use crate::hint::cold_path;
 
 /// Whether the processor may reorder stores with stores, and loads with loads. A program that has
 /// seen a put's flag in memory must see the puts before it, which another core may have stored.
@@ -31,14 +33,26 @@ pub(super) fn settle(bytes: &mut [u8]) {
 }
 
 impl Buffer {
+    /// What fills a slice of `length` bytes from `offset` on, if the buffer has them in one piece.
+    #[inline(always)]
+    pub(crate) fn reader(&self, offset: usize, length: usize) -> Option<impl FnOnce(&mut [u8])> {
+        if !self.covers(offset, length) {
+            return None;
+        }
+        let first = self.contiguous()?.wrapping_add(offset);
+        // SAFETY: the range is inside the buffer, which is still borrowed.
+        Some(move |target: &mut [u8]| unsafe { transfer(first, target[..length].as_mut_ptr(), length) })
+    }
+
     /// Fills `target` from `offset` on. Panics if that is out of bounds.
     #[inline(always)]
     pub(crate) fn copy_out(&self, offset: usize, target: &mut [u8]) {
         assert!(self.covers(offset, target.len()));
-        match self.contiguous() {
+        let first = self.start.wrapping_add(offset);
+        match self.hold.backing() {
+            Backing::Gathered(parts) => parts.gather_out(first, target),
             // SAFETY: the range is inside the buffer, whose memory is valid.
-            Some(start) => unsafe { transfer(start.wrapping_add(offset), target.as_mut_ptr(), target.len()) },
-            None => self.gather_out(offset, target),
+            _ => unsafe { transfer(with_exposed_provenance_mut(first), target.as_mut_ptr(), target.len()) },
         }
     }
 
@@ -46,21 +60,21 @@ impl Buffer {
     #[inline(always)]
     pub(crate) fn copy_in(&self, offset: usize, source: &[u8]) {
         assert!(self.covers(offset, source.len()));
-        match self.contiguous() {
-            // SAFETY: the range is inside the buffer, whose memory is valid and has no references into it.
-            Some(start) => unsafe { transfer(source.as_ptr(), start.wrapping_add(offset), source.len()) },
-            None => self.scatter_in(offset, source),
-        }
+        self.copy_in_truncated(offset, source);
     }
 
     /// Stores as much of `source` as fits from `offset` on, and returns how much that is.
     #[inline(always)]
-    pub(crate) fn copy_in_truncated(&self, offset: usize, source: &[u8]) -> usize {
-        let source = &source[..source.len().min(self.length.saturating_sub(offset))];
-        match self.contiguous() {
-            // SAFETY: the range is inside the buffer, or else it is empty.
-            Some(start) => unsafe { transfer(source.as_ptr(), start.wrapping_add(offset), source.len()) },
-            None => self.scatter_in(offset.min(self.length), source),
+    pub(crate) fn copy_in_truncated(&self, offset: usize, mut source: &[u8]) -> usize {
+        if !self.covers(offset, source.len()) {
+            cold_path();
+            source = &source[..self.length.saturating_sub(offset)];
+        }
+        let first = self.start.wrapping_add(offset);
+        match self.hold.backing() {
+            Backing::Gathered(parts) => parts.scatter_in(first, source),
+            // SAFETY: the range is empty, or inside the buffer, whose memory is valid and has no references into it.
+            _ => unsafe { transfer(source.as_ptr(), with_exposed_provenance_mut(first), source.len()) },
         }
         source.len()
     }
@@ -72,9 +86,7 @@ impl Buffer {
         fence(Acquire);
         super::note_copy(length);
         // SAFETY: whatever is in flight holds a clone, so nothing else touches the memory.
-        change(unsafe {
-            std::slice::from_raw_parts_mut(std::ptr::with_exposed_provenance_mut(self.start), length)
-        });
+        change(unsafe { std::slice::from_raw_parts_mut(with_exposed_provenance_mut(self.start), length) });
     }
 
     /// Stores `length` bytes of `source`, from `from` on, at `offset`. Panics if either is out of bounds.
@@ -98,18 +110,19 @@ impl Buffer {
             })
         });
     }
+}
 
-    #[inline(never)]
-    fn gather_out(&self, offset: usize, target: &mut [u8]) {
-        self.each_part(offset, target.len(), |part, at, done, count| {
+/// These take no [`Buffer`], whose address would keep it out of registers.
+impl Parts {
+    #[cold]
+    fn gather_out(&self, first: usize, target: &mut [u8]) {
+        self.each(first, target.len(), |part, at, done, count| {
             part.copy_out(at, &mut target[done..][..count])
         });
     }
 
-    #[inline(never)]
-    fn scatter_in(&self, offset: usize, source: &[u8]) {
-        self.each_part(offset, source.len(), |part, at, done, count| {
-            part.copy_in(at, &source[done..][..count])
-        });
+    #[cold]
+    fn scatter_in(&self, first: usize, source: &[u8]) {
+        self.each(first, source.len(), |part, at, done, count| part.copy_in(at, &source[done..][..count]));
     }
 }

@@ -54,10 +54,23 @@ pub struct Buffer {
     hold: Hold,
 }
 
-/// Contiguous buffers, each with the offset at which it ends.
+/// Contiguous buffers that are not empty, each with the offset at which it ends.
 struct Parts(Vec<(usize, Buffer)>);
 
 impl Parts {
+    fn each(&self, first: usize, length: usize, mut visit: impl FnMut(&Buffer, usize, usize, usize)) {
+        let mut done = 0;
+        for (end, part) in &self.0[self.0.partition_point(|(end, _)| *end <= first)..] {
+            if done == length {
+                break;
+            }
+            let left = end - (first + done);
+            let count = left.min(length - done);
+            visit(part, part.length - left, done, count);
+            done += count;
+        }
+    }
+
     fn address_of(&self, offset: usize) -> usize {
         let holder = self.0.get(self.0.partition_point(|(end, _)| *end <= offset)).or(self.0.last());
         holder.map_or(0, |(end, part)| part.start.wrapping_add(offset - (end - part.length)))
@@ -296,16 +309,9 @@ impl Buffer {
     /// Visits the contiguous pieces of a range, giving each one's buffer, the offset there, the
     /// bytes visited before it, and its length.
     fn each_part(&self, offset: usize, length: usize, mut visit: impl FnMut(&Buffer, usize, usize, usize)) {
-        let Backing::Gathered(parts) = self.hold.backing() else { return visit(self, offset, 0, length) };
-        let (first, mut done) = (self.start + offset, 0);
-        for (end, part) in &parts.0[parts.0.partition_point(|(end, _)| *end <= first)..] {
-            if done == length {
-                break;
-            }
-            let left = end - (first + done);
-            let count = left.min(length - done);
-            visit(part, part.length - left, done, count);
-            done += count;
+        match self.hold.backing() {
+            Backing::Gathered(parts) => parts.each(self.start + offset, length, visit),
+            _ => visit(self, offset, 0, length),
         }
     }
 }

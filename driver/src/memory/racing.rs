@@ -44,6 +44,7 @@ pub(super) unsafe fn transfer(source: *const u8, target: *mut u8, length: usize)
             let value = AtomicU64::from_ptr(source.cast_mut().cast()).load(Relaxed);
             AtomicU64::from_ptr(target.cast()).store(value, Relaxed);
         } else {
+            crate::hint::cold_path();
             transfer_other(source, target, length);
         }
     }

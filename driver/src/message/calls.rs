@@ -34,6 +34,7 @@ impl Messenger {
         if self.try_send(target, bits, &mut memory)? {
             Ok(())
         } else {
+            crate::hint::cold_path();
             self.send_slowly(memory, target, (bits, false))
         }
     }
@@ -167,10 +168,9 @@ impl Messenger {
     #[inline(always)]
     fn try_send(&self, target: u32, bits: u64, memory: &mut impl Held) -> Result<bool> {
         let Some(view) = memory.short_view(Seal(())).map(ManuallyDrop::new) else { return Ok(false) };
-        self.try_serve(
-            #[inline(always)]
-            |messages, portals| messages.try_send(portals, target, bits, &view),
-        )
+        let mut worker = self.node().runner().enter()?;
+        let (messages, mut portals) = worker.service_and_portals::<Messages>();
+        Ok(messages.try_send(&mut portals, target, bits, &view))
     }
 
     #[inline(never)]

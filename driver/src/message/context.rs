@@ -193,9 +193,16 @@ impl Messenger {
 
     #[inline(always)]
     pub(super) fn status(&self, Summary { source, tag, length, .. }: Summary) -> Status {
-        let places = &self.0.places;
-        let source = if places.is_empty() { source } else { places.get(&source).copied().unwrap_or(source) };
-        Status { source: Rank(source), tag: Tag(tag), length }
+        let status = Status { source: Rank(source), tag: Tag(tag), length };
+        if self.0.places.is_empty() { status } else { self.renumbered(status) }
+    }
+
+    #[cold]
+    fn renumbered(&self, status: Status) -> Status {
+        Status {
+            source: self.0.places.get(&status.source.0).map_or(status.source, |&place| Rank(place)),
+            ..status
+        }
     }
 
     /// The inverse of [`Self::status`].

@@ -48,21 +48,27 @@ impl Messages {
     /// The outcome of an operation that has ended, whose place is then free.
     #[inline(always)]
     pub(super) fn collect(&mut self, key: Key, is_lent: bool) -> Option<Result<Summary>> {
-        if is_lent && self.has_ended(key) {
-            self.loans.remove(&key);
-        }
         match self.operations[key] {
-            Operation::Done(summary) => {
-                std::mem::forget(self.operations.remove(key));
-                Some(Ok(summary))
-            }
-            Operation::Failed(_) => Some(Err(self.collect_failure(key))),
-            _ => None,
+            Operation::Failed(_) => Some(Err(self.collect_failure(key, is_lent))),
+            _ => self.collect_success(key, is_lent).map(Ok),
         }
     }
 
+    #[inline(always)]
+    pub(super) fn collect_success(&mut self, key: Key, is_lent: bool) -> Option<Summary> {
+        let Some(&Operation::Done(summary)) = self.operations.get(key) else { return None };
+        std::mem::forget(self.operations.remove(key));
+        if is_lent {
+            self.loans.remove(&key);
+        }
+        Some(summary)
+    }
+
     #[cold]
-    fn collect_failure(&mut self, key: Key) -> Error {
+    fn collect_failure(&mut self, key: Key, is_lent: bool) -> Error {
+        if is_lent {
+            self.loans.remove(&key);
+        }
         let Operation::Failed(cause) = self.operations.remove(key) else {
             unreachable!("it has just been looked at")
         };

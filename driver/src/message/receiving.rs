@@ -10,9 +10,10 @@ use super::unreceived::{Envelope, Rest, Unreceived};
 use super::wire::{self, CHARGED, ControlKind, HEADER_COST, MESSAGES, ReceivePattern, Verdict};
 use crate::active::Rendezvous;
 use crate::connection::Peer;
+use crate::hint::{cold_path, likely};
 use crate::inspect::Topic;
 use crate::portals::EntryHandle;
-use crate::portals::admission::Arrival;
+use crate::portals::admission::{Arrival, Match};
 use crate::portals::matching::Key as MatchKey;
 use crate::portals::state::Portals;
 use crate::portals::wire::Message;
@@ -70,8 +71,31 @@ impl Messages {
         Ok(())
     }
 
-    /// A message has come, with `eager` bytes of its payload: all, or none.
+    /// A message has come whole.
     #[inline(always)]
+    pub(super) fn on_whole(
+        &mut self,
+        portals: &mut Portals<'_>,
+        peer: Peer,
+        message: &Message,
+        eager: &[u8],
+    ) {
+        let (bits, source) = (message.match_bits, message.rank);
+        if likely(bits & CHARGED != 0)
+            && likely((source as usize) < self.lanes.len())
+            && let Some((admitted, _)) = portals.admit_at_head(
+                (Arrival::put(peer, message, eager.len()), MatchKey { bits, source: source.into() }),
+                #[inline(always)]
+                |buffer, _| buffer.copy_in_truncated(0, eager),
+            )
+        {
+            return self.on_matched(portals, admitted, (bits, source, message), eager, None);
+        }
+        self.on_arrival(&mut portals.reborrow(), peer, message, eager, None);
+    }
+
+    /// A message has come, with `eager` bytes of its payload: all, or none.
+    #[inline(never)]
     pub(super) fn on_arrival(
         &mut self,
         portals: &mut Portals<'_>,
@@ -81,20 +105,29 @@ impl Messages {
         rendezvous: Option<Rendezvous>,
     ) {
         let (bits, source) = (message.match_bits, message.rank);
-        let is_charged = bits & CHARGED != 0;
         if source as usize >= self.lanes.len() {
             return portals.connections().lose(peer, "it sent a message that makes no sense");
-        } else if !is_charged && self.overflow.is_barred(source, bits) {
+        } else if bits & CHARGED == 0 && self.overflow.is_barred(source, bits) {
             return self.refuse(portals, message, eager.len(), rendezvous);
         }
-        let admitted = portals.admit(
-            (Arrival::put(peer, message, eager.len()), MatchKey { bits, source: source.into() }),
-            #[inline(always)]
-            |buffer, _| buffer.copy_in_truncated(0, eager),
-        );
-        let Ok((admitted, _)) = admitted else {
-            return self.on_unexpected(portals, message, eager, rendezvous);
-        };
+        let arrival = (Arrival::put(peer, message, eager.len()), MatchKey { bits, source: source.into() });
+        match portals.admit(arrival, |buffer, _| buffer.copy_in_truncated(0, eager)) {
+            Ok((admitted, _)) => {
+                self.on_matched(portals, admitted, (bits, source, message), eager, rendezvous)
+            }
+            Err(_) => self.on_unexpected(portals, message, eager, rendezvous),
+        }
+    }
+
+    #[inline(always)]
+    fn on_matched(
+        &mut self,
+        portals: &mut Portals<'_>,
+        admitted: Match,
+        (bits, source, message): (u64, u32, &Message),
+        eager: &[u8],
+        rendezvous: Option<Rendezvous>,
+    ) {
         let (length, sequence) =
             (rendezvous.as_ref().map_or(eager.len(), |rendezvous| rendezvous.length), self.next_sequence());
         let summary = Summary { source, tag: wire::tag_of(bits), length, sequence };
@@ -102,7 +135,7 @@ impl Messages {
         if admitted.length < eager.len() {
             self.keep_overlong(summary.sequence, eager);
         }
-        if is_charged {
+        if bits & CHARGED != 0 {
             self.repay(portals, source, HEADER_COST + eager.len());
         } else {
             self.tell(portals, source, ControlKind::Accepted, message.data);
@@ -209,8 +242,9 @@ impl Messages {
         let lane = &mut self.lanes[source as usize];
         lane.owed += cost as u32;
         if lane.owed as usize >= self.credit_batch {
+            cold_path();
             let owed = std::mem::take(&mut lane.owed);
-            self.tell(portals, source, ControlKind::Credit, owed.into());
+            self.tell(&mut portals.reborrow(), source, ControlKind::Credit, owed.into());
         }
     }
 }

@@ -140,12 +140,16 @@ impl<'a, M: Held> Request<'a, M> {
     /// Waits for the end, and fails only if the wait does.
     #[inline(always)]
     fn settle(&mut self, timeout: Option<Duration>) -> Result<()> {
-        if let Some(key) = self.key()
-            && let Some(outcome) = self.messenger.await_outcome(key, timeout, Self::IS_LENT)?
-        {
-            self.end(outcome);
-        }
-        Ok(())
+        let Some(key) = self.key() else { return Ok(()) };
+        // It is pending, so this changes nothing. It spares the compiler keeping both across the wait.
+        self.status = NO_STATUS;
+        std::mem::forget(self.failure.take());
+        self.messenger.await_outcome(
+            (key, Self::IS_LENT),
+            timeout,
+            #[inline(always)]
+            |outcome| self.end(outcome),
+        )
     }
 
     /// Takes the outcome if the operation has ended, and says whether it has.

@@ -94,10 +94,11 @@ impl Messenger {
             } else if !has_succeeded {
                 self.serve(|messages, portals| messages.cancel(portals, key));
             }
+            let mut ended = Ok(());
             let waited = self
-                .await_outcome(key, None, false)
+                .await_outcome((key, false), None, |it| ended = it.map(drop))
                 .inspect_err(|_| self.detach(key, dropped(Tenure::Borrowed)));
-            outcome = outcome.and(waited.and_then(Option::transpose).map(drop));
+            outcome = outcome.and(waited).and(ended);
         }
         outcome
     }

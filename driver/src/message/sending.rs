@@ -78,26 +78,20 @@ impl Messages {
         bits: u64,
         data: &Buffer,
     ) -> bool {
-        let Some(lane) = self.lanes.get_mut(target as usize).filter(|_| data.len() <= self.longest_eager)
-        else {
-            return false;
-        };
-        let cost = (HEADER_COST + data.len()) as u32;
-        let header = portals.put_message(MESSAGES, bits | CHARGED, 0).header();
-        let header = move || header;
-        let sent = lane.standing == Standing::Clear
-            && cost <= lane.credit
-            && portals.core.active.try_send(
-                (lane.peer, Self::ID),
-                header,
-                data.len(),
-                #[inline(always)]
-                |frame| data.copy_out(0, frame),
-            );
-        if sent {
-            lane.credit -= cost;
+        let cost = HEADER_COST + data.len();
+        if let Some(lane) = self.lanes.get_mut(target as usize)
+            && data.len() <= self.longest_eager
+            && lane.standing == Standing::Clear
+            && cost <= lane.credit as usize
+        {
+            lane.credit -= cost as u32;
+            if portals.try_send((lane.peer, Self::ID), MESSAGES, bits | CHARGED, data) {
+                return true;
+            }
+            lane.credit += cost as u32;
         }
-        sent
+        crate::hint::cold_path();
+        false
     }
 
     /// Queues a send behind the others to its target, and starts what may go.

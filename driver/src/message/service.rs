@@ -143,9 +143,10 @@ impl Service for Messages {
     #[inline(always)]
     fn on_message(&mut self, portals: &mut Portals<'_>, peer: Peer, message: &Message, payload: &[u8]) {
         if message.portal == MESSAGES.0 {
-            self.on_arrival(portals, peer, message, payload, None);
+            self.on_whole(portals, peer, message, payload);
         } else {
-            portals.on_message_out_of_line(peer, message, payload);
+            crate::hint::cold_path();
+            portals.reborrow().on_message_out_of_line(peer, message, payload);
         }
     }
 

@@ -47,32 +47,37 @@ impl Messenger {
         }
     }
 
-    /// Waits for an operation to end, and frees its place.
+    /// Waits for an operation to end, frees its place, and gives its outcome to `end`, unless the time is up.
     #[inline(always)]
     pub(super) fn await_outcome(
         &self,
-        key: Key,
+        (key, is_lent): (Key, bool),
         timeout: Option<Duration>,
-        is_lent: bool,
-    ) -> Result<Option<Result<Summary>>> {
+        end: impl FnOnce(Result<Summary>),
+    ) -> Result<()> {
         let mut worker = self.node().runner().enter()?;
-        match worker.try_once(
+        if let Some(summary) = worker.try_once(
             #[inline(always)]
-            |worker| worker.service::<Messages>().collect(key, is_lent),
+            |worker| worker.service::<Messages>().collect_success(key, is_lent),
         ) {
-            None => self.await_outcome_further(worker, key, timeout, is_lent),
-            found => Ok(found),
+            drop(worker);
+            end(Ok(summary));
+        } else if let Some(outcome) = self.await_outcome_further(worker, (key, is_lent), timeout)? {
+            end(outcome);
         }
+        Ok(())
     }
 
     #[inline(never)]
     fn await_outcome_further(
         &self,
-        worker: Guard<'_, Worker>,
-        key: Key,
+        mut worker: Guard<'_, Worker>,
+        (key, is_lent): (Key, bool),
         timeout: Option<Duration>,
-        is_lent: bool,
     ) -> Result<Option<Result<Summary>>> {
+        if let failure @ Some(_) = worker.service::<Messages>().collect(key, is_lent) {
+            return Ok(failure);
+        }
         self.wait_further(
             worker,
             timeout,

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::state::Portals;
 use crate::connection::Peer;
 use crate::error::error;
+use crate::hint::cold_path;
 use crate::{Error, ProcessId, Rank, Result};
 
 /// The other end of an operation.
@@ -158,10 +159,13 @@ impl Portals<'_> {
         match address {
             Address::Rank(rank) => match self.state.map.known_peer(rank) {
                 Some(peer) => Ok(peer),
-                None => self.resolve_new(rank),
+                None => self.reborrow().resolve_new(rank),
             },
             Address::Process(_) if self.state.kind.is_logical() => Err(wrong_addressing(true)),
-            Address::Process(id) => Ok(self.core.connections().peer(id)),
+            Address::Process(id) => {
+                cold_path();
+                Ok(self.core.connections().peer(id))
+            }
         }
     }
 
@@ -176,7 +180,7 @@ impl Portals<'_> {
     }
 
     #[cold]
-    fn resolve_new(&mut self, rank: Rank) -> Result<Peer> {
+    fn resolve_new(self, rank: Rank) -> Result<Peer> {
         let map = &mut self.state.map;
         let id = *map.ids.get(rank.0 as usize).ok_or_else(|| match map.ids.len() {
             _ if !self.state.kind.is_logical() => wrong_addressing(false),

@@ -10,6 +10,7 @@ use super::table::Id;
 use super::wire::Message;
 use super::{Address, Datatype, EntryOptions, Event, EventKind, Failure, List, Operation, Portal};
 use crate::connection::Peer;
+use crate::hint::cold_path;
 use crate::{Buffer, Rank};
 
 /// An operation that has arrived.
@@ -81,23 +82,36 @@ impl Portals<'_> {
     }
 
     /// Finds the entry for an operation. `access` gets its buffer and the offset there, and returns how many bytes fit.
-    ///
-    /// Most operations match the head of the priority list, and most entries ask nothing more. So the search
-    /// and the demands are steps of their own, which such an operation passes by.
     #[inline(always)]
     pub(crate) fn admit(
         &mut self,
         (arrival, key): (Arrival<'_>, Key),
-        access: impl FnOnce(&Buffer, usize) -> usize,
+        mut access: impl FnMut(&Buffer, usize) -> usize,
     ) -> Result<(Match, EventSink), Failure> {
-        let index = usize::from(arrival.message.portal);
+        if let Some(admitted) = self.admit_at_head((arrival, key), &mut access) {
+            return Ok(admitted);
+        }
+        let Arrival { peer, message, kind, requested, arithmetic } = arrival;
+        let admitted = self.search_lists((peer, key), message, requested, (kind, arithmetic))?;
+        let entry = &self.state.entries[admitted.entry];
+        access(&entry.buffer, admitted.offset);
+        Ok((admitted, entry.sink()))
+    }
+
+    /// The first step of [`Self::admit`], and the whole of it for most operations: they match the head of the
+    /// priority list, and its entry asks nothing more. `None` leaves all as it was.
+    #[inline(always)]
+    pub(crate) fn admit_at_head(
+        &mut self,
+        (arrival, key): (Arrival<'_>, Key),
+        access: impl FnOnce(&Buffer, usize) -> usize,
+    ) -> Option<(Match, EventSink)> {
         let state = &mut *self.state;
-        let Some(Some(portal)) = state.portals.get_mut(index) else { return Err(Failure::Dropped) };
-        if let Some(id) = portal.priority.head()
+        if let Some(Some(portal)) = state.portals.get_mut(usize::from(arrival.message.portal))
+            && let Some(id) = portal.priority.head()
             && let Some(entry) = state.entries.get_mut(id)
             && entry.place.pattern.matches(key)
-            && !entry.is_demanding
-            && entry.options.contains(arrival.needs())
+            && entry.grants_plainly.contains(arrival.needs())
             && portal.is_enabled
             && state.is_open
         {
@@ -109,13 +123,10 @@ impl Portals<'_> {
                 let position = entry.place.position();
                 portal.priority.remove_at(&mut state.entries, id, position);
             }
-            return Ok((Match { entry: id, offset, length, list: List::Priority, header: None }, sink));
+            return Some((Match { entry: id, offset, length, list: List::Priority, header: None }, sink));
         }
-        let Arrival { peer, message, kind, requested, arithmetic } = arrival;
-        let admitted = self.search_lists((peer, key), message, requested, (kind, arithmetic))?;
-        let entry = &self.state.entries[admitted.entry];
-        access(&entry.buffer, admitted.offset);
-        Ok((admitted, entry.sink()))
+        cold_path();
+        None
     }
 
     /// Searches both lists, and holds an operation to all that its portal and its entry demand.

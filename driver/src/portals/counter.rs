@@ -9,6 +9,7 @@ use super::state::{Portals, State};
 use super::table::Id;
 use super::{Address, Counter, Event, EventKind, Failure};
 use crate::error::error;
+use crate::hint::cold_path;
 use crate::{Error, Result};
 
 /// A counter's value.
@@ -96,6 +97,7 @@ impl CounterState {
     }
 
     /// A straggler lies below the last of the ascending ones, so none outlasts them.
+    #[cold]
     fn release(&mut self, due: &mut VecDeque<Id>) {
         while let Some(&first) = self.ascending.front() {
             let next = self.stragglers.peek().map_or(first, |&Reverse(straggler)| straggler.min(first));
@@ -118,6 +120,7 @@ impl State {
         let state = self.counters.get_mut(counter.0)?;
         state.set(change(state.count), &mut self.due);
         if state.is_awaited {
+            cold_path();
             state.is_awaited = false;
             self.changed.push(counter.0);
         }
@@ -184,6 +187,13 @@ impl Portals<'_> {
         }
         self.state.is_dirty = true;
         Ok(())
+    }
+
+    /// The successes of a counter, if they have reached `threshold` and nothing has failed.
+    #[inline(always)]
+    pub(super) fn successes_from(&self, counter: Counter, threshold: u64) -> Option<u64> {
+        let count = &self.state.counters.get(counter.0)?.count;
+        (count.success >= threshold && count.failure == 0).then_some(count.success)
     }
 
     #[inline(always)]

@@ -100,8 +100,8 @@ pub(super) struct Bound {
     least_offset: usize,
     /// The longest put from it that no limit refuses.
     pub longest_plain_put: usize,
-    /// Whether a successful send is neither posted nor counted.
-    pub is_silent_on_sending: bool,
+    /// No limit refuses a put that is shorter than this, and its success is neither posted nor counted.
+    pub silent_below: usize,
 }
 
 impl Bound {
@@ -109,6 +109,12 @@ impl Bound {
     #[inline(always)]
     pub fn holds(&self, offset: usize, length: usize) -> bool {
         self.buffer.covers(offset, length) && (offset >= self.least_offset || length == 0)
+    }
+
+    /// What copies those bytes out, if they are in one piece, and well clear of a null address.
+    #[inline(always)]
+    pub fn source(&self, offset: usize, length: usize) -> Option<impl FnOnce(&mut [u8])> {
+        if offset < self.least_offset { None } else { self.buffer.reader(offset, length) }
     }
 }
 
@@ -147,6 +153,7 @@ pub(super) fn holding(
     if bound.holds(offset, length) {
         Ok(bound)
     } else {
+        crate::hint::cold_path();
         Err(bound.buffer.check(offset, length).err().unwrap_or_else(null_address))
     }
 }
@@ -181,7 +188,10 @@ impl Portals<'_> {
             reporting,
             users: 0,
             longest_plain_put: volatile_size.min(state.limits.message_size),
-            is_silent_on_sending: !posts && !options.contains(DescriptorOptions::COUNT_SENDS),
+            silent_below: match posts || options.contains(DescriptorOptions::COUNT_SENDS) {
+                true => 0,
+                false => volatile_size.min(state.limits.message_size).saturating_add(1),
+            },
         })))
     }
 

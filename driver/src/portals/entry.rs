@@ -30,8 +30,8 @@ pub(super) struct Listed {
     pub options: EntryOptions,
     pub list: List,
     pub stage: Stage,
-    /// Whether it asks more of an operation than its bits and its kind, or keeps more of one than its data.
-    pub is_demanding: bool,
+    /// Its options, or none if it demands more of an operation than a match and a permission.
+    pub grants_plainly: EntryOptions,
     pub portal: Portal,
     /// Its portal's queue, and whether the portal has flow control.
     pub events: Option<EventQueue>,
@@ -168,16 +168,17 @@ impl State {
         if stage != Stage::Searching {
             check_room(self.entries.len(), self.limits.entries, "entries")?;
         }
+        let is_demanding = list == List::Overflow
+            || has_flow_control
+            || user.is_some()
+            || options.intersects(EntryOptions::MANAGE_LOCAL | EntryOptions::NO_TRUNCATE);
         Ok(self.entries.vacancy().fill(Listed {
             buffer,
             place: Place::new(pattern),
             options,
             list,
             stage,
-            is_demanding: list == List::Overflow
-                || has_flow_control
-                || user.is_some()
-                || options.intersects(EntryOptions::MANAGE_LOCAL | EntryOptions::NO_TRUNCATE),
+            grants_plainly: if is_demanding { EntryOptions::empty() } else { options },
             portal: index,
             events,
             has_flow_control,
@@ -300,7 +301,7 @@ impl Portals<'_> {
             options: EntryOptions::PUT | EntryOptions::USE_ONCE,
             list: List::Priority,
             stage: Stage::Linked,
-            is_demanding: false,
+            grants_plainly: EntryOptions::PUT,
             portal,
             events: None,
             has_flow_control: false,
@@ -320,7 +321,7 @@ impl Portals<'_> {
     pub(crate) fn manage(&mut self, handle: EntryHandle, min_free: usize) {
         let entry = &mut self.state.entries[handle.0];
         (entry.options, entry.min_free) = (EntryOptions::PUT | EntryOptions::MANAGE_LOCAL, min_free);
-        entry.is_demanding = true;
+        entry.grants_plainly = EntryOptions::empty();
     }
 
     /// Fails unless there is room to [post](Self::post) one more entry.

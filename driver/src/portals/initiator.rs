@@ -14,10 +14,11 @@ use super::{
     Ack, Address, Datatype, DescriptorHandle, DescriptorOptions, Event, EventKind, Limits, Operation, Portal,
     Transfer,
 };
-use crate::Result;
-use crate::active::{Protocol, Token};
+use crate::active::{HandlerId, Protocol, Token};
 use crate::connection::Peer;
 use crate::error::error;
+use crate::hint::cold_path;
+use crate::{Buffer, Result};
 
 /// A target must go on reading while its replies wait for room, so its initiators bound their memory.
 const MOST_COPIED_REPLIES: usize = 64 << 20;
@@ -119,6 +120,7 @@ fn check<'a>(
     match request {
         Request::Put if length <= bound.longest_plain_put => {}
         Request::Put if length <= limits.message_size => {
+            cold_path();
             check_size(length, limits.volatile_size, "volatile_size")?
         }
         Request::Put | Request::Get => check_size(length, limits.message_size, "message_size")?,
@@ -142,6 +144,25 @@ impl Portals<'_> {
         self.state.put_message(portal, match_bits, data)
     }
 
+    /// Sends that message with `data`, if it can go at once.
+    #[inline(always)]
+    pub(crate) fn try_send(
+        &mut self,
+        to: (Peer, HandlerId),
+        portal: Portal,
+        match_bits: u64,
+        data: &Buffer,
+    ) -> bool {
+        let header = || self.state.put_message(portal, match_bits, 0).header();
+        self.core.active.try_send(
+            to,
+            header,
+            data.len(),
+            #[inline(always)]
+            |frame| data.copy_out(0, frame),
+        )
+    }
+
     /// Starts an operation, for the services whose speed does not rest on it.
     #[inline(never)]
     pub(crate) fn issue(&mut self, transfer: &Transfer, request: Request<'_>) -> Result<()> {
@@ -152,6 +173,23 @@ impl Portals<'_> {
     pub(super) fn check(&mut self, transfer: &Transfer, request: Request<'_>) -> Result<Peer> {
         check(&self.state.descriptors, &self.state.limits, transfer, request)?;
         self.resolve(transfer.target)
+    }
+
+    /// Sends a put that leaves no trace here, if it can go at once. `false` leaves all as it was.
+    #[inline(always)]
+    pub(super) fn try_put(&mut self, handler: HandlerId, transfer: &Transfer) -> bool {
+        let state = &*self.state;
+        if let (Ack::None, Address::Rank(rank)) = (transfer.ack, transfer.target)
+            && let Some(bound) = state.descriptors.get(transfer.descriptor.0)
+            && transfer.length < bound.silent_below
+            && let Some(payload) = bound.source(transfer.local_offset, transfer.length)
+            && let Some(peer) = state.map.known_peer(rank)
+        {
+            let header = || state.message(transfer, Request::Put, 0).header();
+            return self.core.active.try_send((peer, handler), header, transfer.length, payload);
+        }
+        cold_path();
+        false
     }
 
     /// Starts an operation, and leaves the triggers that it brings due to the caller. It returns the operation's
@@ -192,11 +230,13 @@ impl Portals<'_> {
             },
         );
         if !is_sent {
-            self.send_later(peer, message(), transfer, operand);
-        } else if !bound.is_silent_on_sending {
+            let message = message();
+            self.reborrow().send_later(peer, message, transfer, operand);
+            return Ok(Some(peer));
+        } else if bound.silent_below == 0 {
             self.state.report(bound.reporting, send_event(transfer));
         }
-        Ok(Some(peer).filter(|_| !is_sent || ticket != 0))
+        Ok(Some(peer).filter(|_| ticket != 0))
     }
 
     /// Returns the ticket for the response, unless nobody would hear of it.
@@ -229,7 +269,7 @@ impl Portals<'_> {
     }
 
     #[cold]
-    fn send_later(&mut self, peer: Peer, message: Message, transfer: &Transfer, operand: &[u8]) {
+    fn send_later(mut self, peer: Peer, message: Message, transfer: &Transfer, operand: &[u8]) {
         let (bound, limits) = (&mut self.state.descriptors[transfer.descriptor.0], &self.state.limits);
         let mut payload = bound.buffer.part(transfer.local_offset, transfer.length);
         let volatile = bound.reporting.options.contains(DescriptorOptions::VOLATILE)

@@ -71,7 +71,7 @@ impl<S: Service> Hosted<S> {
         value
     }
 
-    #[inline(never)]
+    #[cold]
     fn advance(&mut self, core: &mut Core) {
         core.mark_ready();
         while std::mem::take(&mut self.state.is_dirty) {
@@ -164,6 +164,13 @@ impl Worker {
     #[inline(always)]
     pub(crate) fn service<S: Service>(&mut self) -> &mut S {
         &mut self.handler::<Hosted<S>>().0.service
+    }
+
+    /// A service and its interface, for what neither posts an event nor counts.
+    #[inline(always)]
+    pub(crate) fn service_and_portals<S: Service>(&mut self) -> (&mut S, Portals<'_>) {
+        let (Hosted { service, state }, core) = self.handler::<Hosted<S>>();
+        (service, Portals { state, core })
     }
 
     /// Lets `call` use a service and its interface, and then runs the service if that changed anything.

@@ -1,5 +1,6 @@
 //! The calls of an interface that start operations, at once or from a trigger, and their back-pressure.
 
+use super::interfaces::Interfaces;
 use super::state::Portals;
 use super::transfer::Request;
 use super::{
@@ -9,7 +10,10 @@ use super::{
 use crate::ErrorKind::{Aborted, Closed, InvalidArgument, LimitReached, StaleHandle};
 use crate::Result;
 use crate::connection::Peer;
+use crate::hint::cold_path;
 use crate::inspect::Topic;
+use crate::node::progress::Guard;
+use crate::node::{Addressed, Worker};
 
 /// With more messages than this waiting for room to one peer, or more operations unanswered, a
 /// call that starts another waits.
@@ -30,7 +34,17 @@ impl Interface {
     /// [`InvalidArgument`] for an unknown target, or a range beyond the descriptor or a limit;
     /// [`StaleHandle`]; [`Closed`]; [`Aborted`] if it had to wait, and then the put has been started.
     pub fn put(&self, transfer: &Transfer) -> Result<()> {
-        self.issue(transfer, Request::Put)
+        let mut worker = self.node.runner().enter()?;
+        if worker.portals(self.kind).try_put(Interfaces::ID, transfer) {
+            return Ok(());
+        }
+        cold_path();
+        self.issue_put(worker, transfer)
+    }
+
+    #[inline(never)]
+    fn issue_put(&self, worker: Guard<'_, Worker>, transfer: &Transfer) -> Result<()> {
+        self.issue(worker, transfer, Request::Put)
     }
 
     /// Starts a get.
@@ -39,7 +53,7 @@ impl Interface {
     ///
     /// As for [`Self::put`].
     pub fn get(&self, transfer: &Transfer) -> Result<()> {
-        self.issue(transfer, Request::Get)
+        self.issue(self.node.runner().enter()?, transfer, Request::Get)
     }
 
     /// Starts an atomic, which combines each element with the one in the target's entry. It is
@@ -49,7 +63,7 @@ impl Interface {
     ///
     /// As for [`Self::put`], and [`InvalidArgument`] for arithmetic that Portals does not define.
     pub fn atomic(&self, transfer: &Transfer, operation: Operation, datatype: Datatype) -> Result<()> {
-        self.issue(transfer, Request::Atomic(operation, datatype))
+        self.issue(self.node.runner().enter()?, transfer, Request::Atomic(operation, datatype))
     }
 
     /// Starts an atomic or a swap, and fetches the old values.
@@ -58,18 +72,18 @@ impl Interface {
     ///
     /// As for [`Self::atomic`].
     pub fn fetch(&self, transfer: &Transfer, fetch: &Fetch) -> Result<()> {
-        self.issue(transfer, Request::Fetch(fetch))
+        self.issue(self.node.runner().enter()?, transfer, Request::Fetch(fetch))
     }
 
     #[inline(always)]
-    fn issue(&self, transfer: &Transfer, request: Request<'_>) -> Result<()> {
-        let mut worker = self.node.runner().enter()?;
+    fn issue(&self, mut worker: Guard<'_, Worker>, transfer: &Transfer, request: Request<'_>) -> Result<()> {
         let mut portals = worker.portals(self.kind);
         let peer = portals.start(transfer, request)?;
         portals.fire();
-        let Some(peer) = peer.filter(|&peer| portals.is_congested(peer, 0, FEW_UNANSWERED)) else {
-            return if peer.is_some() { portals.connections().check_open() } else { Ok(()) };
-        };
+        let Some(peer) = peer else { return Ok(()) };
+        if !portals.is_congested(peer, 0, FEW_UNANSWERED) {
+            return portals.connections().check_open();
+        }
         drop(worker);
         self.wait_for_room(peer)
     }

@@ -149,6 +149,12 @@ pub(crate) struct Portals<'a> {
 }
 
 impl Portals<'_> {
+    /// For a call that is seldom made, and takes it by value. Its address is then never taken, and it stays in registers.
+    #[inline(always)]
+    pub(crate) fn reborrow(&mut self) -> Portals<'_> {
+        Portals { state: self.state, core: self.core }
+    }
+
     #[inline(always)]
     pub(crate) fn connections(&mut self) -> &mut Connections {
         self.core.connections()

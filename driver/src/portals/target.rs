@@ -17,6 +17,7 @@ use super::{Datatype, EntryOptions, Event, EventKind, Failure, List, Operation, 
 use crate::Buffer;
 use crate::active::{Body, Protocol, Token};
 use crate::connection::Peer;
+use crate::hint::cold_path;
 
 /// An operation whose payload is still moving. It keeps its entry busy.
 pub(super) struct Parked {
@@ -52,19 +53,18 @@ impl Portals<'_> {
     /// A message has come whole.
     #[inline(always)]
     pub(crate) fn on_message(&mut self, peer: Peer, message: &Message, payload: &[u8]) {
-        if message.kind == kind::PUT {
-            let arrival = Arrival::put(peer, message, payload.len());
-            let admitted = self.admit(
+        let arrival = Arrival::put(peer, message, payload.len());
+        if message.kind == kind::PUT
+            && let Some(admitted) = self.admit_at_head(
                 (arrival, self.key_of(arrival)),
                 #[inline(always)]
                 |buffer, offset| buffer.copy_in_truncated(offset, payload),
-            );
-            match admitted {
-                Ok((admitted, sink)) => self.finish(arrival, (admitted, sink), None),
-                Err(failure) => self.refuse_put(peer, message, payload.len(), failure),
-            }
+            )
+        {
+            self.finish(arrival, admitted, None);
         } else {
-            self.on_other_message(peer, message, payload);
+            cold_path();
+            self.reborrow().on_other_message(peer, message, payload);
         }
         self.fire();
     }
@@ -76,8 +76,16 @@ impl Portals<'_> {
     }
 
     #[inline(never)]
-    fn on_other_message(&mut self, peer: Peer, message: &Message, payload: &[u8]) {
+    fn on_other_message(mut self, peer: Peer, message: &Message, payload: &[u8]) {
         match message.kind {
+            kind::PUT => {
+                let arrival = Arrival::put(peer, message, payload.len());
+                let copy = |buffer: &Buffer, offset| buffer.copy_in_truncated(offset, payload);
+                match self.admit((arrival, self.key_of(arrival)), copy) {
+                    Ok(admitted) => self.finish(arrival, admitted, None),
+                    Err(failure) => self.refuse(arrival, failure),
+                }
+            }
             kind::RESPONSE => self.take_response(peer, message, Ok(payload)),
             kind::GET => self.take_get(peer, message),
             _ => {
@@ -193,6 +201,7 @@ impl Portals<'_> {
     ) {
         // A get has been answered with its data.
         if arrival.message.ticket != 0 && arrival.kind != EventKind::Get {
+            cold_path();
             let response =
                 move || response(arrival.message, failure.map_or(Ok(admitted), Err), sink.takes_acks());
             let old = if arrival.kind == EventKind::Fetch && failure.is_none() {
@@ -203,6 +212,7 @@ impl Portals<'_> {
             super::responses::send_bytes(self.core, (arrival.peer, self.state.handler), response, old);
         }
         if let Some(queue) = sink.queue(EntryOptions::NO_OPERATION_EVENTS, failure) {
+            cold_path();
             let event = Event { failure, ..self.event_of(arrival, Ok(admitted)) };
             self.state.post(queue, sink.has_flow_control, event);
         }
@@ -219,14 +229,9 @@ impl Portals<'_> {
         }
         // Handing a claimed header over may have been the end of the entry.
         if !sink.is_linked && self.state.entries.get(admitted.entry).is_some() {
+            cold_path();
             self.state.settle(admitted.entry);
         }
-    }
-
-    /// Its arguments come apart, so that no [`Arrival`] is stored for a call that seldom happens.
-    #[cold]
-    fn refuse_put(&mut self, peer: Peer, message: &Message, length: usize, failure: Failure) {
-        self.refuse(Arrival::put(peer, message, length), failure);
     }
 
     #[cold]

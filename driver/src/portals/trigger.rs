@@ -141,11 +141,12 @@ impl Portals<'_> {
     #[inline]
     pub(super) fn fire(&mut self) {
         if !self.state.due.is_empty() {
-            self.fire_due();
+            self.reborrow().fire_due();
         }
     }
 
-    fn fire_due(&mut self) {
+    #[cold]
+    fn fire_due(mut self) {
         while let Some(trigger) = self.state.due.pop_front() {
             let outcome = match self.withdraw(trigger) {
                 Deferred::Append(entry) => self.state.activate(entry),

@@ -212,23 +212,39 @@ impl Interface {
         threshold: u64,
         timeout: impl Into<Option<Duration>>,
     ) -> Result<Count> {
-        let timeout = timeout.into();
-        let (kind, topic) = (self.kind, move || Topic::Count {
-            counter: counter.to_bits(),
-            threshold: Some(threshold),
-            others: 0,
-        });
-        let found = self.wait_on_objects(
-            (topic, std::iter::once(counter.0)),
-            (timeout, true),
+        let (mut worker, kind) = (self.node.runner().enter()?, self.kind);
+        match worker.try_once(
             #[inline(always)]
-            move |worker| {
-                Some(worker.portals(kind).count(counter))
-                    .filter(|it| !matches!(it, Ok(count) if !count.ends_wait_for(threshold)))
-            },
-        );
-        match found? {
-            Some(count @ Count { failure: 0, .. }) => Ok(count),
+            move |worker| worker.portals(kind).successes_from(counter, threshold),
+        ) {
+            Some(successes) => Ok(Count::successes(successes)),
+            None => {
+                self.wait_counter_further(worker, counter, threshold, timeout.into()).map(Count::successes)
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn wait_counter_further(
+        &self,
+        mut worker: Guard<'_, Worker>,
+        counter: Counter,
+        threshold: u64,
+        timeout: Option<Duration>,
+    ) -> Result<u64> {
+        let topic = || Topic::Count { counter: counter.to_bits(), threshold: Some(threshold), others: 0 };
+        let ready = |worker: &mut Worker| {
+            Some(worker.portals(self.kind).count(counter))
+                .filter(|it| !matches!(it, Ok(count) if !count.ends_wait_for(threshold)))
+        };
+        let found = if let Some(found) = ready(&mut worker) {
+            drop(worker);
+            Some(found?)
+        } else {
+            self.wait_on_longer(worker, (topic, std::iter::once(counter.0)), (timeout, true), ready)?
+        };
+        match found {
+            Some(Count { success, failure: 0 }) => Ok(success),
             Some(count) => Err(self.failure_of(counter, count)),
             None => self.give_up_counting(counter, threshold, timeout.unwrap_or_default()),
         }
@@ -240,7 +256,7 @@ impl Interface {
     }
 
     #[cold]
-    fn give_up_counting(&self, counter: Counter, threshold: u64, waited: Duration) -> Result<Count> {
+    fn give_up_counting(&self, counter: Counter, threshold: u64, waited: Duration) -> Result<u64> {
         let count = self.count(counter)?.success;
         Err(error!(TimedOut, "the counter is at {count} of {threshold} after {waited:?}"))
     }

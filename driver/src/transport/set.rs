@@ -11,6 +11,7 @@ use super::{Events, Grant, Pace, Peer, Read, Receiver, Shape, Traits, Transport}
 use crate::Result;
 use crate::error::error;
 use crate::forking::Socket;
+use crate::hint::cold_path;
 use crate::memory::Exposed;
 
 /// The path to one peer.
@@ -18,11 +19,12 @@ use crate::memory::Exposed;
 pub(crate) struct Link(Place);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
 enum Place {
-    Shm(u32),
-    Tcp(u32),
     /// A rail's number, and an index there.
     Rc(u8, u32),
+    Shm(u32),
+    Tcp(u32),
 }
 
 impl Link {
@@ -39,6 +41,10 @@ pub(crate) struct Transports {
     rails: Vec<Rc>,
     /// A bit for each rail that has ever had a link. The others are not polled.
     used: u32,
+    /// The rail that is being polled, or was last. It is no rail's number until one is used.
+    polled_rail: usize,
+    /// Whether there is TCP, or more than one rail in use.
+    has_further: bool,
     tcp: Option<Box<Tcp>>,
     pub events: Events,
 }
@@ -76,19 +82,16 @@ impl<S: Sink> Receiver<Tcp> for S {
     }
 }
 
-/// A sink, as the rail of this number sees it.
-struct OnRail<'a, S>(&'a mut S, usize);
-
-impl<S: Sink> Receiver<Rc> for OnRail<'_, S> {
+impl<S: Sink> Receiver<Rc> for S {
     #[inline(always)]
     fn transport(&mut self) -> (&mut Rc, &mut Events) {
-        let Transports { rails, events, .. } = self.0.transports();
-        (&mut rails[self.1], events)
+        let Transports { rails, polled_rail, events, .. } = self.transports();
+        (&mut rails[*polled_rail], events)
     }
 
     #[inline(always)]
     fn on_frame(&mut self, peer: Peer, kind: u8, frame: &[u8]) {
-        self.0.on_frame(peer, kind, frame);
+        Sink::on_frame(self, peer, kind, frame);
     }
 }
 
@@ -107,19 +110,59 @@ macro_rules! on_link {
 
 impl Transports {
     pub fn new(rails: Vec<Rc>, tcp: Option<Tcp>) -> Self {
-        Self { shm: Shm::default(), rails, used: 0, tcp: tcp.map(Box::new), events: Events::default() }
+        Self {
+            shm: Shm::default(),
+            rails,
+            used: 0,
+            polled_rail: usize::MAX,
+            has_further: tcp.is_some(),
+            tcp: tcp.map(Box::new),
+            events: Events::default(),
+        }
     }
 
     #[inline(always)]
-    pub fn try_send(&mut self, link: Link, shape: Shape, fill: impl FnOnce(&mut [u8])) -> bool {
-        on_link!(self.as_mut(), link, try_send(shape, &mut self.events, fill))
+    pub fn try_send(&mut self, link: &Option<Link>, shape: Shape, fill: impl FnOnce(&mut [u8])) -> bool {
+        let Self { shm, rails, tcp, events, .. } = self;
+        if let &Some(Link(Place::Rc(rail, index))) = link {
+            return rails[usize::from(rail)].try_send(index as usize, shape, events, fill);
+        }
+        // Reading the link afresh keeps these cases out of a table of jumps.
+        match (std::hint::black_box(link), tcp) {
+            (&Some(Link(Place::Shm(index))), _) => shm.try_send(index as usize, shape, events, fill),
+            (&Some(Link(Place::Tcp(index))), Some(tcp)) => {
+                cold_path();
+                tcp.try_send(index as usize, shape, events, fill)
+            }
+            _ => {
+                cold_path();
+                false
+            }
+        }
     }
 
     #[inline(always)]
     pub fn poll(sink: &mut impl Sink, pace: Pace) -> bool {
-        let (mut worked, mut unpolled) = (Shm::poll(sink, pace), sink.transports().used);
+        let mut worked = sink.transports().shm.has_links() && Shm::poll(sink, pace);
+        let Self { polled_rail, ref rails, .. } = *sink.transports();
+        if polled_rail < rails.len() {
+            worked |= Rc::poll(sink, pace);
+        }
+        if sink.transports().has_further {
+            worked |= Self::poll_further(sink);
+        }
+        worked
+    }
+
+    /// Polls all but the rail that has just been.
+    #[cold]
+    fn poll_further(sink: &mut impl Sink) -> bool {
+        let pace = Pace::Thorough;
+        let Self { used, polled_rail, .. } = *sink.transports();
+        let (mut worked, mut unpolled) = (false, used & !1_u32.wrapping_shl(polled_rail as u32));
         while unpolled != 0 {
-            worked |= Rc::poll(&mut OnRail(sink, unpolled.trailing_zeros() as usize), pace);
+            sink.transports().polled_rail = unpolled.trailing_zeros() as usize;
+            worked |= Rc::poll(sink, pace);
             unpolled &= unpolled - 1;
         }
         worked | (sink.transports().tcp.is_some() && Tcp::poll(sink, pace))
@@ -249,6 +292,10 @@ impl Transports {
             .get_mut(usize::from(rail))
             .ok_or_else(|| error!(Device, "no RDMA adapter is in use"))?;
         self.used |= 1 << rail;
+        if self.used.is_power_of_two() {
+            self.polled_rail = rail.into();
+        }
+        self.has_further |= !self.used.is_power_of_two();
         rc.open(peer, gid, sequence).map(|(index, endpoint)| (Link(Place::Rc(rail, index as u32)), endpoint))
     }
 

@@ -50,6 +50,13 @@ fn word_of(bytes: &[u8]) -> u64 {
 }
 
 impl Words<'_> {
+    /// As [`Work::moved`].
+    #[inline(always)]
+    fn moved(self) -> Self {
+        Self { update: Update { ..self.update }, first: Place { ..self.first }, lead: self.lead }
+    }
+
+    #[inline]
     fn count(&self) -> usize {
         (self.lead + self.update.source.len()).div_ceil(8)
     }
@@ -62,6 +69,7 @@ impl Words<'_> {
         (start - 8 * index..end - 8 * index, start - self.lead..end - self.lead)
     }
 
+    #[inline(always)]
     fn updated(&self, index: usize, old: u64) -> u64 {
         let ((here, ours), mut word) = (self.overlap(index), old.to_ne_bytes());
         let Update { operation, datatype, source, operand } = self.update;
@@ -109,13 +117,15 @@ impl Window {
     }
 
     /// Updates elements, each atomically. `old` is empty, or else takes their old values.
-    #[inline]
+    #[inline(always)]
     pub(super) fn update(&self, place: Place, update: Update<'_>, old: &mut [u8]) -> Result<()> {
         let lead = (self.members.remote(place.target, place.part, place.offset).address % 8) as usize;
         let words = Words { update, first: Place { offset: place.offset - lead, ..place }, lead };
         match self.method(place.part) {
-            _ if update.datatype.size() > 8 => self.update_in_software(place, update, old),
-            Method::Portals => self.update_in_software(place, update, old),
+            _ if update.datatype.size() > 8 => {
+                self.update_in_software(Place { ..place }, Update { ..update }, old)
+            }
+            Method::Portals => self.update_in_software(Place { ..place }, Update { ..update }, old),
             Method::Adapter => self.update_by_adapter(words, old),
             Method::Processor => {
                 let memory = self.mapped(place);
@@ -158,10 +168,13 @@ impl Window {
         let Some(word) = connections.lend_word() else { return Ok(None) };
         let ticket =
             connections.post(peer, Work { operation, local: Local::Result(Some(&word)), fenced: true });
-        worker.poll();
-        let outcome = match worker.core.connections().outcome(ticket) {
+        let outcome = match worker.spin_briefly(
+            #[inline(always)]
+            |worker| worker.core.connections().outcome(ticket),
+        ) {
             Some(outcome) => outcome,
             None => {
+                crate::hint::cold_path();
                 self.within(&mut worker, |context| context.state.latching.unlatched += 1);
                 drop(worker);
                 // If this fails, the adapter may yet write the result, so its word is never lent again.
@@ -196,11 +209,14 @@ impl Window {
         } else if old.len() == 8 && words.is(Operation::CompareSwap) {
             Verb::CompareSwap { word, expected: word_of(operand), new: word_of(source) }
         } else {
-            return self.update_in_steps(words, old);
+            return self.update_in_steps(words.moved(), old);
         };
         match self.exchange((target, part), operation)? {
             Some(value) => old.copy_from_slice(&value.to_ne_bytes()),
-            None => self.update_in_steps(words, old)?,
+            None => {
+                crate::hint::cold_path();
+                self.update_in_steps(words.moved(), old)?
+            }
         }
         Ok(())
     }

@@ -15,7 +15,7 @@ use std::ptr::{self, NonNull};
 use ibverbs_sys as sys;
 
 pub(crate) use events::status_text;
-pub(crate) use post::refusal;
+pub(crate) use post::{refusal, send};
 
 use crate::{
     Adapter, AsyncEvent, Completion, DataPath, Description, Gid, Handle, Keys, NewQueuePair, Object, Owner,

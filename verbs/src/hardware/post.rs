@@ -33,44 +33,14 @@ impl<W: Default> Element<W> {
         unsafe {
             let (work, slice) = (&raw mut (*place).work, &raw mut (*place).slice);
             work.write(W::default());
-            let LocalSlice { address, length, key } = build(&mut *work, slice);
-            slice.write(sys::ibv_sge { addr: address, length, lkey: key });
+            slice.write(entry(build(&mut *work, slice)));
         }
     }
 }
 
 /// Fills in each request of `chain` with `build`, which is given the addresses of its scatter-gather
 /// entry and of the next request, and returns its memory. The head of each piece goes to `post`.
-#[inline(always)]
 fn post_chain<R, W: Default>(
-    chain: &[R],
-    build: impl Fn(&R, &mut W, *mut sys::ibv_sge, *mut W) -> LocalSlice,
-    post: impl Fn(*mut W, &mut *mut W) -> Option<i32>,
-) -> Result<(), PostError> {
-    let [request] = chain else { return post_pieces(chain, build, post) };
-    let mut storage = MaybeUninit::<Element<W>>::uninit();
-    let element = storage.as_mut_ptr();
-    // SAFETY: it points to the storage.
-    unsafe {
-        Element::make(
-            element,
-            #[inline(always)]
-            |work, slice| build(request, work, slice, ptr::null_mut()),
-        )
-    };
-    match post(element.cast(), &mut ptr::null_mut()) {
-        Some(0) => Ok(()),
-        code => Err(PostError { posted: 0, cause: refusal(code) }),
-    }
-}
-
-#[cold]
-pub(crate) fn refusal(code: Option<i32>) -> io::Error {
-    code.and_then(|code| checked(code).err()).unwrap_or_else(unsupported)
-}
-
-#[inline(never)]
-fn post_pieces<R, W: Default>(
     chain: &[R],
     build: impl Fn(&R, &mut W, *mut sys::ibv_sge, *mut W) -> LocalSlice,
     post: impl Fn(*mut W, &mut *mut W) -> Option<i32>,
@@ -95,6 +65,16 @@ fn post_pieces<R, W: Default>(
         }
     }
     Ok(())
+}
+
+#[cold]
+pub(crate) fn refusal(code: Option<i32>) -> io::Error {
+    code.and_then(|code| checked(code).err()).unwrap_or_else(unsupported)
+}
+
+#[inline(always)]
+fn entry(LocalSlice { address, length, key }: LocalSlice) -> sys::ibv_sge {
+    sys::ibv_sge { addr: address, length, lkey: key }
 }
 
 #[inline(always)]
@@ -158,6 +138,24 @@ fn set_atomic(work: &mut sys::ibv_send_wr, word: RemoteAddress, compare_or_add: 
     work.wr.atomic.rkey = word.key;
     work.wr.atomic.compare_add = compare_or_add;
     work.wr.atomic.swap = swap;
+}
+
+/// Gives one request to the provider's function, and returns its code.
+///
+/// # Safety
+///
+/// As for [`sends`].
+#[inline(always)]
+pub(crate) unsafe fn send(
+    post: unsafe extern "C" fn(*mut sys::ibv_qp, *mut sys::ibv_send_wr, *mut *mut sys::ibv_send_wr) -> i32,
+    queue_pair: *mut sys::ibv_qp,
+    request: &SendRequest,
+) -> i32 {
+    let mut slice = entry(request.local);
+    let mut work = sys::ibv_send_wr { sg_list: &raw mut slice, ..Default::default() };
+    describe_send(request, &mut work);
+    // SAFETY: the caller's promise, and both parts live until the call returns.
+    unsafe { post(queue_pair, &raw mut work, MaybeUninit::uninit().as_mut_ptr()) }
 }
 
 /// # Safety

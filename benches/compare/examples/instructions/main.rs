@@ -92,7 +92,7 @@ fn count(file: &Path, (program, module): (&Path, &str), argument: &str) -> Resul
         let each = (count - overhead * steps) / operations.parse::<u64>()?;
         match rows.last_mut() {
             Some((last, least)) if last == name => *least = each.min(*least),
-            _ if number > 1 => rows.push((name.to_owned(), each)),
+            _ if name != "nothing" => rows.push((name.to_owned(), each)),
             _ => {}
         }
     }

@@ -14,6 +14,8 @@ use portcullis::{Buffer, FabricKind, Job, ProgressMode, Rank, Result, Settings};
 
 /// Rounds that are counted, after as many that are not.
 const ROUNDS: usize = 128;
+/// They are counted so many times over, and the least stands: a busy machine can deliver late, and cause idle polls.
+const REPEATS: usize = 3;
 const WINDOW: usize = 64;
 
 /// How long the adapter is given to deliver.
@@ -24,9 +26,11 @@ static STEPS: AtomicUsize = AtomicUsize::new(0);
 
 /// Callgrind counts what runs inside this.
 #[inline(never)]
-fn counted(step: &mut dyn FnMut()) {
-    step();
+fn counted<T>(step: impl FnOnce() -> T) -> T {
+    let value = step();
+    // Callgrind would take a tail call for the end.
     black_box(());
+    value
 }
 
 /// Callgrind writes a file after this.
@@ -49,15 +53,12 @@ impl Stage<'_> {
 
     #[inline(always)]
     fn step<T>(&self, name: &str, step: impl FnOnce() -> T) -> T {
-        let (mut step, mut value) = (Some(step), None);
-        let run = &mut || value = step.take().map(|step| step());
         if self.chosen == Some(name) {
             STEPS.fetch_add(1, Relaxed);
-            counted(run);
+            counted(step)
         } else {
-            black_box::<&mut dyn FnMut()>(run)();
+            step()
         }
-        value.expect("the step has run")
     }
 
     /// Returns once what both ranks have sent has arrived.
@@ -76,7 +77,7 @@ impl Stage<'_> {
         mut round: impl FnMut(&Self) -> Result<()>,
     ) -> Result<()> {
         self.job.barrier()?;
-        for chosen in [None].into_iter().chain(names.iter().copied().map(Some)) {
+        for chosen in [None].into_iter().chain(names.iter().flat_map(|&name| [Some(name); REPEATS])) {
             self.chosen = chosen;
             for _ in 0..ROUNDS {
                 round(self)?;
@@ -102,7 +103,8 @@ impl Stage<'_> {
             interface.wait_counter(arrivals, seen, None).map(drop)
         };
         self.count(2, &["put", "put_receive"], |stage| {
-            stage.step("put", || interface.put(black_box(&put)))?;
+            let put = black_box(&put);
+            stage.step("put", || interface.put(put))?;
             stage.meet();
             stage.step("put_receive", &mut receive)
         })?;
@@ -129,9 +131,8 @@ impl Stage<'_> {
             let lock = window.lock(Rank(1), LockKind::Shared, Assertions::empty())?;
             for round in 0..ROUNDS {
                 self.chosen = (round >= ROUNDS * 3 / 4).then_some("fetch_add");
-                self.step("fetch_add", || {
-                    lock.fetch_and_op(Rank(1), black_box(0), Operation::Sum, black_box(1_u64))
-                })?;
+                let (offset, addend) = black_box((0, 1_u64));
+                self.step("fetch_add", || lock.fetch_and_op(Rank(1), offset, Operation::Sum, addend))?;
                 if self.chosen.is_some() {
                     dump(1, "fetch_add");
                 }
@@ -172,11 +173,23 @@ impl Stage<'_> {
         let mut inbox = Some(Buffer::zeroed(8)?);
         self.count(2, &names, |stage| {
             let memory = inbox.take().unwrap_or_default();
-            let request =
-                stage.step(names[0], || messenger.start_receive(memory, peer, black_box(Tag(1))))?;
-            stage.step(names[1], || messenger.send(black_box(&[7_u8; 8][..]), peer, black_box(Tag(1))))?;
+            let (messenger, values, tag) = black_box((&messenger, &[7_u8; 8][..], Tag(1)));
+            let request = stage.step(names[0], move || messenger.start_receive(memory, peer, tag))?;
+            stage.step(
+                names[1],
+                #[inline(always)]
+                move || messenger.send(values, peer, tag),
+            )?;
             stage.meet();
-            inbox = Some(stage.step(names[2], || request.wait())?.1);
+            inbox = Some(
+                stage
+                    .step(
+                        names[2],
+                        #[inline(always)]
+                        || request.wait(),
+                    )?
+                    .1,
+            );
             Ok(())
         })?;
 

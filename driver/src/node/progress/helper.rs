@@ -16,7 +16,6 @@
 //! the application comes back and there was none: one that watches memory between its calls only
 //! loses its core to the helper.
 
-use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread::JoinHandle;
@@ -95,11 +94,8 @@ impl<M: Machine> Helper<M> {
     }
 
     fn visit(&self) -> Guard<'_, M> {
-        let mut guard = Guard {
-            state: ManuallyDrop::new(self.shared.state.visit()),
-            shared: &self.shared,
-            is_helper: true,
-        };
+        let mut guard = self.shared.guard(self.shared.state.visit());
+        guard.state().is_helpers_turn = true;
         guard.state().helper_is_idle = false;
         guard.state().helper_has_been = true;
         guard
@@ -218,7 +214,7 @@ impl<M: Machine> Guard<'_, M> {
     /// Marks the helper as idle, so that the next call that leaves pending work rings its bell, and
     /// returns the next deadline.
     fn leave_idle(mut self) -> Option<Duration> {
-        self.state.helper_is_idle = true;
+        self.state().helper_is_idle = true;
         self.deadline()
     }
 }

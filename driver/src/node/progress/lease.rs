@@ -7,7 +7,8 @@
 //! One thread at a time holds the lease, and each has a [`Seat`] of its own for good. With one flag for
 //! all, a former holder could clear its successor's: it may be delayed for any time between its two checks.
 
-use std::cell::UnsafeCell;
+use std::cell::{Cell, UnsafeCell};
+use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
@@ -27,9 +28,15 @@ const PAID_FOR: Duration = Duration::from_micros(200);
 /// How many different threads can ever hold the lease.
 const SEATS: usize = 8;
 
+/// The way in that is no seat.
+const MUTEX: u8 = SEATS as u8;
+
 pub(super) struct Lease<T> {
     seats: [Seat; SEATS],
     turns: Mutex<Turns>,
+    /// The seat by which the present guard has entered, or [`MUTEX`]. Only that guard touches it, and leaves it at 0.
+    /// So a guard is one pointer, and the first seat's holder writes nothing here.
+    way: Cell<u8>,
     value: UnsafeCell<T>,
 }
 
@@ -64,7 +71,7 @@ struct Turns {
     granted: Option<(usize, Duration)>,
 }
 
-// SAFETY: a guard gives one thread at a time the value.
+// SAFETY: a guard gives one thread at a time the value and `way`.
 unsafe impl<T: Send> Sync for Lease<T> {}
 
 impl<T> Lease<T> {
@@ -72,7 +79,12 @@ impl<T> Lease<T> {
         let turns =
             Turns { latest: NOBODY, in_a_row: 0, price: FIRST_PRICE, owners: [NOBODY; _], granted: None };
         let seat = |_| Seat { holder: AtomicUsize::new(NOBODY), inside: AtomicBool::new(false) };
-        Self { seats: std::array::from_fn(seat), turns: Mutex::new(turns), value: UnsafeCell::new(value) }
+        Self {
+            seats: std::array::from_fn(seat),
+            turns: Mutex::new(turns),
+            way: Cell::new(0),
+            value: UnsafeCell::new(value),
+        }
     }
 
     /// Enters on behalf of the application.
@@ -84,8 +96,7 @@ impl<T> Lease<T> {
     /// Enters if the calling thread holds the lease in the first seat.
     #[inline(always)]
     pub(super) fn enter_quickly(&self) -> Option<Guard<'_, T>> {
-        let seat = &self.seats[0];
-        seat.admits(this_thread()).then(|| Guard { lease: self, seat: Some(seat) })
+        self.seats[0].admits(this_thread()).then(|| Guard(self))
     }
 
     /// Makes [`Self::enter_quickly`] fail from here on. It is for a forked child, which has one thread.
@@ -97,8 +108,8 @@ impl<T> Lease<T> {
     #[inline]
     pub(super) fn enter_slowly(&self) -> Guard<'_, T> {
         let thread = this_thread();
-        if let seat @ Some(_) = self.seats[1..].iter().find(|seat| seat.admits(thread)) {
-            return Guard { lease: self, seat };
+        if let Some(place) = (1..SEATS).find(|&place| self.seats[place].admits(thread)) {
+            return self.guard_by(place as u8);
         }
         let (mut turns, ended) = self.take_turn(thread);
         if let Some(since) = ended {
@@ -116,7 +127,28 @@ impl<T> Lease<T> {
         let seat = &self.seats[place];
         seat.inside.store(true, Relaxed);
         seat.holder.store(thread, Relaxed);
-        Guard { lease: self, seat: Some(seat) }
+        self.guard_by(place as u8)
+    }
+
+    fn guard_by(&self, way: u8) -> Guard<'_, T> {
+        self.way.set(way);
+        Guard(self)
+    }
+
+    /// Takes a guard up again.
+    ///
+    /// # Safety
+    ///
+    /// The caller must have forgotten one, and have no other.
+    #[inline(always)]
+    pub(super) unsafe fn resume(&self) -> Guard<'_, T> {
+        Guard(self)
+    }
+
+    /// The value, which only a thread with a guard may touch.
+    #[inline(always)]
+    pub(super) fn value(&self) -> *mut T {
+        self.value.get()
     }
 
     /// Whether the holder of the lease was using the value a moment ago.
@@ -132,16 +164,7 @@ impl<T> Lease<T> {
     /// The mutex stays locked until the guard is dropped. Holding no `MutexGuard` keeps that guard in registers.
     fn guard_with(&self, turns: MutexGuard<'_, Turns>) -> Guard<'_, T> {
         std::mem::forget(turns);
-        Guard { lease: self, seat: None }
-    }
-
-    /// # Safety
-    ///
-    /// The caller must be a guard that [`Self::guard_with`] made.
-    #[cold]
-    unsafe fn unlock(&self) {
-        // SAFETY: that call forgot the mutex's own guard.
-        unsafe { self.turns.force_unlock() }
+        self.guard_by(MUTEX)
     }
 
     /// Takes the mutex, and ends the lease if there is one. It then returns when that was granted.
@@ -166,25 +189,31 @@ impl<T> Lease<T> {
     }
 }
 
-pub(super) struct Guard<'a, T> {
-    lease: &'a Lease<T>,
-    /// `None` if it entered by the mutex.
-    seat: Option<&'a Seat>,
-}
+pub(super) struct Guard<'a, T>(&'a Lease<T>);
 
 // SAFETY: sharing a guard shares the value. Without this, `T: Send` would be enough.
 unsafe impl<T: Sync> Sync for Guard<'_, T> {}
 
 impl<T> Guard<'_, T> {
-    #[inline(always)]
+    #[cfg(test)]
     pub(super) fn is_leased(&self) -> bool {
-        self.seat.is_some()
+        self.0.way.get() != MUTEX
+    }
+
+    /// Leaves at once, unless it has entered by a slow way or `has_business`.
+    #[inline(always)]
+    pub(super) fn leave_unless(self, has_business: bool) -> Option<Self> {
+        if self.0.way.get() | u8::from(has_business) != 0 {
+            return Some(self);
+        }
+        ManuallyDrop::new(self).0.seats[0].inside.store(false, Release);
+        None
     }
 
     /// Whether another thread may be waiting to enter. Only the holder of the lease can know that none is.
     #[inline]
     pub(super) fn is_wanted(&self) -> bool {
-        self.seat.is_none_or(|seat| seat.holder.load(Relaxed) == NOBODY)
+        self.0.seats.get(usize::from(self.0.way.get())).is_none_or(|seat| seat.holder.load(Relaxed) == NOBODY)
     }
 }
 
@@ -194,7 +223,7 @@ impl<T> Deref for Guard<'_, T> {
     #[inline]
     fn deref(&self) -> &T {
         // SAFETY: there is one guard at a time.
-        unsafe { &*self.lease.value.get() }
+        unsafe { &*self.0.value() }
     }
 }
 
@@ -202,18 +231,17 @@ impl<T> DerefMut for Guard<'_, T> {
     #[inline]
     fn deref_mut(&mut self) -> &mut T {
         // SAFETY: there is one guard at a time.
-        unsafe { &mut *self.lease.value.get() }
+        unsafe { &mut *self.0.value() }
     }
 }
 
 impl<T> Drop for Guard<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
-        if let Some(seat) = self.seat {
-            seat.inside.store(false, Release);
-        } else {
-            // SAFETY: every other guard comes from `guard_with`.
-            unsafe { self.lease.unlock() }
+        match self.0.seats.get(usize::from(self.0.way.replace(0))) {
+            Some(seat) => seat.inside.store(false, Release),
+            // SAFETY: `guard_with` has forgotten the mutex's own guard.
+            None => unsafe { self.0.turns.force_unlock() },
         }
     }
 }

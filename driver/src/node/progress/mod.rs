@@ -20,6 +20,7 @@ pub(crate) mod threads;
 mod wait;
 mod watch;
 
+use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
@@ -145,6 +146,8 @@ struct State<M> {
     waiters: Vec<Waiter>,
     /// Whether there may be a waiter, or a task in the machine.
     has_sleepers: bool,
+    /// Whether it is the helper that has the machine.
+    is_helpers_turn: bool,
     /// Whether the helper sleeps without its short timer.
     helper_is_idle: bool,
     /// Whether the helper has made progress since a wait last found itself over from the start.
@@ -163,7 +166,7 @@ impl<M: Machine> State<M> {
     /// Whether nobody needs to hear that the machine has been used.
     #[inline(always)]
     fn is_undisturbed(&self) -> bool {
-        !self.has_sleepers && !self.machine.has_pending_work()
+        !(self.has_sleepers | self.machine.has_pending_work())
     }
 }
 
@@ -230,6 +233,7 @@ impl<M: Machine> Runner<M> {
                 machine,
                 waiters: Vec::new(),
                 has_sleepers: false,
+                is_helpers_turn: false,
                 helper_is_idle: false,
                 helper_has_been: false,
                 has_worked: false,
@@ -283,7 +287,8 @@ impl<M: Machine> Shared<M> {
 
     #[inline(always)]
     fn guard<'a>(&'a self, state: lease::Guard<'a, State<M>>) -> Guard<'a, M> {
-        Guard { state: ManuallyDrop::new(state), shared: self, is_helper: false }
+        std::mem::forget(state);
+        Guard { shared: self, machine: PhantomData }
     }
 
     fn bell(&self) -> Option<&Bell> {
@@ -292,7 +297,8 @@ impl<M: Machine> Shared<M> {
 
     /// Lets the machine go, and does its slow work.
     #[cold]
-    fn hand_over<'a>(&'a self, mut state: lease::Guard<'a, State<M>>, is_helper: bool) {
+    fn hand_over<'a>(&'a self, mut state: lease::Guard<'a, State<M>>) {
+        let is_helper = std::mem::take(&mut state.is_helpers_turn);
         while let Some(work) = state.machine.take_slow_work() {
             // The helper thread is not called for what this thread is about to do.
             self.release(state, true);
@@ -331,17 +337,17 @@ impl<M: Machine> Shared<M> {
     }
 }
 
-/// The machine, for one thread at a time.
+/// The machine, for one thread at a time. It stands for a guard of the lease, which it has forgotten so as to be one pointer.
 pub(crate) struct Guard<'a, M: Machine> {
-    state: ManuallyDrop<lease::Guard<'a, State<M>>>,
     shared: &'a Shared<M>,
-    is_helper: bool,
+    machine: PhantomData<&'a mut M>,
 }
 
 impl<M: Machine> Guard<'_, M> {
     #[inline(always)]
     fn state(&mut self) -> &mut State<M> {
-        &mut self.state
+        // SAFETY: this is the one guard.
+        unsafe { &mut *self.shared.state.value() }
     }
 
     /// Makes progress on behalf of the application, which keeps the helper away.
@@ -362,14 +368,16 @@ impl<M: Machine> Guard<'_, M> {
 
     /// Whether another thread may be waiting for the machine, or for news of it, or it has slow work.
     #[inline(always)]
-    fn is_wanted(&self) -> bool {
-        self.state.is_wanted() || self.state.has_sleepers || self.has_slow_work()
+    fn is_wanted(&mut self) -> bool {
+        // SAFETY: it stands in for this guard, and is forgotten again.
+        let state = ManuallyDrop::new(unsafe { self.shared.state.resume() });
+        state.is_wanted() || state.has_sleepers || state.machine.has_slow_work()
     }
 
     /// A thread or a task is about to sleep, so whoever uses the machine must look whether to wake it.
     fn note_sleeper(&mut self) {
         self.shared.has_waiters.store(true, Relaxed);
-        self.state.has_sleepers = true;
+        self.state().has_sleepers = true;
     }
 }
 
@@ -378,7 +386,8 @@ impl<M: Machine> Deref for Guard<'_, M> {
 
     #[inline]
     fn deref(&self) -> &M {
-        &self.state.machine
+        // SAFETY: this is the one guard.
+        &unsafe { &*self.shared.state.value() }.machine
     }
 }
 
@@ -392,10 +401,11 @@ impl<M: Machine> DerefMut for Guard<'_, M> {
 impl<M: Machine> Drop for Guard<'_, M> {
     #[inline(always)]
     fn drop(&mut self) {
-        // SAFETY: the field is not used again.
-        let state = unsafe { ManuallyDrop::take(&mut self.state) };
-        if !(state.is_leased() && state.is_undisturbed()) {
-            self.shared.hand_over(state, self.is_helper);
+        // SAFETY: it takes the place of this guard.
+        let state = unsafe { self.shared.state.resume() };
+        let has_business = !state.is_undisturbed();
+        if let Some(state) = state.leave_unless(has_business) {
+            self.shared.hand_over(state);
         }
     }
 }

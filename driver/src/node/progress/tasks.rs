@@ -82,6 +82,7 @@ impl Tasks {
     #[inline(always)]
     pub(crate) fn wake(&mut self, topic: Topic) {
         if !self.is_empty() {
+            crate::hint::cold_path();
             self.wake_range(topic..=topic);
         }
     }

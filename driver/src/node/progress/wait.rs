@@ -10,6 +10,7 @@ use super::crowding::{is_crowded, yield_core};
 use super::helper::NAP;
 use super::{Guard, Machine, Runner, Scheduling, Shared, Sleeper, Waiter, threads};
 use crate::connection::Alarms;
+use crate::hint::cold_path;
 use crate::inspect::{Sighting, Topic};
 use crate::transport::{Bell, Pace};
 use crate::{Result, barrier, clock};
@@ -87,6 +88,7 @@ impl<M: Machine> Guard<'_, M> {
             // If a helper ended every wait before it began, it would never see the application poll, and would go on
             // being woken for each.
             if std::mem::take(&mut self.state().helper_has_been) {
+                cold_path();
                 self.poll();
             }
             found
@@ -94,6 +96,7 @@ impl<M: Machine> Guard<'_, M> {
             let worked = self.poll_at(Pace::Eager);
             let found = ready(self);
             if found.is_none() {
+                cold_path();
                 self.state().has_worked = worked;
                 return None;
             }
@@ -101,6 +104,20 @@ impl<M: Machine> Guard<'_, M> {
         };
         self.state().vain_polls = 0;
         found
+    }
+
+    /// Polls until `ready` gives a value, for about as long as an adapter takes to answer, and never lets the machine go.
+    #[inline(always)]
+    pub(crate) fn spin_briefly<T>(&mut self, mut ready: impl FnMut(&mut M) -> Option<T>) -> Option<T> {
+        for _ in 0..POLLS_PER_ROUND {
+            self.poll();
+            if let found @ Some(_) = ready(self) {
+                return found;
+            } else if self.is_wanted() || self.state().is_crowded || self.shared.bell().is_none() {
+                break;
+            }
+        }
+        None
     }
 
     /// A program that waits in a loop of its own polls, as Open MPI does, yields and nudges as a wait would.
@@ -166,8 +183,8 @@ impl<M: Machine> Runner<M> {
         mut ready: impl FnMut(&mut M) -> Option<T>,
     ) -> Result<Option<T>> {
         let real = matches!(self.shared.scheduling, Scheduling::Real(_));
-        let (brief, mut worked) = (timeout == Some(Duration::ZERO), machine.state.has_worked);
-        let is_hasty = brief || !real || machine.state.is_crowded;
+        let (brief, mut worked) = (timeout == Some(Duration::ZERO), machine.state().has_worked);
+        let is_hasty = brief || !real || machine.state().is_crowded;
         for _ in 0..if is_hasty { worked.into() } else { POLLS_PER_ROUND } {
             if machine.is_wanted() {
                 drop(machine);

@@ -106,12 +106,17 @@ impl Credits {
             }
     }
 
-    /// Accounts for a packet that arrived. Unless it says `true`, [`Self::review`] must follow.
+    /// Whether a packet that has arrived needs no [review](Self::review).
     #[inline(always)]
-    pub(super) fn receive(&mut self, grant: Grant) -> bool {
-        // A mark makes `held` too high, so one comparison finds both it and a false grant.
+    pub(super) fn is_routine(&self, grant: Grant) -> bool {
+        // A mark makes the sum too high, so one comparison finds both it and a false grant.
+        self.held.wrapping_add(grant) <= WIDEST_WINDOW && self.owed < self.unreviewed
+    }
+
+    /// Accounts for it.
+    #[inline(always)]
+    pub(super) fn receive(&mut self, grant: Grant) {
         (self.held, self.owed) = (self.held.wrapping_add(grant), self.owed.wrapping_add(1));
-        self.held <= WIDEST_WINDOW && self.owed <= self.unreviewed
     }
 
     /// `None` means that the peer broke the rules. Only a hungry peer gets the last of the spare receives.
@@ -189,7 +194,9 @@ mod tests {
                     credits.recall_if_quiet();
                 } else if random.bool() {
                     let Some(grant) = wires[index].pop_front() else { continue };
-                    if !credits.receive(grant) {
+                    let is_routine = credits.is_routine(grant);
+                    credits.receive(grant);
+                    if !is_routine {
                         match credits.review(grant, WIDEST_WINDOW, true) {
                             Some(Change::Wanted(growth)) if seed % 2 == 0 => credits.widen(growth),
                             change => assert!(change.is_some(), "overrun with seed {seed}"),

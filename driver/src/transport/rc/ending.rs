@@ -193,8 +193,8 @@ impl Link {
     }
 
     #[cold]
-    pub(super) fn fail(&mut self, cause: Box<portcullis_verbs::Error>, events: &mut Events) {
-        self.break_off(cause.to_string(), events);
+    pub(super) fn fail(&mut self, cause: portcullis_verbs::Refusal, events: &mut Events) {
+        self.break_off(portcullis_verbs::Error::from(cause).to_string(), events);
     }
 }
 

@@ -127,9 +127,10 @@ pub(crate) struct Rc {
     /// Each QP's link, by its number. A completion tries the place that the number's low bits point to first.
     by_number: FxHashMap<u32, usize>,
     by_low_bits: [u32; 256],
-    /// Polled completions, of which those in `unhandled` have yet to be looked at.
-    completions: Vec<Completion>,
-    unhandled: std::ops::Range<usize>,
+    /// What the CQ is polled into. The first is the completion in hand.
+    polled: [Completion; receiving::BATCH],
+    /// Completions that have been polled, and have yet to be looked at.
+    unhandled: VecDeque<Completion>,
     /// The link whose packet is being handed over, until it is closed.
     reading: usize,
     /// The links whose windows have been widened, and how many packets have been reviewed.
@@ -153,6 +154,12 @@ pub(crate) struct Rc {
     inbox: Arc<Inbox>,
     pub channel: Channel<AnyAdapter>,
     pub adapter: Arc<Adapter>,
+}
+
+/// Indexing a slab would load the text of its panic ahead of every use.
+#[cold]
+fn no_such_link() -> ! {
+    panic!("a closed link is not used")
 }
 
 impl Rc {
@@ -180,8 +187,8 @@ impl Rc {
             )?,
             by_number: FxHashMap::default(),
             by_low_bits: [0; _],
-            completions: vec![Completion::default(); receiving::BATCH],
-            unhandled: 0..0,
+            polled: [Completion::default(); _],
+            unhandled: VecDeque::new(),
             reading: receiving::NO_LINK,
             results: one_sided::Results::new(&mut sends),
             sends,
@@ -352,7 +359,7 @@ impl Transport for Rc {
     fn has_unread(&mut self, link: usize) -> bool {
         self.collect();
         let number = self.endpoint(link).number;
-        self.completions[self.unhandled.clone()].iter().any(|completion| completion.queue_pair() == number)
+        self.unhandled.iter().any(|completion| completion.queue_pair() == number)
     }
 
     fn is_flushed(&mut self, link: usize, events: &mut Events) -> bool {

@@ -9,7 +9,8 @@ use portcullis_verbs::{LocalSlice, Operation, RemoteAddress, SendRequest};
 use super::packet::PACKET;
 use super::pool::Pool;
 use super::sending::{Held, SEND_BUFFERS};
-use super::{Link, Rc, SEND_DEPTH};
+use super::{Link, Rc, SEND_DEPTH, no_such_link};
+use crate::hint::cold_path;
 use crate::memory::Registered;
 use crate::transport::Events;
 
@@ -31,6 +32,14 @@ pub(crate) struct Work<'a> {
     pub local: Local<'a>,
     /// Whether it waits for earlier reads and atomics, which it may otherwise overtake.
     pub fenced: bool,
+}
+
+impl Work<'_> {
+    /// A copy for a call that is seldom made. The original's address is then never taken, and it stays in registers.
+    #[inline(always)]
+    pub(crate) fn moved(self) -> Self {
+        Self { ..self }
+    }
 }
 
 /// The loan of one registered word.
@@ -83,11 +92,14 @@ impl Rc {
     /// Starts `work`, and returns how many requests the link has retired once it is done.
     #[inline(always)]
     pub(crate) fn work(&mut self, index: usize, work: Work<'_>, events: &mut Events) -> u64 {
-        let link = &mut self.links[index];
+        let Some(link) = self.links.get_mut(index) else { no_such_link() };
         let is_lone = (link.may_post_plainly(&self.polls) || link.may_post_now()) && !self.is_holding;
         // A request that holds no memory needs no place in the link's lists.
         let request = match work.local {
-            _ if !is_lone || link.watchdog.is_some() => return self.queue_work(index, work, is_lone, events),
+            _ if !is_lone || link.watchdog.is_some() => {
+                cold_path();
+                return self.queue_work(index, work.moved(), is_lone, events);
+            }
             Local::Copied(bytes) if bytes.len() <= link.queue_pair.max_inline() => {
                 let request =
                     SendRequest { fenced: work.fenced, ..SendRequest::inline(work.operation, bytes) };
@@ -104,14 +116,15 @@ impl Rc {
                     ..SendRequest::new(work.operation, self.results.slice(word))
                 }
             }
-            _ => return self.queue_work(index, work, is_lone, events),
+            _ => return self.queue_work(index, work.moved(), is_lone, events),
         };
-        link.awaited = link.queue_pair.posted() + 1;
+        let number = link.queue_pair.posted() + 1;
+        link.awaited = number;
         // SAFETY: inline data is not used after the post, and the result words outlive the QP.
-        if let Err(cause) = unsafe { link.queue_pair.post(&mut [request.signalled()]) } {
-            link.fail(Box::new(cause), events);
+        if let Err(cause) = unsafe { link.queue_pair.post_signalled(request) } {
+            link.fail(cause, events);
         }
-        link.awaited
+        number
     }
 
     #[inline(never)]
@@ -205,7 +218,7 @@ impl Rc {
     /// How many requests a link has finished.
     #[inline]
     pub(crate) fn retired(&self, index: usize) -> u64 {
-        let link = &self.links[index];
+        let Some(link) = self.links.get(index) else { no_such_link() };
         if link.queue_pair.retired() < link.work_resumes { link.work_done } else { link.queue_pair.retired() }
     }
 

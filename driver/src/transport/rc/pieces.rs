@@ -70,6 +70,6 @@ pub(super) fn join(receiver: &mut impl Receiver<Rc>, peer: Peer, piece: &[u8]) {
         rc.refuse_packet(events);
     } else if bytes.len() == length {
         let whole = std::mem::take(received);
-        receiver.on_frame(peer, prefix.kind, &whole[PREFIX..]);
+        receiver.on_frame(peer, prefix.kind as u8, &whole[PREFIX..]);
     }
 }

@@ -1,12 +1,16 @@
 //! From completions to frames.
 
+use std::collections::VecDeque;
+use std::ptr;
+
 use portcullis_verbs::{Completion, Status};
 
 use super::credits::{Change, FIRST_WINDOW, Grant};
-use super::packet::{CREDITS_ONLY, PACKET, Prefix};
+use super::packet::{CREDITS_ONLY, Prefix};
 use super::pool::{Pool, Slot};
 use super::sending::Held;
 use super::{Link, Rc};
+use crate::hint::cold_path;
 use crate::transport::{Events, LinkEvent, Peer, Receiver};
 
 /// Completions taken in one poll.
@@ -22,28 +26,35 @@ const REVIEWS_PER_SWEEP: u32 = 64;
 /// Polls the CQ once, and hands over the frames of every packet that it had.
 #[inline(always)]
 pub(super) fn poll(receiver: &mut impl Receiver<Rc>) -> bool {
-    let (mut rc, mut events) = receiver.transport();
+    let (rc, events) = receiver.transport();
     rc.polls += 1;
-    if rc.unhandled.is_empty() {
-        match rc.queue.poll(&mut rc.completions[..BATCH]) {
-            Some(0) => return false,
-            Some(count) => rc.unhandled = 0..count,
-            None => return rc.on_queue_failure(events),
-        }
+    if !rc.unhandled.is_empty() {
+        return take_batch(receiver, 0);
     }
-    while let Some(position) = rc.unhandled.next() {
-        let Some((peer, packet)) = rc.complete(position, events) else { continue };
-        // SAFETY: the receive has completed, and its buffer is not posted again before the next is handled.
-        let packet = unsafe { &*packet };
-        // Replies to a batch share one doorbell. The reply to a lone frame leaves at once.
-        if !rc.unhandled.is_empty() {
-            rc.is_holding = true;
-        }
-        match Prefix::split(packet) {
-            Some((prefix, frame, [])) if prefix.kind != CREDITS_ONLY => {
-                receiver.on_frame(peer, prefix.kind, frame)
+    match rc.queue.poll(&mut rc.polled) {
+        // The reply to a lone frame leaves at once.
+        Some(1) => match rc.complete(events) {
+            Some(packet) => {
+                hand_over(receiver, packet);
+                true
             }
-            _ => unpack(receiver, peer, packet),
+            None => rc.unhandled.is_empty() || take_batch(receiver, 0),
+        },
+        Some(0) => false,
+        Some(count) => take_batch(receiver, count),
+        None => rc.on_queue_failure(events),
+    }
+}
+
+/// Takes the unhandled completions, and so many that have just been polled. The replies share one doorbell.
+#[cold]
+fn take_batch(receiver: &mut impl Receiver<Rc>, polled: usize) -> bool {
+    let (mut rc, mut events) = receiver.transport();
+    rc.unhandled.extend(&rc.polled[..polled]);
+    while let Some(completion) = rc.unhandled.pop_front() {
+        (rc.polled[0], rc.is_holding) = (completion, true);
+        if let Some(packet) = rc.complete(events) {
+            hand_over(receiver, packet);
         }
         (rc, events) = receiver.transport();
     }
@@ -51,76 +62,96 @@ pub(super) fn poll(receiver: &mut impl Receiver<Rc>) -> bool {
     true
 }
 
-/// Hands over the frames of a packet that has several, or one of the link's own.
-#[inline(never)]
-fn unpack(receiver: &mut impl Receiver<Rc>, peer: Peer, mut unread: &[u8]) {
-    receiver.transport().0.is_holding = true;
-    while receiver.transport().0.reading != NO_LINK {
-        let Some((prefix, frame, rest)) = Prefix::split(unread) else {
-            let (rc, events) = receiver.transport();
-            return rc.refuse_packet(events);
-        };
-        if prefix.kind == CREDITS_ONLY {
-            super::pieces::join(receiver, peer, frame);
-        } else {
-            receiver.on_frame(peer, prefix.kind, frame);
-        }
-        unread = rest;
-        if unread.is_empty() {
-            return;
-        }
+/// Hands over the frames of what has just been [completed](Rc::complete).
+#[inline(always)]
+fn hand_over(receiver: &mut impl Receiver<Rc>, (peer, packet): (Peer, *const [u8])) {
+    // SAFETY: the receive has completed, and its buffer is not posted again before the next is handled.
+    let packet = unsafe { &*packet };
+    match Prefix::only(packet) {
+        Some((kind, frame)) if kind != CREDITS_ONLY => receiver.on_frame(peer, kind, frame),
+        _ => unpack(receiver, peer, packet),
     }
 }
 
+/// Hands over the frames of a packet that has several, or one of the link's own.
+#[cold]
+fn unpack(receiver: &mut impl Receiver<Rc>, peer: Peer, mut unread: &[u8]) {
+    let was_holding = std::mem::replace(&mut receiver.transport().0.is_holding, true);
+    while receiver.transport().0.reading != NO_LINK {
+        let Some((kind, frame, rest)) = Prefix::split(unread) else {
+            let (rc, events) = receiver.transport();
+            rc.refuse_packet(events);
+            break;
+        };
+        if kind == CREDITS_ONLY {
+            super::pieces::join(receiver, peer, frame);
+        } else {
+            receiver.on_frame(peer, kind, frame);
+        }
+        unread = rest;
+        if unread.is_empty() {
+            break;
+        }
+    }
+    receiver.transport().0.is_holding = was_holding;
+}
+
 impl Rc {
-    /// Accounts for a completion, and returns its packet if it has one.
+    /// Accounts for the completion in hand, and returns its packet if it has one.
     #[inline(always)]
-    fn complete(&mut self, position: usize, events: &mut Events) -> Option<(Peer, *const [u8])> {
-        let completion = &self.completions[position];
-        let (number, is_good) = (completion.queue_pair(), completion.status() == Status::SUCCESS);
-        let index = self.by_low_bits[usize::from(number as u8)] as usize;
-        let Some(link) =
-            self.links.get_mut(index).filter(|link| link.queue_pair.endpoint().number == number && is_good)
+    fn complete(&mut self, events: &mut Events) -> Option<(Peer, *const [u8])> {
+        if self.stock.has_batch() {
+            self.restock(events);
+        }
+        let completion = &self.polled[0];
+        if completion.status() != Status::SUCCESS {
+            self.complete_in_vain(events);
+            return None;
+        }
+        let index = self.by_low_bits[usize::from(completion.queue_pair() as u8)] as usize;
+        let link = self.links.get_mut(index);
+        let Some(link) = link.filter(|link| link.queue_pair.endpoint().number == completion.queue_pair())
         else {
-            self.look_again(position, events);
+            self.look_again(events);
             return None;
         };
         let Some(slot) = completion.receive_id() else {
             if link.retire(completion, &mut self.sends, events) {
+                cold_path();
                 self.defer(index, events);
             }
             return None;
         };
-        let (peer, start, length) = (link.peer, self.stock.address(slot), completion.length().min(PACKET));
+        // No receive takes more than its buffer holds.
+        let (peer, packet) =
+            (link.peer, ptr::slice_from_raw_parts(self.stock.address(slot), completion.length()));
         // SAFETY: the receive has completed, and its buffer is longer than a prefix.
-        let grant = unsafe { start.add(std::mem::offset_of!(Prefix, grant)).read() };
-        (self.reading, link.received) = (index, link.received + 1);
-        if !link.credits.receive(grant) {
-            self.review(slot, grant, events);
-        } else if let Err(cause) = self.stock.recycle(slot) {
-            self.fail_all(cause, events);
+        let grant = unsafe { (*packet.cast::<Prefix>()).grant } as Grant;
+        if link.credits.is_routine(grant) {
+            self.stock.recycle(slot);
+            link.credits.receive(grant);
+            (self.reading, link.received) = (index, link.received + 1);
+        } else {
+            self.review(index, (slot, grant), events);
         }
-        Some((peer, std::ptr::slice_from_raw_parts(start, length)))
+        Some((peer, packet))
     }
 
     /// A completion's link was not where its QP's number pointed. If it has one, it is found there the next time.
     #[cold]
-    fn look_again(&mut self, position: usize, events: &mut Events) {
-        let completion = &self.completions[position];
-        match self.by_number.get(&completion.queue_pair()).filter(|_| completion.status() == Status::SUCCESS)
-        {
-            Some(&index) => {
-                self.by_low_bits[usize::from(completion.queue_pair() as u8)] = index as u32;
-                self.unhandled.start = position;
-            }
-            None => self.complete_in_vain(position, events),
-        }
+    fn look_again(&mut self, events: &mut Events) {
+        let completion = self.polled[0];
+        let Some(&index) = self.by_number.get(&completion.queue_pair()) else {
+            return self.complete_in_vain(events);
+        };
+        self.by_low_bits[usize::from(completion.queue_pair() as u8)] = index as u32;
+        self.unhandled.push_front(completion);
     }
 
     /// A request has failed, or belongs to a link that is closed.
     #[cold]
-    fn complete_in_vain(&mut self, position: usize, events: &mut Events) {
-        let completion = self.completions[position];
+    fn complete_in_vain(&mut self, events: &mut Events) {
+        let completion = self.polled[0];
         let link = self.by_number.get(&completion.queue_pair()).map(|&index| &mut self.links[index]);
         let is_shared = link.as_ref().is_none_or(|link| link.own_receives.is_none());
         if let Some(link) = link {
@@ -141,18 +172,24 @@ impl Rc {
     }
 
     #[cold]
+    fn restock(&mut self, events: &mut Events) {
+        self.stock.post_used().unwrap_or_else(|cause| self.fail_all(cause, events));
+    }
+
+    #[cold]
     fn fail_all(&mut self, cause: crate::Error, events: &mut Events) {
         self.break_all(&cause.to_string(), events);
     }
 
     /// Takes a packet's buffer back, and does what its credits call for: changes the window, or returns credits in a
     /// packet of their own.
-    #[inline(never)]
-    fn review(&mut self, slot: Slot, grant: Grant, events: &mut Events) {
-        let (index, widest) = (self.reading, self.widest_window());
+    #[cold]
+    fn review(&mut self, index: usize, (slot, grant): (Slot, Grant), events: &mut Events) {
+        let widest = self.widest_window();
         let link = &mut self.links[index];
-        let recycled =
-            if link.own_receives.is_some() { self.stock.recycle_own(link) } else { self.stock.recycle(slot) };
+        (self.reading, link.received) = (index, link.received + 1);
+        link.credits.receive(grant);
+        let recycled = self.stock.recycle_any(link, slot);
         match (recycled, link.credits.review(grant, widest, self.stock.has_plenty())) {
             (Err(cause), _) => return self.fail_all(cause, events),
             (_, None) => return link.break_off("it sent more than its credits allow".into(), events),
@@ -207,22 +244,15 @@ impl Rc {
 
     /// Empties the CQ into the unhandled completions.
     pub(super) fn collect(&mut self) {
-        loop {
-            let end = self.unhandled.end;
-            self.completions.resize(self.completions.len().max(end + BATCH), Completion::default());
-            match self.queue.poll(&mut self.completions[end..]) {
-                Some(count @ 1..) => self.unhandled.end += count,
-                _ => return,
-            }
+        while let Some(count @ 1..) = self.queue.poll(&mut self.polled) {
+            self.unhandled.extend(&self.polled[..count]);
         }
     }
 
     /// Drops the unhandled completions of a QP, and returns the receive buffers among them.
     pub(super) fn forget_completions_of(&mut self, number: u32) -> Vec<Slot> {
-        let unhandled = self.completions[self.unhandled.clone()].iter();
-        let (theirs, others): (Vec<Completion>, Vec<_>) = unhandled.partition(|it| it.queue_pair() == number);
-        self.completions[..others.len()].copy_from_slice(&others);
-        self.unhandled = 0..others.len();
+        let theirs: VecDeque<Completion>;
+        (theirs, self.unhandled) = self.unhandled.iter().partition(|it| it.queue_pair() == number);
         theirs.iter().filter_map(Completion::receive_id).collect()
     }
 }

@@ -57,9 +57,9 @@ impl Salvage {
     }
 
     fn add_packet(&mut self, packet: u64, mut unread: &[u8]) {
-        while let Some((prefix, frame, rest)) = Prefix::split(unread) {
-            if prefix.kind != CREDITS_ONLY || !frame.is_empty() {
-                self.items.push_back((packet, Item::Frame { kind: prefix.kind, bytes: frame.into() }));
+        while let Some((kind, frame, rest)) = Prefix::split(unread) {
+            if kind != CREDITS_ONLY || !frame.is_empty() {
+                self.items.push_back((packet, Item::Frame { kind, bytes: frame.into() }));
             }
             unread = rest;
         }

@@ -8,7 +8,8 @@ use portcullis_verbs::{LocalSlice, Operation, RemoteAddress, SendRequest};
 
 use super::packet::{CREDITS_ONLY, PREFIX, Prefix};
 use super::pool::{Pool, Slot};
-use super::{Link, Rc};
+use super::{Link, Rc, no_such_link};
+use crate::hint::cold_path;
 use crate::memory::Registered;
 use crate::transport::{Events, LinkEvent, Read, Shape};
 
@@ -149,7 +150,7 @@ impl Rc {
         events: &mut Events,
         fill: impl FnOnce(&mut [u8]),
     ) -> bool {
-        let link = &mut self.links[index];
+        let Some(link) = self.links.get_mut(index) else { no_such_link() };
         if link.may_post_plainly(&self.polls)
             && PREFIX + shape.length <= usize::from(link.longest_inline)
             && link.credits.has_enough()
@@ -162,6 +163,7 @@ impl Rc {
                 link.fail(cause, events);
             }
         } else {
+            cold_path();
             let Some(frame) = self.reserve(index, shape) else { return false };
             fill(frame);
             self.commit(index, events);

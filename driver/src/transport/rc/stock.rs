@@ -115,18 +115,21 @@ impl Stock {
         std::ptr::with_exposed_provenance(self.requests[slot as usize].request().local.address as usize)
     }
 
-    /// Takes back a buffer of the SRQ. It may be read until the next is taken back.
+    /// Takes back a buffer of the SRQ. It may be read until the next completion is looked at.
     #[inline(always)]
-    pub(super) fn recycle(&mut self, slot: Slot) -> Result<()> {
-        let posted = if self.until_batch == 0 { self.post_used() } else { Ok(()) };
+    pub(super) fn recycle(&mut self, slot: Slot) {
         // SAFETY: a receive completes once for each post, and the requests live as long as the chain.
         unsafe { self.used.push(&mut self.requests[slot as usize]) };
         self.until_batch -= 1;
-        posted
     }
 
-    #[inline(never)]
-    fn post_used(&mut self) -> Result<()> {
+    /// Whether the buffers that have been taken back must be [posted](Self::post_used) before another is.
+    #[inline(always)]
+    pub(super) fn has_batch(&self) -> bool {
+        self.until_batch == 0
+    }
+
+    pub(super) fn post_used(&mut self) -> Result<()> {
         let used = std::mem::take(&mut self.used);
         self.until_batch = BATCH;
         // SAFETY: the buffers have been read, and are not again until they complete.
@@ -140,9 +143,12 @@ impl Stock {
         Ok(self.shared.as_mut().map_or(Ok(()), |shared| unsafe { shared.post(&[request]) })?)
     }
 
-    /// A packet has come on a link's own queue, so the buffer of the one before is free.
-    pub(super) fn recycle_own(&mut self, link: &mut Link) -> Result<()> {
-        let Some(own) = &mut link.own_receives else { return Ok(()) };
+    /// Takes back the buffer of a link's packet. On its own queue, the buffer of the packet before is now free.
+    pub(super) fn recycle_any(&mut self, link: &mut Link, slot: Slot) -> Result<()> {
+        let Some(own) = &mut link.own_receives else {
+            self.recycle(slot);
+            return Ok(());
+        };
         let Some(slot) = std::mem::replace(&mut own.latest, own.posted.pop_front()) else { return Ok(()) };
         if own.posted.len() >= usize::from(link.credits.window()) {
             self.pool.give_back(slot);

@@ -36,6 +36,11 @@ pub(crate) struct Shm {
 }
 
 impl Shm {
+    #[inline(always)]
+    pub(super) fn has_links(&self) -> bool {
+        !self.links.is_empty()
+    }
+
     pub(super) fn insert(&mut self, link: Link) -> usize {
         let index = self.links.iter().position(Option::is_none).unwrap_or(self.links.len());
         self.links.resize_with(self.links.len().max(index + 1), || None);
@@ -100,7 +105,7 @@ impl Transport for Shm {
         self.link(link).write(shape.kind, shape.length, fill)
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn poll(receiver: &mut impl Receiver<Self>, pace: Pace) -> bool {
         let (mut unvisited, mut frames) = (receiver.transport().0.links.len(), 0);
         while unvisited > 0 {

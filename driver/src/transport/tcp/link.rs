@@ -86,15 +86,15 @@ impl Link {
     }
 
     #[inline(always)]
-    pub fn push(&mut self, Shape { kind, length }: Shape, fill: impl FnOnce(&mut [u8])) {
+    pub fn push(&mut self, Shape { kind, length }: Shape) -> &mut [u8] {
         let (start, end) = (self.unwritten.end, self.unwritten.end + PREFIX + length);
         if end > self.output.len() {
             self.output.resize(end.next_power_of_two().min(BATCH + PREFIX + MAX_FRAME), 0);
         }
         let (prefix, frame) = self.output[start..end].split_at_mut(PREFIX);
         prefix.copy_from_slice(&(length as u32 | u32::from(kind) << 24).to_le_bytes());
-        fill(frame);
         (self.unwritten.end, self.has_hurried) = (end, kind == HURRY);
+        frame
     }
 
     /// Gives the kernel what it takes, and says whether that was anything.

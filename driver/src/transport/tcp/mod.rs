@@ -218,8 +218,32 @@ impl Tcp {
     }
 }
 
-impl Transport for Tcp {
+impl Tcp {
+    /// The place of a frame, if there is room.
     #[inline(never)]
+    fn reserve(&mut self, index: usize, shape: Shape) -> Option<&mut [u8]> {
+        let link = &mut self.links[index];
+        (!link.is_full()).then(|| link.push(shape))
+    }
+
+    /// The reserved frame has been written.
+    #[inline(never)]
+    fn commit(&mut self, index: usize, length: usize, events: &mut Events) {
+        let link = &mut self.links[index];
+        link.burst = if link.burst_poll == self.polls { link.burst.saturating_add(1) } else { 1 };
+        link.burst_poll = self.polls;
+        let is_lone = link.burst <= BURST && !self.is_holding && length < PIECE;
+        if (is_lone || link.is_full()) && !link.is_blocked {
+            link.write();
+        }
+        if link.has_unwritten() {
+            self.defer(index, events);
+        }
+    }
+}
+
+impl Transport for Tcp {
+    #[inline(always)]
     fn try_send(
         &mut self,
         index: usize,
@@ -227,20 +251,9 @@ impl Transport for Tcp {
         events: &mut Events,
         fill: impl FnOnce(&mut [u8]),
     ) -> bool {
-        let link = &mut self.links[index];
-        if link.is_full() {
-            return false;
-        }
-        link.push(shape, fill);
-        link.burst = if link.burst_poll == self.polls { link.burst.saturating_add(1) } else { 1 };
-        link.burst_poll = self.polls;
-        let is_lone = link.burst <= BURST && !self.is_holding && shape.length < PIECE;
-        if (is_lone || link.is_full()) && !link.is_blocked {
-            link.write();
-        }
-        if link.has_unwritten() {
-            self.defer(index, events);
-        }
+        let Some(frame) = self.reserve(index, shape) else { return false };
+        fill(frame);
+        self.commit(index, shape.length, events);
         true
     }
 
@@ -309,7 +322,7 @@ impl Transport for Tcp {
             return true;
         }
         if !link.has_hurried && !link.is_full() {
-            link.push(Shape { kind: HURRY, length: 0 }, |_| ());
+            link.push(Shape { kind: HURRY, length: 0 });
             self.defer(index, events);
         }
         if !self.awaited.contains(&index) {
