@@ -156,7 +156,7 @@ impl<A: Adapter> QueuePair<A> {
             posted: 0,
             retired: 0,
             signalled: 0,
-            signal_every: shape.send_depth.div_ceil(2).into(),
+            signal_every: (shape.send_depth * 3).div_ceil(4).into(),
         })
     }
 

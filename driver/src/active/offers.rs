@@ -60,6 +60,9 @@ impl Active {
                 Protocol::Fastest => payload.len() >= traits.read_from,
                 // The receiver has to answer anyway, and a read spares the sender a second turn.
                 Protocol::Rendezvous => payload.len() > WHOLE_PAYLOAD,
+                Protocol::Attended => {
+                    payload.len() > WHOLE_PAYLOAD && payload.len() >= traits.read_attended_from
+                }
             };
             is_long && traits.is_readable && is_worth_reading(payload)
         });

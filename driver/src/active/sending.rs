@@ -16,6 +16,8 @@ pub(crate) enum Protocol {
     Fastest,
     /// By rendezvous, so that it stays here until its receiver wants it.
     Rendezvous,
+    /// The same, from a sender that waits for it and so is there to copy.
+    Attended,
     /// In one frame, with a rendezvous's ticket, so that its token comes back when its receiver says.
     Confirmed,
 }

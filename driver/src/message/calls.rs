@@ -8,6 +8,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::memory::sealed::{Lend, Seal};
 use super::memory::{Borrowed, Held, Memory, Source, Tenure};
 use super::receiving::Destination;
+use super::sending::Manner;
 use super::service::{Key, Messages};
 use super::{Messenger, Request, Status, Tag};
 #[cfg(doc)]
@@ -35,7 +36,7 @@ impl Messenger {
             Ok(())
         } else {
             crate::hint::cold_path();
-            self.send_slowly(memory, target, (bits, false))
+            self.send_slowly(memory, target, bits, false)
         }
     }
 
@@ -51,7 +52,7 @@ impl Messenger {
         tag: Tag,
     ) -> Result<()> {
         let (target, bits) = self.address(target, tag)?;
-        self.send_slowly(Borrowed::source(values), target, (bits, true))
+        self.send_slowly(Borrowed::source(values), target, bits, true)
     }
 
     /// Starts sending all of `memory` to `target`.
@@ -81,7 +82,11 @@ impl Messenger {
             return Ok(Request::sent(self, memory, status));
         }
         self.throttle(target)?;
-        let started = self.queue(target, (bits, false), memory.view(Seal(())));
+        let started = self.queue(
+            target,
+            (bits, Manner { is_synchronous: false, is_blocking: false }),
+            memory.view(Seal(())),
+        );
         Ok(Request::sending(self, memory, started))
     }
 
@@ -98,7 +103,11 @@ impl Messenger {
     ) -> Result<Request<'_, M>> {
         let (target, bits) = self.address(target, tag)?;
         self.throttle(target)?;
-        let started = self.queue(target, (bits, true), memory.view(Seal(())));
+        let started = self.queue(
+            target,
+            (bits, Manner { is_synchronous: true, is_blocking: false }),
+            memory.view(Seal(())),
+        );
         Ok(Request::sending(self, memory, started))
     }
 
@@ -170,7 +179,11 @@ impl Messenger {
         let Some(view) = memory.short_view(Seal(())).map(ManuallyDrop::new) else { return Ok(false) };
         let mut worker = self.node().runner().enter()?;
         let (messages, mut portals) = worker.service_and_portals::<Messages>();
-        Ok(messages.try_send(&mut portals, target, bits, &view))
+        if messages.try_send(&mut portals, target, bits, &view) {
+            return Ok(true);
+        }
+        worker.leave_out_of_line();
+        Ok(false)
     }
 
     #[inline(never)]
@@ -190,7 +203,7 @@ impl Messenger {
     }
 
     #[inline(never)]
-    fn queue(&self, target: u32, bits: (u64, bool), buffer: Buffer) -> Result<Key> {
+    fn queue(&self, target: u32, bits: (u64, Manner), buffer: Buffer) -> Result<Key> {
         let mut worker = self.node().runner().enter()?;
         // A program that only sends would never see the credit and the room that have come back.
         if worker.serve(|messages: &mut Messages, _| buffer.len() <= messages.longest_eager) {
@@ -200,8 +213,15 @@ impl Messenger {
     }
 
     #[inline(never)]
-    fn send_slowly(&self, mut memory: Borrowed<'_>, target: u32, bits: (u64, bool)) -> Result<()> {
-        let started = self.queue(target, bits, memory.view(Seal(())));
+    fn send_slowly(
+        &self,
+        mut memory: Borrowed<'_>,
+        target: u32,
+        bits: u64,
+        is_synchronous: bool,
+    ) -> Result<()> {
+        let started =
+            self.queue(target, (bits, Manner { is_synchronous, is_blocking: true }), memory.view(Seal(())));
         Request::sending(self, memory, started).wait_or_cancel(None)?;
         let has_room = |messages: &mut Messages, portals: &mut Portals<'_>| {
             (portals.core.active.backlog(messages.lanes[target as usize].peer) <= BACKLOG).then_some(())

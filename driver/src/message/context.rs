@@ -193,16 +193,13 @@ impl Messenger {
 
     #[inline(always)]
     pub(super) fn status(&self, Summary { source, tag, length, .. }: Summary) -> Status {
-        let status = Status { source: Rank(source), tag: Tag(tag), length };
-        if self.0.places.is_empty() { status } else { self.renumbered(status) }
+        let source = if self.0.places.is_empty() { source } else { self.place_of(source) };
+        Status { source: Rank(source), tag: Tag(tag), length }
     }
 
     #[cold]
-    fn renumbered(&self, status: Status) -> Status {
-        Status {
-            source: self.0.places.get(&status.source.0).map_or(status.source, |&place| Rank(place)),
-            ..status
-        }
+    fn place_of(&self, rank: u32) -> u32 {
+        self.0.places.get(&rank).copied().unwrap_or(rank)
     }
 
     /// The inverse of [`Self::status`].

@@ -54,7 +54,9 @@ impl Messages {
                 let (length, tag) = (send.buffer.len(), wire::tag_of(send.bits));
                 format!("a send of {length} bytes to rank {} with tag {tag} waits for {reason}", send.target)
             }
-            Operation::Done(_) | Operation::Failed(_) => "an operation has ended".into(),
+            Operation::Done(_) | Operation::Failed(_) | Operation::Vacant(_) => {
+                "an operation has ended".into()
+            }
         }
     }
 

@@ -1,5 +1,7 @@
 //! The sends and receives of a rank, by key.
 
+use std::ops::{Index, IndexMut};
+
 use super::receiving::Posted;
 use super::sending::Outgoing;
 use super::service::Messages;
@@ -32,6 +34,87 @@ pub(super) enum Operation {
     Sending(Outgoing),
     Done(Summary),
     Failed(Error),
+    /// A free place, and the next.
+    Vacant(Key),
+}
+
+/// A slab whose values are written in place. One from the `slab` crate builds each on the stack and copies it,
+/// which costs a receive 50 instructions and two stalls.
+#[derive(Default)]
+pub(super) struct Operations {
+    places: Vec<Operation>,
+    /// The first free place, or else their number.
+    vacant: Key,
+}
+
+impl Operations {
+    /// The key that the next [insertion](Self::insert) takes.
+    #[inline(always)]
+    pub(super) fn next_key(&self) -> Key {
+        self.vacant
+    }
+
+    #[inline(always)]
+    pub(super) fn insert(&mut self, operation: Operation) -> Key {
+        let key = self.vacant;
+        if key >= self.places.len() {
+            self.grow();
+        }
+        let place = &mut self.places[key];
+        if let Operation::Vacant(next) = *place {
+            self.vacant = next;
+        }
+        std::mem::forget(std::mem::replace(place, operation));
+        key
+    }
+
+    #[cold]
+    fn grow(&mut self) {
+        self.places.push(Operation::Vacant(self.places.len() + 1));
+    }
+
+    #[inline(always)]
+    pub(super) fn remove(&mut self, key: Key) -> Operation {
+        assert!(self.get(key).is_some(), "an operation is removed once");
+        std::mem::replace(&mut self.places[key], Operation::Vacant(std::mem::replace(&mut self.vacant, key)))
+    }
+
+    /// Removes an operation if it has ended well.
+    #[inline(always)]
+    fn remove_done(&mut self, key: Key) -> Option<Summary> {
+        let place = self.places.get_mut(key)?;
+        let Operation::Done(summary) = *place else { return None };
+        std::mem::forget(std::mem::replace(
+            place,
+            Operation::Vacant(std::mem::replace(&mut self.vacant, key)),
+        ));
+        Some(summary)
+    }
+
+    #[inline(always)]
+    pub(super) fn get(&self, key: Key) -> Option<&Operation> {
+        self.places.get(key).filter(|it| !matches!(it, Operation::Vacant(_)))
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = (Key, &Operation)> {
+        (0..self.places.len()).filter_map(|key| Some((key, self.get(key)?)))
+    }
+}
+
+impl Index<Key> for Operations {
+    type Output = Operation;
+
+    #[inline(always)]
+    fn index(&self, key: Key) -> &Operation {
+        &self.places[key]
+    }
+}
+
+impl IndexMut<Key> for Operations {
+    #[inline(always)]
+    fn index_mut(&mut self, key: Key) -> &mut Operation {
+        &mut self.places[key]
+    }
 }
 
 impl Messages {
@@ -41,6 +124,7 @@ impl Messages {
         portals.core.wake(Topic::Message(key));
     }
 
+    #[inline(always)]
     pub(super) fn has_ended(&self, key: Key) -> bool {
         matches!(self.operations[key], Operation::Done(_) | Operation::Failed(_))
     }
@@ -56,8 +140,7 @@ impl Messages {
 
     #[inline(always)]
     pub(super) fn collect_success(&mut self, key: Key, is_lent: bool) -> Option<Summary> {
-        let Some(&Operation::Done(summary)) = self.operations.get(key) else { return None };
-        std::mem::forget(self.operations.remove(key));
+        let summary = self.operations.remove_done(key)?;
         if is_lent {
             self.loans.remove(&key);
         }

@@ -44,21 +44,23 @@ impl Messages {
         pattern: ReceivePattern,
         into: Destination,
     ) -> Result<Started> {
-        if !self.unreceived.is_empty()
-            && let Some(message) = self.take_unreceived(portals, pattern)
-        {
-            return Ok(self.receive_message(portals, message, into));
-        }
         let lane = pattern.source.and_then(|source| self.lanes.get(source as usize));
-        if !lane.is_some_and(|lane| matches!(lane.standing, Standing::Clear | Standing::Held)) {
-            self.prepare_to_wait(portals, pattern)?;
+        let is_watched = lane.is_some_and(|lane| matches!(lane.standing, Standing::Clear | Standing::Held));
+        if !(likely(is_watched) && likely(self.unreceived.is_empty())) {
+            let (portals, pattern) = (&mut portals.reborrow(), ReceivePattern { ..pattern });
+            if !self.unreceived.is_empty()
+                && let Some(message) = self.take_unreceived(portals, pattern)
+            {
+                return Ok(self.receive_message(portals, message, into));
+            } else if !is_watched {
+                self.prepare_to_wait(portals, pattern)?;
+            }
         }
         portals.check_room_to_post()?;
-        let (place, Destination { buffer, may_return }) = (self.operations.vacant_entry(), into);
-        let key = place.key();
-        let entry = portals.post(MESSAGES, pattern.masked(), buffer, key as u64);
-        place.insert(Operation::Posted(Posted { entry, pattern, may_return, is_old: false }));
-        Ok(Started::Pending(key))
+        let Destination { buffer, may_return } = into;
+        let entry = portals.post(MESSAGES, pattern.masked(), buffer, self.operations.next_key() as u64);
+        let posted = Posted { entry, pattern, may_return, is_old: false };
+        Ok(Started::Pending(self.operations.insert(Operation::Posted(posted))))
     }
 
     /// A receive must end if those who could send to it are lost.
@@ -131,7 +133,6 @@ impl Messages {
         let (length, sequence) =
             (rendezvous.as_ref().map_or(eager.len(), |rendezvous| rendezvous.length), self.next_sequence());
         let summary = Summary { source, tag: wire::tag_of(bits), length, sequence };
-        let (key, buffer) = portals.take_posted(admitted);
         if admitted.length < eager.len() {
             self.keep_overlong(summary.sequence, eager);
         }
@@ -140,11 +141,12 @@ impl Messages {
         } else {
             self.tell(portals, source, ControlKind::Accepted, message.data);
         }
-        let key = key as Key;
         if let Some(rendezvous) = rendezvous {
-            let into = self.destination(key, buffer);
-            return self.go_on(portals, (key, summary), (rendezvous, eager.len()), into);
+            let (key, buffer) = portals.take_posted(admitted);
+            let into = self.destination(key as Key, buffer);
+            return self.go_on(portals, (key as Key, summary), (rendezvous, eager.len()), into);
         }
+        let key = portals.end_posted(admitted) as Key;
         // A posted receive has nothing to drop.
         std::mem::forget(std::mem::replace(&mut self.operations[key], Operation::Done(summary)));
         portals.core.tasks.wake(Topic::Message(key));

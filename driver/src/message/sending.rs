@@ -31,12 +31,21 @@ pub(super) enum Stage {
     Announced,
 }
 
+/// What a send's caller does.
+#[derive(Clone, Copy)]
+pub(super) struct Manner {
+    /// Whether it must hear that the message has been matched.
+    pub is_synchronous: bool,
+    pub is_blocking: bool,
+}
+
 pub(super) struct Outgoing {
     pub target: u32,
     pub buffer: Buffer,
     /// Its context and its tag.
     pub bits: u64,
     is_synchronous: bool,
+    is_blocking: bool,
     pub stage: Stage,
     /// Whether it has been sent by rendezvous, and the receiver has yet to answer.
     is_offered: bool,
@@ -99,7 +108,7 @@ impl Messages {
         &mut self,
         portals: &mut Portals<'_>,
         target: u32,
-        (bits, is_synchronous): (u64, bool),
+        (bits, Manner { is_synchronous, is_blocking }): (u64, Manner),
         buffer: Buffer,
     ) -> Result<Key> {
         self.check_partner(portals, target)?;
@@ -110,6 +119,7 @@ impl Messages {
             buffer,
             bits,
             is_synchronous,
+            is_blocking,
             stage: Stage::Queued,
             is_offered: false,
             is_beyond_share: false,
@@ -193,7 +203,11 @@ impl Messages {
         let is_eager = payload.len() <= longest_eager && !is_beyond_share;
         send.is_offered = !is_eager || send.is_synchronous;
         if send.is_offered {
-            let protocol = if is_eager { Protocol::Confirmed } else { Protocol::Rendezvous };
+            let protocol = match (is_eager, send.is_blocking) {
+                (true, _) => Protocol::Confirmed,
+                (false, true) => Protocol::Attended,
+                (false, false) => Protocol::Rendezvous,
+            };
             active.send(to, &header, (payload.clone(), protocol), Some(Purpose::Send.token(key)));
         } else if !active.try_send(to, || header, payload.len(), |frame| payload.copy_out(0, frame)) {
             let token = (flags == CHARGED).then(|| Purpose::Copy.token(0));

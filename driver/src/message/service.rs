@@ -8,6 +8,7 @@ use slab::Slab;
 
 use super::closing::Closing;
 use super::dropping::Orphans;
+use super::operations::Operations;
 pub(super) use super::operations::{Key, Operation, Summary};
 use super::overflow::Overflow;
 use super::peers::{Lane, Pair};
@@ -62,7 +63,7 @@ pub(super) struct Messages {
     pub credit_batch: usize,
     /// How long a pair stands still before it is looked into.
     pub timeout: Duration,
-    pub operations: Slab<Operation>,
+    pub operations: Operations,
     /// How many messages have arrived.
     pub arrivals: u64,
     pub unreceived: Store,
@@ -96,7 +97,7 @@ impl Messages {
             longest_eager: options.longest_eager(),
             credit_batch: (share / 4).max(1),
             timeout: portals.core.timeout(),
-            operations: Slab::new(),
+            operations: Operations::default(),
             arrivals: 0,
             unreceived: Store::default(),
             overlong: FxHashMap::default(),

@@ -26,7 +26,7 @@ impl Messages {
             Operation::Posted(posted) => posted.pattern.source,
             Operation::Reading(read) => Some(self.reads[*read].summary.source),
             Operation::Sending(send) => Some(send.target),
-            Operation::Done(_) | Operation::Failed(_) => None,
+            Operation::Done(_) | Operation::Failed(_) | Operation::Vacant(_) => None,
         }
     }
 }

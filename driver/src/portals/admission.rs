@@ -4,7 +4,7 @@
 //! before any memory is touched. What it admits then ends in an event, a count or a service's request.
 
 use super::entry::{EventSink, Listed, Stage};
-use super::matching::Key;
+use super::matching::{Key, MatchList};
 use super::state::Portals;
 use super::table::Id;
 use super::wire::Message;
@@ -88,7 +88,7 @@ impl Portals<'_> {
         (arrival, key): (Arrival<'_>, Key),
         mut access: impl FnMut(&Buffer, usize) -> usize,
     ) -> Result<(Match, EventSink), Failure> {
-        if let Some(admitted) = self.admit_at_head((arrival, key), &mut access) {
+        if let Some(admitted) = self.admit_head_if((arrival, key), MatchList::indexes_none, &mut access) {
             return Ok(admitted);
         }
         let Arrival { peer, message, kind, requested, arithmetic } = arrival;
@@ -106,6 +106,20 @@ impl Portals<'_> {
         (arrival, key): (Arrival<'_>, Key),
         access: impl FnOnce(&Buffer, usize) -> usize,
     ) -> Option<(Match, EventSink)> {
+        let admitted = self.admit_head_if((arrival, key), MatchList::has_no_index, access);
+        if admitted.is_none() {
+            cold_path();
+        }
+        admitted
+    }
+
+    #[inline(always)]
+    fn admit_head_if(
+        &mut self,
+        (arrival, key): (Arrival<'_>, Key),
+        is_oldest: impl FnOnce(&MatchList, Key) -> bool,
+        access: impl FnOnce(&Buffer, usize) -> usize,
+    ) -> Option<(Match, EventSink)> {
         let state = &mut *self.state;
         if let Some(Some(portal)) = state.portals.get_mut(usize::from(arrival.message.portal))
             && let Some(id) = portal.priority.head()
@@ -114,6 +128,7 @@ impl Portals<'_> {
             && entry.grants_plainly.contains(arrival.needs())
             && portal.is_enabled
             && state.is_open
+            && is_oldest(&portal.priority, key)
         {
             let offset = arrival.message.offset as usize;
             let (length, mut sink) = (access(&entry.buffer, offset), entry.sink());
@@ -125,7 +140,6 @@ impl Portals<'_> {
             }
             return Some((Match { entry: id, offset, length, list: List::Priority, header: None }, sink));
         }
-        cold_path();
         None
     }
 
@@ -204,6 +218,12 @@ impl Portals<'_> {
     pub(crate) fn take_posted(&mut self, admitted: Match) -> (u64, Buffer) {
         let entry = self.state.entries.remove(admitted.entry).expect("it has just matched");
         (entry.context, entry.buffer)
+    }
+
+    /// The same, where the data is in place and the buffer is of no more use.
+    #[inline(always)]
+    pub(crate) fn end_posted(&mut self, admitted: Match) -> u64 {
+        self.state.entries.remove_for(admitted.entry, |entry| entry.context).expect("it has just matched")
     }
 
     /// The same for an entry that may be [managed](Self::manage). It gives the context, the bytes that the

@@ -48,18 +48,18 @@ impl<T> Place<T> {
     }
 
     #[inline(always)]
-    fn take(&mut self, id: Id) -> Option<T> {
+    fn take<R>(&mut self, id: Id, part: impl FnOnce(T) -> R) -> Option<R> {
         (self.id == id.get()).then(|| {
             self.id = 0;
             // SAFETY: its id was not 0, and now is.
-            unsafe { self.value.assume_init_read() }
+            part(unsafe { self.value.assume_init_read() })
         })
     }
 }
 
 impl<T> Drop for Place<T> {
     fn drop(&mut self) {
-        drop(Id::new(self.id).and_then(|id| self.take(id)));
+        Id::new(self.id).and_then(|id| self.take(id, drop));
     }
 }
 
@@ -168,14 +168,20 @@ impl<T> Table<T> {
 
     #[inline(always)]
     pub(crate) fn remove(&mut self, id: Id) -> Option<T> {
-        let value = self.place_mut(id.get()).take(id)?;
+        self.remove_for(id, |value| value)
+    }
+
+    /// Removes an object, and keeps only a part of it.
+    #[inline(always)]
+    pub(crate) fn remove_for<R>(&mut self, id: Id, part: impl FnOnce(T) -> R) -> Option<R> {
+        let part = self.place_mut(id.get()).take(id, part)?;
         self.len -= 1;
-        Some(value)
+        Some(part)
     }
 
     #[inline(always)]
     pub(crate) fn discard(&mut self, id: Id) {
-        drop(self.remove(id));
+        self.remove_for(id, drop);
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = (Id, &T)> {

@@ -62,7 +62,10 @@ impl Interface {
         mut ready: impl FnMut(&mut Worker) -> Option<Result<T>>,
     ) -> Result<Option<T>> {
         let mut worker = self.node.runner().enter()?;
-        if let Some(found) = worker.try_once(&mut ready) {
+        if let Some(found) = worker.try_once(
+            #[inline(always)]
+            |worker| ready(worker),
+        ) {
             return found.map(Some);
         }
         self.wait_on_longer(worker, (topic, ids), (timeout, fails_early), ready)
@@ -81,7 +84,8 @@ impl Interface {
             worker,
             &topic,
             if lingers { Some(LINGERING) } else { timeout },
-            &mut ready,
+            #[inline(always)]
+            |worker| ready(worker),
         )? {
             None if lingers => self.linger(topic(), &Vec::from_iter(ids), timeout, &mut ready),
             found => found.transpose(),

@@ -267,6 +267,10 @@ impl Transports {
 
 /// Making links, and work that only an adapter can do.
 impl Transports {
+    pub fn create_segment(&mut self, end: shm::End) -> std::io::Result<std::fs::File> {
+        self.shm.create_segment(end)
+    }
+
     pub fn add_ring(&mut self, link: shm::Link) -> Link {
         Link(Place::Shm(self.shm.insert(link) as u32))
     }

@@ -200,7 +200,7 @@ fn slots_come_back_though_no_request_asks_for_a_completion(rig: &Rig) {
         }
         a.post(&[write]).unwrap();
     }
-    assert_eq!(completions, 18);
+    assert_eq!(completions, 12);
 }
 
 fn the_completion_queue_grows_and_keeps_its_entries(rig: &Rig) {

@@ -12,8 +12,8 @@ use portcullis::portals::{
 use portcullis::window::{Assertions, LockKind, Window};
 use portcullis::{Buffer, FabricKind, Job, ProgressMode, Rank, Result, Settings};
 
-/// Rounds that are counted, after as many that are not.
-const ROUNDS: usize = 128;
+/// Rounds that are counted, after as many that are not. It is a multiple of the periods of signalling and of reposting receives.
+const ROUNDS: usize = 192;
 /// They are counted so many times over, and the least stands: a busy machine can deliver late, and cause idle polls.
 const REPEATS: usize = 3;
 const WINDOW: usize = 64;

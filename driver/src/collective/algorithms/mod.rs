@@ -25,6 +25,9 @@ const SHORT: usize = 4 << 10;
 /// Blocks that are shorter than this on average are packed, so that many share a message.
 const PACKED: usize = 8 << 10;
 
+/// Where each of two ranks has a block for the other, a longer one is read.
+const LONGEST_CROSSING_STREAM: usize = 256 << 10;
+
 /// All that a rank's schedule depends on, besides its group.
 #[derive(Clone, Copy)]
 pub(super) struct Shape<'a> {
@@ -101,10 +104,11 @@ pub(super) fn schedule(plan: &Plan, shape: &Shape<'_>, first_tag: u32) -> Schedu
     if let Some((operation, datatype)) = arithmetic {
         builder.arithmetic = (if reducer.is_average { Operation::Sum } else { operation }, datatype);
     }
-    // A stream takes both ranks' cores at once, and copies twice. That pays where a read would leave one idle, or
-    // would land in scratch memory only to be combined in place. More ranks may be sharing their cores.
-    builder.streams = plan.members.len() <= 2
-        && matches!(call.kind, kind::BROADCAST | kind::ALLREDUCE | kind::SCAN | kind::EXCLUSIVE_SCAN);
+    // A stream takes both ranks' cores at once, and copies twice. That pays where a read would leave one idle, would
+    // land in scratch memory only to be combined, or is short. More ranks may be sharing their cores.
+    let both_read = matches!(call.kind, kind::ALLGATHER | kind::RAGGED | kind::ALLTOALL);
+    builder.streams =
+        plan.members.len() <= 2 && (!both_read || call.length as usize <= LONGEST_CROSSING_STREAM);
     let b = &mut builder;
     match call.kind {
         kind::BROADCAST => movement::broadcast(b, root, shape.block(Area::Output)),

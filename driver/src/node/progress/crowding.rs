@@ -32,3 +32,29 @@ pub(super) fn yield_core() {
         left.saturating_sub(1)
     });
 }
+
+/// Whether spinning pays even on a crowded core. It does where the peers that are waited for run at the same time, on
+/// other cores. After each spin in vain, twice as many waits go without.
+#[derive(Default)]
+pub(super) struct Patience {
+    /// The waits that are to go without, and the logarithm of how many did last time.
+    left: u32,
+    doubts: u32,
+}
+
+impl Patience {
+    const MOST_DOUBTS: u32 = 10;
+
+    pub(super) fn is_worth_trying(&mut self) -> bool {
+        self.left = self.left.saturating_sub(1);
+        self.left == 0
+    }
+
+    pub(super) fn note(&mut self, has_paid: bool) {
+        if has_paid {
+            self.doubts = self.doubts.saturating_sub(1);
+        } else {
+            (self.left, self.doubts) = (1 << self.doubts, Self::MOST_DOUBTS.min(self.doubts + 2));
+        }
+    }
+}

@@ -111,6 +111,11 @@ impl<T> Lease<T> {
         if let Some(place) = (1..SEATS).find(|&place| self.seats[place].admits(thread)) {
             return self.guard_by(place as u8);
         }
+        self.enter_by_mutex(thread)
+    }
+
+    #[inline(never)]
+    fn enter_by_mutex(&self, thread: usize) -> Guard<'_, T> {
         let (mut turns, ended) = self.take_turn(thread);
         if let Some(since) = ended {
             let has_paid = clock::now() - since >= PAID_FOR;

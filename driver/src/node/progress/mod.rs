@@ -158,6 +158,7 @@ struct State<M> {
     vain_polls: u32,
     /// Whether the latest thread to spin found its core wanted. In a shared library, asking the thread would cost a call.
     is_crowded: bool,
+    patience: crowding::Patience,
     /// The machine's deadline when it was last handed over.
     deadline: Option<Duration>,
 }
@@ -239,6 +240,7 @@ impl<M: Machine> Runner<M> {
                 has_worked: false,
                 vain_polls: 0,
                 is_crowded: false,
+                patience: crowding::Patience::default(),
                 deadline: None,
             }),
             polls: AtomicU32::new(0),
@@ -297,7 +299,15 @@ impl<M: Machine> Shared<M> {
 
     /// Lets the machine go, and does its slow work.
     #[cold]
-    fn hand_over<'a>(&'a self, mut state: lease::Guard<'a, State<M>>) {
+    #[inline(never)]
+    fn hand_over<'a>(&'a self, state: lease::Guard<'a, State<M>>) {
+        if state.is_helpers_turn || !state.is_undisturbed() {
+            self.finish_business(state);
+        }
+    }
+
+    #[inline(never)]
+    fn finish_business<'a>(&'a self, mut state: lease::Guard<'a, State<M>>) {
         let is_helper = std::mem::take(&mut state.is_helpers_turn);
         while let Some(work) = state.machine.take_slow_work() {
             // The helper thread is not called for what this thread is about to do.
@@ -373,6 +383,11 @@ impl<M: Machine> Guard<'_, M> {
         let state = ManuallyDrop::new(unsafe { self.shared.state.resume() });
         state.is_wanted() || state.has_sleepers || state.machine.has_slow_work()
     }
+
+    /// Drops it on a path that is seldom taken, which then shares no code with the usual one.
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn leave_out_of_line(self) {}
 
     /// A thread or a task is about to sleep, so whoever uses the machine must look whether to wake it.
     fn note_sleeper(&mut self) {

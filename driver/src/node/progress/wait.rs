@@ -167,7 +167,10 @@ impl<M: Machine> Runner<M> {
         mut ready: impl FnMut(&mut M) -> Option<T>,
     ) -> Result<Option<T>> {
         let mut machine = self.enter()?;
-        match machine.try_once(&mut ready) {
+        match machine.try_once(
+            #[inline(always)]
+            |machine| ready(machine),
+        ) {
             None => self.wait_further(machine, topic, timeout, ready),
             found => Ok(found),
         }
@@ -184,8 +187,13 @@ impl<M: Machine> Runner<M> {
     ) -> Result<Option<T>> {
         let real = matches!(self.shared.scheduling, Scheduling::Real(_));
         let (brief, mut worked) = (timeout == Some(Duration::ZERO), machine.state().has_worked);
-        let is_hasty = brief || !real || machine.state().is_crowded;
-        for _ in 0..if is_hasty { worked.into() } else { POLLS_PER_ROUND } {
+        let is_crowded = machine.state().is_crowded;
+        let polls = match (brief || !real, is_crowded) {
+            (false, false) => POLLS_PER_ROUND,
+            (false, true) if machine.state().patience.is_worth_trying() => POLLS_PER_ROUND / 2,
+            _ => worked.into(),
+        };
+        for _ in 0..polls {
             if machine.is_wanted() {
                 drop(machine);
                 machine = self.lock_after_others();
@@ -193,8 +201,14 @@ impl<M: Machine> Runner<M> {
             worked = machine.poll_at(if worked { Pace::Thorough } else { Pace::Eager });
             if let found @ Some(_) = ready(&mut machine) {
                 machine.state().vain_polls = 0;
+                if is_crowded && polls > 1 {
+                    machine.state().patience.note(true);
+                }
                 return Ok(found);
             }
+        }
+        if is_crowded && polls > 1 {
+            machine.state().patience.note(false);
         }
         if brief && real {
             machine.aborted().map_or(Ok(()), Err)?;

@@ -67,10 +67,22 @@ impl MatchList {
         if is_indexed { self.unindex(entries, id) } else { self.recent.close_over(entries, own, link) }
     }
 
-    /// The oldest entry, unless that is indexed.
+    /// The oldest entry that is not indexed.
     #[inline(always)]
     pub fn head(&self) -> Option<Id> {
-        self.recent.first.filter(|_| self.indexed.is_empty())
+        self.recent.first
+    }
+
+    /// Whether the head is the oldest entry of all.
+    #[inline(always)]
+    pub fn has_no_index(&self, _: Key) -> bool {
+        self.indexed.is_empty()
+    }
+
+    /// Whether no entry that is older than the head matches `key`.
+    #[inline(always)]
+    pub fn indexes_none(&self, key: Key) -> bool {
+        self.indexed.iter().all(|buckets| buckets.first(key).is_none())
     }
 
     /// The oldest entry that matches `key`, and that `accept`s it.

@@ -376,6 +376,7 @@ impl Transport for Rc {
             needs_registration: true,
             is_readable: true,
             read_from: thresholds::read_from(self.adapter.rail.port.speed),
+            read_attended_from: 0,
             read_unregistered_from: READ_UNREGISTERED_FROM,
             credits: Some(self.links[link].credits.held()),
         }

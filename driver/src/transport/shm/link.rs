@@ -7,8 +7,8 @@ use std::sync::atomic::fence;
 
 use nix::errno::Errno;
 
-use super::ring::{Corrupt, Reader, Writer};
-use super::segment::{Segment, Side};
+use super::ring::{Reader, Writer};
+use super::segment::{Half, Segment, Side};
 use super::wake::{WAKE_FOR_FRAMES, WAKE_FOR_ROOM};
 use crate::transport::{Bell, Peer};
 use crate::{Buffer, barrier};
@@ -36,7 +36,6 @@ pub(crate) struct Link {
     segment: Segment,
     reader: Reader,
     writer: Writer,
-
     needs_fence: bool,
     /// Whether the latest write found the ring full.
     blocked: bool,
@@ -50,7 +49,6 @@ impl Link {
             segment: Segment::map(file, [end == End::Guest, end == End::Creator])?,
             reader: Reader::default(),
             writer: Writer::default(),
-
             needs_fence: !(neighbour.has_barrier && barrier::available()),
             blocked: false,
             nudged_at: 0,
@@ -70,7 +68,7 @@ impl Link {
 
     #[inline(always)]
     pub fn write(&mut self, kind: u8, length: usize, fill: impl FnOnce(&mut [u8])) -> bool {
-        let written = self.writer.write(&self.segment.theirs().inbox, kind, length, fill);
+        let written = self.writer.write(self.segment.outbox(), kind, length, fill);
         self.blocked = !written;
         if written {
             self.wake(WAKE_FOR_FRAMES);
@@ -80,23 +78,29 @@ impl Link {
 
     #[inline]
     pub fn has_frame(&self) -> bool {
-        self.reader.has_record(&self.ours().inbox)
+        self.reader.has_record(self.segment.inbox())
     }
 
+    /// Its ring and its place there, for reading while the link is lent to a handler.
     #[inline(always)]
-    pub(super) fn read(&mut self) -> Result<Option<(u8, &[u8])>, Corrupt> {
-        self.reader.read(&self.segment.ours().inbox)
+    pub(super) fn start_reading(&self) -> (Half, Reader) {
+        (self.segment.our_half(), self.reader)
     }
 
+    /// A lone frame is often answered, and its writer spins on the line for the answer. Fetching that line
+    /// takes about as long as the way out to the program and back, so it starts now, if the reading `is_over`.
+    /// Much earlier, and the spinning peer would take it back.
     #[inline(always)]
-    pub(super) fn release(&self) {
-        self.reader.release(&self.ours().inbox);
+    pub(super) fn stop_reading(&mut self, reader: Reader, is_over: bool) {
+        if is_over {
+            self.writer.prepare(self.segment.outbox());
+        }
+        self.reader = reader;
         self.wake(WAKE_FOR_ROOM);
     }
 
-    #[inline(always)]
-    pub(super) fn prepare_to_write(&self) {
-        self.writer.prepare(&self.theirs().inbox);
+    pub(super) fn is_wide(&self) -> bool {
+        self.segment.is_wide()
     }
 
     #[inline(always)]
@@ -122,7 +126,7 @@ impl Link {
     /// its helper thread yet to notice.
     pub(super) fn nudge(&mut self) {
         if let Some(position) =
-            self.writer.unread_until(&self.theirs().inbox).filter(|&at| at != self.nudged_at)
+            self.writer.unread_until(self.segment.outbox()).filter(|&at| at != self.nudged_at)
             && self.theirs().is_pulling.load(Relaxed) == 0
         {
             self.nudged_at = position;

@@ -19,20 +19,20 @@ use crate::FabricKind;
 /// The most frames in one poll, after which the caller gets to look at what it waits for.
 const BATCH: usize = 64;
 
-/// Creates the memory for one [`Link`].
-pub(crate) fn create_segment() -> io::Result<File> {
-    segment::Segment::create()
-}
+/// A worker makes so many links with wide rings, but no more than half the host's cores. Each takes 2 MiB.
+const WIDE_LINKS: usize = 8;
 
 #[derive(Default)]
 pub(crate) struct Shm {
     links: Vec<Option<Link>>,
     /// The link that is polled next. It moves on after each batch, so a busy link starves no other.
     turn: usize,
-    /// Whether a receiver has a frame of that link in its hands.
+    /// Whether a receiver is being handed the frames of that link.
     is_lent: bool,
     /// That link, if it has been closed meanwhile. Its memory stays mapped until the frame is given back.
     closed: Option<Link>,
+    /// How many wide links it has made, less those that it has closed.
+    wide: usize,
 }
 
 impl Shm {
@@ -53,34 +53,60 @@ impl Shm {
         self.links[index].as_mut().expect("a closed link is not used")
     }
 
-    /// The next frame of the link whose turn it is.
-    #[inline(always)]
-    fn lend(&mut self, events: &mut Events) -> Option<(Peer, u8, *const [u8])> {
-        let link = self.links.get_mut(self.turn)?.as_mut()?;
-        let peer = link.neighbour.peer;
-        let (kind, frame) = link.read().unwrap_or_else(|_| {
-            report_corruption(peer, events);
-            None
-        })?;
-        self.is_lent = true;
-        Some((peer, kind, frame))
+    /// Creates the memory for one [`Link`]. A wide ring is of use only between two cores.
+    pub(super) fn create_segment(&mut self, end: End) -> io::Result<File> {
+        // SAFETY: it only reads.
+        let cores = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }.max(0) as usize;
+        let may_be_wide = end != End::Loop && self.wide < WIDE_LINKS.min(cores / 2);
+        // Where memory is short, a narrow one does.
+        let wide = may_be_wide.then(|| segment::Segment::create(true).ok()).flatten();
+        self.wide += usize::from(wide.is_some());
+        wide.map_or_else(|| segment::Segment::create(false), Ok)
     }
 
-    /// Gives the lent frame back to its writer.
-    ///
-    /// A lone frame is often answered, and its writer spins on the line for the answer. Fetching that line
-    /// takes about as long as the way out to the program and back, so after the last frame it starts now.
-    /// Much earlier, and the spinning peer would take it back.
+    /// Hands over up to `MOST` frames from the links in turn, and says whether there were any.
+    #[inline(never)]
+    fn read_links<const MOST: usize>(receiver: &mut impl Receiver<Self>) -> bool {
+        let mut left = MOST;
+        for _ in 0..receiver.transport().0.links.len() {
+            left -= Self::read_turn(receiver, left);
+            receiver.transport().0.pass_turn();
+            if left == 0 {
+                break;
+            }
+        }
+        left < MOST
+    }
+
+    /// Hands over up to `most` frames of the link whose turn it is, and says how many there were.
     #[inline(always)]
-    fn give_back(&mut self, is_last: bool) {
-        if !std::mem::take(&mut self.is_lent) {
-            return self.unmap_closed();
+    fn read_turn(receiver: &mut impl Receiver<Self>, most: usize) -> usize {
+        let shm = receiver.transport().0;
+        let Some(Some(link)) = shm.links.get(shm.turn) else { return 0 };
+        let (peer, (half, mut reader), mut count) = (link.neighbour.peer, link.start_reading(), 0);
+        // SAFETY: closing a link that is lent keeps it mapped.
+        let ring = unsafe { half.ring() };
+        while let Some((kind, frame)) =
+            reader.read(ring).unwrap_or_else(|_| report_corruption(peer, receiver.transport().1))
+        {
+            receiver.transport().0.is_lent = true;
+            receiver.on_frame(peer, kind, frame);
+            reader.release(ring);
+            count += 1;
+            if count == most || !receiver.transport().0.is_lent {
+                break;
+            }
         }
-        let link = self.link(self.turn);
-        if is_last {
-            link.prepare_to_write();
+        if count == 0 {
+            return 0;
         }
-        link.release();
+        let shm = receiver.transport().0;
+        if std::mem::take(&mut shm.is_lent) {
+            shm.link(shm.turn).stop_reading(reader, count == most);
+        } else {
+            shm.unmap_closed();
+        }
+        count
     }
 
     #[cold]
@@ -95,8 +121,9 @@ impl Shm {
 }
 
 #[cold]
-fn report_corruption(peer: Peer, events: &mut Events) {
+fn report_corruption<T>(peer: Peer, events: &mut Events) -> Option<T> {
     events.push(LinkEvent::Broken(peer, "its shared memory is corrupt".into()));
+    None
 }
 
 impl Transport for Shm {
@@ -105,27 +132,13 @@ impl Transport for Shm {
         self.link(link).write(shape.kind, shape.length, fill)
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn poll(receiver: &mut impl Receiver<Self>, pace: Pace) -> bool {
-        let (mut unvisited, mut frames) = (receiver.transport().0.links.len(), 0);
-        while unvisited > 0 {
-            let (shm, events) = receiver.transport();
-            let Some((peer, kind, frame)) = shm.lend(events) else {
-                shm.pass_turn();
-                unvisited -= 1;
-                continue;
-            };
-            // SAFETY: the writer leaves a frame alone until it is given back, and closing its link keeps it mapped.
-            receiver.on_frame(peer, kind, unsafe { &*frame });
-            frames += 1;
-            let (shm, is_last) = (receiver.transport().0, pace == Pace::Eager || frames == BATCH);
-            shm.give_back(is_last);
-            if is_last {
-                shm.pass_turn();
-                break;
-            }
+        if pace == Pace::Eager {
+            Self::read_links::<1>(receiver)
+        } else {
+            Self::read_links::<BATCH>(receiver)
         }
-        frames > 0
     }
 
     fn read(&mut self, link: usize, read: Read, events: &mut Events) {
@@ -144,7 +157,7 @@ impl Transport for Shm {
     }
 
     fn has_unread(&mut self, link: usize) -> bool {
-        self.link(link).has_frame()
+        self.is_lent && link == self.turn || self.link(link).has_frame()
     }
 
     /// The peer's own mapping keeps the ring.
@@ -154,17 +167,20 @@ impl Transport for Shm {
 
     fn close(&mut self, index: usize, _: bool, _: &mut Events) {
         let link = self.links[index].take().inspect(Link::shut);
+        self.wide = self.wide.saturating_sub(link.as_ref().is_some_and(Link::is_wide).into());
         if self.is_lent && index == self.turn {
             (self.is_lent, self.closed) = (false, link);
         }
     }
 
     fn traits(&self, link: usize) -> Traits {
+        let is_wide = self.links[link].as_ref().is_some_and(Link::is_wide);
         Traits {
             kind: FabricKind::SharedMemory,
             needs_registration: false,
             is_readable: self.links[link].as_ref().is_some_and(Link::is_readable_by_peer),
-            read_from: 32 << 10,
+            read_from: if is_wide { 128 << 10 } else { 32 << 10 },
+            read_attended_from: if is_wide { 8 << 20 } else { 32 << 10 },
             read_unregistered_from: 32 << 10,
             credits: None,
         }

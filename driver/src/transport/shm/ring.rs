@@ -14,7 +14,12 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use crate::sync::AtomicU64;
 use crate::transport::MAX_FRAME;
 
-const CAPACITY: usize = 128 << 10;
+pub(super) const NARROW_RING: usize = 128 << 10;
+
+/// This is about a core's own cache, so what the writer comes round to has left the reader's. A long copy then takes
+/// under half the time.
+pub(super) const WIDE_RING: usize = 1 << 20;
+
 const LINE: usize = 64;
 const WORD: usize = size_of::<u64>();
 
@@ -26,29 +31,54 @@ const FURTHEST_AHEAD: usize = 2 << 10;
 const PADDING: u8 = 0;
 
 /// The shared part. All zeroes is an empty ring.
-#[repr(C, align(128))]
-pub(super) struct Ring {
-    words: [AtomicU64; CAPACITY / WORD],
+#[derive(Clone, Copy)]
+pub(super) struct Ring<'a> {
+    /// Their number is a power of two.
+    words: &'a [AtomicU64],
     /// The position up to which the reader is done.
-    consumed: AtomicU64,
+    consumed: &'a AtomicU64,
 }
 
-impl Ring {
-    #[inline]
-    fn word(&self, position: usize) -> &AtomicU64 {
-        &self.words[position % CAPACITY / WORD]
+impl<'a> Ring<'a> {
+    /// # Safety
+    ///
+    /// `words` must be as long as a [narrow](NARROW_RING) or a [wide](WIDE_RING) ring.
+    #[inline(always)]
+    pub(super) unsafe fn new(words: &'a [AtomicU64], consumed: &'a AtomicU64) -> Self {
+        Self { words, consumed }
     }
 
-    #[inline]
-    fn body(&self, position: usize) -> *mut u8 {
-        self.words.as_ptr().cast::<u8>().cast_mut().wrapping_add(position % CAPACITY + WORD)
+    #[inline(always)]
+    fn capacity(self) -> usize {
+        size_of_val(self.words)
+    }
+
+    #[inline(always)]
+    fn offset(self, position: usize) -> usize {
+        position & (self.capacity() - 1)
+    }
+
+    /// Where the next lap starts.
+    fn end(self, position: usize) -> usize {
+        position - self.offset(position) + self.capacity()
+    }
+
+    #[inline(always)]
+    fn word(self, position: usize) -> &'a AtomicU64 {
+        // SAFETY: an offset is below the capacity.
+        unsafe { self.words.get_unchecked(self.offset(position) / WORD) }
+    }
+
+    #[inline(always)]
+    fn body(self, position: usize) -> *mut u8 {
+        self.words.as_ptr().cast::<u8>().cast_mut().wrapping_add(self.offset(position) + WORD)
     }
 }
 
 /// The upper half of a record's word. It is never zero.
 #[inline]
 fn stamp(position: usize) -> u32 {
-    (position / CAPACITY) as u32 | 1 << 31
+    (position / NARROW_RING) as u32 | 1 << 31
 }
 
 #[inline]
@@ -94,7 +124,7 @@ impl Writer {
     #[inline(always)]
     pub(super) fn write(
         &mut self,
-        ring: &Ring,
+        ring: Ring<'_>,
         kind: u8,
         length: usize,
         fill: impl FnOnce(&mut [u8]),
@@ -113,7 +143,7 @@ impl Writer {
         ring.word(start).store(record_word(start, kind, length), Release);
         self.position = end;
         if size > LINE {
-            self.dirty_until = end + CAPACITY;
+            self.dirty_until = end + ring.capacity();
             self.look_ahead(ring, size);
         } else if end + RECORDS_AHEAD * LINE < self.limit {
             prefetch_for_writing(ring.word(end + RECORDS_AHEAD * LINE));
@@ -123,24 +153,24 @@ impl Writer {
 
     /// Asks for the lines of a later record, taking it to be as long as the latest.
     #[inline(never)]
-    fn look_ahead(&self, ring: &Ring, size: usize) {
+    fn look_ahead(&self, ring: Ring<'_>, size: usize) {
         let first = self.position + (RECORDS_AHEAD * size).min(FURTHEST_AHEAD);
         let end = (first + size.min(FURTHEST_AHEAD)).min(self.limit);
         (first..end).step_by(LINE).for_each(|position| prefetch_for_writing(ring.word(position)));
     }
 
     #[cold]
-    fn make_room(&mut self, ring: &Ring, size: usize) -> bool {
+    fn make_room(&mut self, ring: Ring<'_>, size: usize) -> bool {
         // One line is kept back, for clearing ahead.
-        let free_until = (ring.consumed.load(Acquire) as usize).min(self.position) + CAPACITY - LINE;
-        let mut lap_end = (self.position / CAPACITY + 1) * CAPACITY;
+        let free_until = (ring.consumed.load(Acquire) as usize).min(self.position) + ring.capacity() - LINE;
+        let mut lap_end = ring.end(self.position);
         if self.position + size > lap_end {
             if lap_end + size > free_until {
                 return false;
             }
             ring.word(self.position).store(record_word(self.position, PADDING, 0), Release);
             self.position = lap_end;
-            lap_end += CAPACITY;
+            lap_end += ring.capacity();
             self.dirty_until = lap_end;
         }
         self.limit = free_until.min(lap_end);
@@ -149,12 +179,12 @@ impl Writer {
 
     /// Asks for the line of the next record, which the reader may be spinning on.
     #[inline(always)]
-    pub(super) fn prepare(&self, ring: &Ring) {
+    pub(super) fn prepare(&self, ring: Ring<'_>) {
         prefetch_for_writing(ring.word(self.position));
     }
 
     /// The position after the latest record, if the reader has yet to get there.
-    pub(super) fn unread_until(&self, ring: &Ring) -> Option<usize> {
+    pub(super) fn unread_until(&self, ring: Ring<'_>) -> Option<usize> {
         (ring.consumed.load(Relaxed) != self.position as u64).then_some(self.position)
     }
 }
@@ -164,7 +194,7 @@ impl Writer {
 pub(super) struct Corrupt;
 
 /// The reader's private state.
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct Reader {
     position: usize,
 }
@@ -172,13 +202,13 @@ pub(super) struct Reader {
 impl Reader {
     /// Whether a record is waiting.
     #[inline]
-    pub(super) fn has_record(&self, ring: &Ring) -> bool {
+    pub(super) fn has_record(&self, ring: Ring<'_>) -> bool {
         (ring.word(self.position).load(Relaxed) >> 32) as u32 == stamp(self.position)
     }
 
     /// The next frame's kind and bytes, which stay as they are until [`Self::release`].
     #[inline(always)]
-    pub(super) fn read<'a>(&mut self, ring: &'a Ring) -> Result<Option<(u8, &'a [u8])>, Corrupt> {
+    pub(super) fn read<'a>(&mut self, ring: Ring<'a>) -> Result<Option<(u8, &'a [u8])>, Corrupt> {
         loop {
             let start = self.position;
             let word = ring.word(start).load(Acquire);
@@ -187,10 +217,10 @@ impl Reader {
             }
             let (kind, length) = ((word >> 16) as u8, usize::from(word as u16));
             if kind == PADDING {
-                self.position = (start / CAPACITY + 1) * CAPACITY;
+                self.position = ring.end(start);
                 continue;
             }
-            if start % CAPACITY + record_size(length) > CAPACITY {
+            if ring.offset(start) + record_size(length) > ring.capacity() {
                 return Err(Corrupt);
             }
             self.position += record_size(length);
@@ -203,7 +233,7 @@ impl Reader {
 
     /// Gives the frames read so far back to the writer.
     #[inline]
-    pub(super) fn release(&self, ring: &Ring) {
+    pub(super) fn release(&self, ring: Ring<'_>) {
         ring.consumed.store(self.position as u64, Release);
     }
 }
@@ -214,38 +244,48 @@ mod tests {
 
     use super::*;
 
-    fn empty_ring() -> Box<Ring> {
-        Box::new(Ring { words: [const { AtomicU64::new(0) }; _], consumed: AtomicU64::new(0) })
+    fn with_ring(capacity: usize, test: impl FnOnce(Ring<'_>)) {
+        let words = Vec::from_iter((0..capacity / WORD).map(|_| AtomicU64::new(0)));
+        let consumed = AtomicU64::new(0);
+        // SAFETY: the tests give one of the two capacities.
+        test(unsafe { Ring::new(&words, &consumed) });
     }
 
     #[test]
     fn frames_come_out_as_they_went_in_even_when_payload_looks_like_the_next_lap() {
-        let (ring, mut writer, mut reader) = (empty_ring(), Writer::default(), Reader::default());
+        [NARROW_RING, WIDE_RING].into_iter().for_each(|capacity| with_ring(capacity, pass_frames));
+    }
+
+    fn pass_frames(ring: Ring<'_>) {
+        let (mut writer, mut reader) = (Writer::default(), Reader::default());
         let (mut random, mut model) = (fastrand::Rng::with_seed(1), VecDeque::new());
         for round in 0..2000 {
             // Long runs of one-line frames let the clearing lapse.
             let longest = if round / 200 % 2 == 0 { MAX_FRAME } else { LINE - WORD };
             for _ in 0..random.usize(..60) {
-                let lure = record_word(writer.position + CAPACITY * random.usize(1..3), 1, 0).to_ne_bytes();
+                let lure =
+                    record_word(writer.position + ring.capacity() * random.usize(1..3), 1, 0).to_ne_bytes();
                 let frame: Vec<u8> = lure.into_iter().cycle().take(random.usize(..=longest)).collect();
-                if writer.write(&ring, 1, frame.len(), |bytes| bytes.copy_from_slice(&frame)) {
+                if writer.write(ring, 1, frame.len(), |bytes| bytes.copy_from_slice(&frame)) {
                     model.push_back(frame);
                 } else {
                     assert!(!model.is_empty(), "an empty ring refused a frame");
                 }
             }
             for _ in 0..random.usize(..80) {
-                let frame = reader.read(&ring).unwrap().map(|(_, bytes)| bytes.to_vec());
+                let frame = reader.read(ring).unwrap().map(|(_, bytes)| bytes.to_vec());
                 assert_eq!(frame, model.pop_front());
-                reader.release(&ring);
+                reader.release(ring);
             }
         }
     }
 
     #[test]
     fn a_record_that_runs_past_the_end_is_refused() {
-        let (ring, position) = (empty_ring(), CAPACITY - LINE);
-        ring.word(position).store(record_word(position, 1, LINE), Relaxed);
-        assert!(Reader { position }.read(&ring).is_err());
+        with_ring(NARROW_RING, |ring| {
+            let position = NARROW_RING - LINE;
+            ring.word(position).store(record_word(position, 1, LINE), Relaxed);
+            assert!(Reader { position }.read(ring).is_err());
+        });
     }
 }

@@ -349,6 +349,7 @@ impl Transport for Tcp {
             needs_registration: false,
             is_readable: false,
             read_from: usize::MAX,
+            read_attended_from: usize::MAX,
             read_unregistered_from: usize::MAX,
             credits: None,
         }

@@ -6,12 +6,12 @@ use std::rc::Rc;
 use loom::thread::{self, Thread};
 
 use crate::barrier;
-use crate::ring::{Reader, Ring, Writer};
-use crate::sync::{Flaw, check, read_plainly, write_plainly, yield_now};
+use crate::ring::{NARROW_RING, Reader, Ring, Writer};
+use crate::sync::{AtomicU64, Flaw, check, read_plainly, write_plainly, yield_now};
 use crate::wake::{WAKE_FOR_FRAMES, WAKE_FOR_ROOM, WakeFor};
 
 /// Records are multiples of an eighth of the ring, so only the words around those places matter.
-const EIGHTH: usize = size_of::<Ring>() / 1024 * 1024 / 8;
+const EIGHTH: usize = NARROW_RING / 8;
 const WORD: usize = 8;
 
 /// In eighths. The third pads out the lap and has to wait for room, and the fourth ends at old payload.
@@ -56,12 +56,18 @@ impl Side {
 }
 
 struct Link {
-    ring: Box<Ring>,
+    /// The ring's words, and what its reader has consumed.
+    memory: Box<([AtomicU64; NARROW_RING / WORD], AtomicU64)>,
     /// The writer's and the reader's, if they sleep. Otherwise they spin, and no fence helps the ring.
     sides: Option<[Side; 2]>,
 }
 
 impl Link {
+    fn ring(&self) -> Ring<'_> {
+        // SAFETY: it is a narrow one.
+        unsafe { Ring::new(&self.memory.0, &self.memory.1) }
+    }
+
     fn wait(&self, is_writer: bool, mut works: impl FnMut() -> bool) {
         let Some([writer, reader]) = &self.sides else {
             while !works() {
@@ -81,7 +87,7 @@ impl Link {
             let fill = |frame: &mut [u8]| {
                 places(frame.len()).for_each(|at| write_plainly(&frame[at], LURE + number))
             };
-            self.wait(true, || writer.write(&self.ring, 1, size * EIGHTH - WORD, fill));
+            self.wait(true, || writer.write(self.ring(), 1, size * EIGHTH - WORD, fill));
         }
     }
 
@@ -89,14 +95,14 @@ impl Link {
         let mut reader = Reader::default();
         for (number, size) in (1..).zip(sizes) {
             self.wait(false, || {
-                let Some((_, frame)) = reader.read(&self.ring).unwrap() else { return false };
+                let Some((_, frame)) = reader.read(self.ring()).unwrap() else { return false };
                 assert_eq!(frame.len(), size * EIGHTH - WORD);
                 assert!(places(frame.len()).all(|at| read_plainly(&frame[at]) == LURE + number));
-                reader.release(&self.ring);
+                reader.release(self.ring());
                 true
             });
         }
-        assert!(!reader.has_record(&self.ring), "old payload passed for a frame");
+        assert!(!reader.has_record(self.ring()), "old payload passed for a frame");
     }
 }
 
@@ -104,8 +110,8 @@ fn pass_frames(flaw: Flaw, sleeps: bool) {
     let (sizes, preemptions) = if sleeps { (&SIZES[..3], 3) } else { (&SIZES[..], 4) };
     check(flaw, preemptions, move || {
         // SAFETY: all zeroes is an empty ring.
-        let ring = unsafe { Box::new_zeroed().assume_init() };
-        let link = Rc::new(Link { ring, sides: sleeps.then(|| [Side::new(), Side::new()]) });
+        let memory = unsafe { Box::new_zeroed().assume_init() };
+        let link = Rc::new(Link { memory, sides: sleeps.then(|| [Side::new(), Side::new()]) });
         // Loom cannot unpark a thread that is joining another, and a bell may ring late.
         let threads = [Link::write_all, Link::read_all].map(|side| {
             let link = Rc::clone(&link);
