@@ -8,9 +8,10 @@
 use portcullis_verbs::{Operation, RemoteAddress};
 
 use super::Window;
-use super::transfer::Place;
+use super::software::Task;
+use super::transfer::{Busy, Place};
 use crate::transport::rc::{Local, Work};
-use crate::{Buffer, Result};
+use crate::{Buffer, Rank, Result};
 
 impl Window {
     /// Writes `bytes` from where they lie, and waits for that. `None` means that they must be copied.
@@ -19,7 +20,7 @@ impl Window {
         self.work_in_place(
             place,
             &unsafe { Buffer::from_raw_parts(bytes.as_ptr().cast_mut(), bytes.len()) },
-            Operation::Write,
+            (Operation::Write, Task::Put),
         )
     }
 
@@ -29,7 +30,7 @@ impl Window {
         self.work_in_place(
             place,
             &unsafe { Buffer::from_raw_parts(bytes.as_mut_ptr(), bytes.len()) },
-            Operation::Read,
+            (Operation::Read, Task::Get),
         )
     }
 
@@ -37,20 +38,31 @@ impl Window {
         &self,
         place: Place,
         memory: &Buffer,
-        operation: fn(RemoteAddress) -> Operation,
+        (operation, task): (fn(RemoteAddress) -> Operation, Task<'_>),
     ) -> Option<Result<()>> {
-        let pinned = self.pin(Some(memory).filter(|_| self.is_registered && self.timeout.is_none())?)?;
-        let operation = operation(self.members.remote(place.target, place.part, place.offset));
-        let work = Work { operation, local: Local::Registered(&pinned, 0, memory.len()), fenced: false };
-        Some(self.send_work(place.target, work).and_then(|()| self.drain(place.target)).inspect_err(|_| {
-            self.with(|context| {
-                let ticket = context.state.busy.get(&place.target).and_then(|busy| busy.ticket);
-                let connections = context.portals.connections();
-                if let Some(ticket) = ticket.filter(|&ticket| connections.outcome(ticket).is_none()) {
-                    connections
-                        .lose(ticket.peer, "a put or a get was in transit when our wait for it was aborted");
-                }
-            });
-        }))
+        let started = if !self.is_registered || self.timeout.is_some() {
+            return None;
+        } else if self.should_stripe(place.target, memory.len()) {
+            self.send_software_rma(place, memory, task)
+        } else {
+            let operation = operation(self.members.remote(place.target, place.part, place.offset));
+            let local = Local::Registered(&self.pin(memory)?, 0, memory.len());
+            self.send_work(place.target, Work { operation, local, fenced: false })
+        };
+        Some(started.and_then(|()| self.drain(place.target)).inspect_err(|_| self.recall_work(place.target)))
+    }
+
+    /// Ends the connections that may still touch a caller's slice.
+    #[cold]
+    fn recall_work(&self, target: Rank) {
+        self.with(|context| {
+            let Some(&Busy { ticket, software_rmas, .. }) = context.state.busy.get(&target) else { return };
+            let served_by = (software_rmas > 0).then(|| context.peer(target));
+            let connections = context.portals.connections();
+            let posted_to = ticket.filter(|&ticket| connections.outcome(ticket).is_none()).map(|it| it.peer);
+            for peer in posted_to.into_iter().chain(served_by) {
+                connections.lose(peer, "a put or a get was in transit when our wait for it was aborted");
+            }
+        });
     }
 }

@@ -25,7 +25,7 @@ use crate::memory::Registered;
 use crate::node::{Node, Worker};
 use crate::portals::state::Portals;
 use crate::portals::{EntryOptions, MatchEntry};
-use crate::{Buffer, Error, Group, Rank, Result};
+use crate::{Buffer, Error, Group, ProgressMode, Rank, Result};
 
 /// A group of up to this many connects as its window is made, so that a target need never run
 /// again. In a larger one, a pair connects on first use, which takes the target's helper thread.
@@ -47,7 +47,7 @@ struct Introduction {
     rails: u8,
     has_atomics: u8,
     is_mappable: u8,
-    _padding: u8,
+    has_helper: u8,
 }
 
 /// This rank's memory.
@@ -186,7 +186,20 @@ impl Window {
         let Plan { id, methods, is_registered, .. } = plan;
         let (group, targets) = (group.clone(), RankSet::new(layout.members));
         let (memory, timeout) = (memory.data, None);
-        Ok(Self { group, id, place, memory, members, layout, methods, is_registered, targets, timeout })
+        let may_stripe = introductions.iter().all(|member| member.rails > 1 && member.has_helper != 0);
+        Ok(Self {
+            group,
+            id,
+            place,
+            memory,
+            members,
+            layout,
+            methods,
+            is_registered,
+            may_stripe,
+            targets,
+            timeout,
+        })
     }
 }
 
@@ -227,7 +240,7 @@ impl Memory {
             rails: worker.core.connections().rails.adapters.len() as u8,
             has_atomics: (worker.core.connections().atomics() != Atomics::None).into(),
             is_mappable: (self.is_ours || self.data.is_empty()).into(),
-            _padding: 0,
+            has_helper: (group.node().settings().progress != ProgressMode::Manual).into(),
         }
     }
 

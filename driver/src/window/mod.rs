@@ -125,6 +125,8 @@ pub struct Window {
     methods: [Method; 2],
     /// Whether its memory is registered with every member's adapter.
     is_registered: bool,
+    /// Whether every member has several rails, and a helper thread to serve a transfer over them.
+    may_stripe: bool,
     /// The targets of the epoch that [`Self::start`] has opened.
     targets: RankSet,
     /// The longest that any one wait lasts.

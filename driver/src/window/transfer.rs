@@ -22,6 +22,9 @@ const SOFTWARE_PIECE: usize = 64 << 10;
 /// From this length on, a put waits for its slice to be written, which is then no slower than copying it.
 const IN_PLACE_FROM: usize = 32 << 10;
 
+/// A window's keys are good on one rail. From this length on, all rails save more time than a helper thread takes to wake.
+const STRIPED_FROM: usize = 8 << 20;
+
 /// A byte of a member's memory.
 #[derive(Clone, Copy)]
 pub(super) struct Place {
@@ -105,6 +108,16 @@ impl Window {
             let peer = context.queue_pair(target);
             context.portals.connections().has_room(peer).then(|| context.start_work(target, work))
         })
+    }
+
+    /// Whether so many bytes should go as a software RMA, which is striped.
+    pub(super) fn should_stripe(&self, target: Rank, length: usize) -> bool {
+        self.may_stripe
+            && length >= STRIPED_FROM
+            && self.with(|context| {
+                let peer = context.peer(target);
+                context.portals.connections().stripes(peer, usize::MAX).len() > 1
+            })
     }
 
     /// Lends `call` registered memory of [`PIECE`] bytes.
@@ -198,7 +211,7 @@ impl Window {
             memory.copy_from(place.offset, source);
             return Ok(());
         }
-        if !self.is_registered {
+        if !self.is_registered || self.should_stripe(place.target, source.len()) {
             return self.send_software_rma(place, source, Task::Put);
         }
         if let Some(pinned) = self.pin(source) {
@@ -220,7 +233,7 @@ impl Window {
             buffer.copy_from(0, &memory.part(place.offset, buffer.len()));
             return Ok(());
         }
-        if !self.is_registered {
+        if !self.is_registered || self.should_stripe(place.target, buffer.len()) {
             return self.send_software_rma(place, buffer, Task::Get);
         }
         let Some(pinned) = self.pin(buffer) else {

@@ -6,7 +6,7 @@ use portcullis::message::{Messenger, Tag};
 use portcullis::portals::Operation;
 use portcullis::sim::{Cable, Pose, Process, Status, World};
 use portcullis::window::{Assertions, Window};
-use portcullis::{ErrorKind, Job, Rank, Result, Settings};
+use portcullis::{Buffer, ErrorKind, Job, Rank, Result, Settings};
 
 use crate::member::{Member, pattern};
 
@@ -176,4 +176,33 @@ fn a_windows_puts_and_gets_go_on_and_an_atomic_in_doubt_fails_by_name() {
             Ok(())
         });
     }
+}
+
+#[test]
+fn a_windows_long_puts_and_gets_are_striped() {
+    const LENGTH: usize = 8 << 20;
+    in_job(pair(1, 2), |job, process| {
+        let window = Window::allocate(&job.world(), LENGTH)?;
+        let (epoch, other) = (window.lock_all(Assertions::NO_CHECK)?, Rank(1 - job.rank().0));
+        let carried = || Vec::from_iter(process.adapters().iter().map(|it| it.counts().bytes));
+        let (mut shares, mut back) = ([0; 2], vec![0_u8; LENGTH]);
+        // The first round has the second rail's queue pair made.
+        for round in 0..2 {
+            let (data, before) = (pattern(round + job.rank().0, LENGTH), carried());
+            epoch.put(other, 0, &data)?;
+            epoch.get(other, 0, &mut back)?;
+            let (source, inbox) = (Buffer::from_slice(&pattern(7, LENGTH))?, Buffer::zeroed(LENGTH)?);
+            epoch.put_from(other, 0, &source)?;
+            epoch.flush(other)?;
+            epoch.get_into(other, 0, &inbox)?;
+            epoch.flush(other)?;
+            assert!(back == data && inbox.to_vec::<u8>() == source.to_vec::<u8>());
+            job.barrier()?;
+            shares = [0, 1].map(|rail| (carried()[rail] - before[rail]) >> 20);
+            job.barrier()?;
+        }
+        assert_eq!(shares, [16, 16]);
+        epoch.unlock()?;
+        window.free()
+    });
 }
