@@ -170,7 +170,7 @@ impl Rc {
                 for offset in (0..length.max(1)).step_by(longest) {
                     let local = memory.local(start + offset, (length - offset).min(longest));
                     let mut request = request(offset, local);
-                    // SAFETY: `held` keeps the memory.
+                    // SAFETY: `held` keeps the memory, and the adapter refuses an atomic that is not aligned.
                     unsafe {
                         link.guard_result(&mut request);
                         link.journal.add_work(request, link.next_number(), link.queue_pair.retired());
@@ -181,7 +181,7 @@ impl Rc {
             }
             Local::Result(word) => {
                 let mut request = request(0, self.results.slice(word));
-                // SAFETY: the result words outlive the QP.
+                // SAFETY: the result words are aligned, and outlive the QP.
                 unsafe {
                     if word.is_some() {
                         link.guard_result(&mut request);

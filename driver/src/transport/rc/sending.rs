@@ -219,7 +219,7 @@ impl Rc {
             let source =
                 RemoteAddress { address: read.source.address.wrapping_add(offset as u64), ..read.source };
             let mut request = SendRequest::new(Operation::Read(source), local).signalled();
-            // SAFETY: `held` keeps the target.
+            // SAFETY: it is no atomic.
             unsafe { link.guard_result(&mut request) };
             link.unposted.push(request);
         }

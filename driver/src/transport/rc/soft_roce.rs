@@ -8,8 +8,9 @@
 //!   can succeed unfinished. A longer send or write that is acknowledged while it is being repeated
 //!   can stay unfinished, or shift the numbers of all later packets, which are then carried out twice.
 //! - A read, or an atomic whose result is wanted, waits until the sends and writes before it are done. The plain
-//!   acknowledgement of a repeated one can pass for its own, and it then succeeds with no result. A
-//!   very late repeat could still do that, so the result's place is marked, and looked at afterwards.
+//!   acknowledgement of a repeated one can pass for its own, and it then succeeds with no result. A very late repeat
+//!   could still do that, so an atomic's place is marked, and looked at afterwards. A read's cannot be: a program
+//!   may watch that memory, and must find it old or new.
 //! - Every request is signalled, so that no empty write has to ask for a completion. After one,
 //!   that kernel fails a read that it is asked for again.
 //! - A fenced request is held back here until all before it are done. In the kernel, one that must
@@ -19,7 +20,7 @@
 //!   pause, and a [`Watchdog`] gives up for it.
 
 use std::collections::VecDeque;
-use std::sync::atomic::AtomicU8;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
@@ -45,21 +46,18 @@ const RESULT_LOST: &str = "soft-RoCE lost the result of an atomic operation, as 
 pub(super) struct Watchdog {
     retired: u64,
     vain_rounds: u32,
-    /// The requests whose results are marked, oldest first: the number, the result's address, and whether it is a read.
-    results: VecDeque<(u64, u64, bool)>,
+    /// The atomics whose results are wanted, oldest first: the request's number, and the result's address.
+    results: VecDeque<(u64, u64)>,
     /// The number of the request after the latest read.
     after_read: u64,
 }
 
-/// The first bytes of a result, each with its part of the mark.
-///
 /// # Safety
 ///
-/// The address must be that of eight valid bytes.
-unsafe fn marks<'a>(number: u64, address: u64) -> impl Iterator<Item = (&'a AtomicU8, u8)> {
+/// The address must be that of a valid, aligned word.
+unsafe fn word_at<'a>(address: u64) -> &'a AtomicU64 {
     // SAFETY: the caller's promise.
-    let bytes = unsafe { &*std::ptr::with_exposed_provenance::<[AtomicU8; 8]>(address as usize) };
-    bytes.iter().zip(NO_RESULT.wrapping_add(number).to_ne_bytes())
+    unsafe { AtomicU64::from_ptr(std::ptr::with_exposed_provenance_mut(address as usize)) }
 }
 
 impl Link {
@@ -73,39 +71,44 @@ impl Link {
         }
     }
 
-    /// Marks the place of the result of the next request, if that is a read or an atomic, and fences it.
+    /// Fences the next request if it is an atomic, or the first of some reads. An atomic's result is also marked.
     ///
     /// # Safety
     ///
-    /// The request's local memory must stay valid until the request is retired.
+    /// An atomic's local memory must be an aligned word that stays valid until the request is retired.
     #[inline]
     pub(super) unsafe fn guard_result(&mut self, request: &mut SendRequest) {
-        let (number, is_read) = (self.next_number(), matches!(request.operation, Operation::Read(_)));
-        let is_atomic = matches!(request.operation, Operation::FetchAdd(..) | Operation::CompareSwap { .. });
-        let Some(watchdog) = self.watchdog.as_mut().filter(|_| is_read || is_atomic) else { return };
-        request.fenced |= is_atomic || std::mem::replace(&mut watchdog.after_read, number + 1) != number;
-        if request.local.length >= 8 {
-            // SAFETY: the caller's promise.
-            unsafe { marks(number, request.local.address) }.for_each(|(byte, mark)| byte.store(mark, SeqCst));
-            watchdog.results.push_back((number, request.local.address, is_read));
+        let (number, address) = (self.next_number(), request.local.address);
+        let Some(watchdog) = &mut self.watchdog else { return };
+        match request.operation {
+            Operation::FetchAdd(..) | Operation::CompareSwap { .. } => {
+                // SAFETY: the caller's promise.
+                unsafe { word_at(address) }.store(NO_RESULT.wrapping_add(number), SeqCst);
+                watchdog.results.push_back((number, address));
+                request.fenced = true;
+            }
+            Operation::Read(_) => {
+                request.fenced |= std::mem::replace(&mut watchdog.after_read, number + 1) != number
+            }
+            _ => {}
         }
     }
 
-    /// Fails the link if the request that has just completed has left its result's place as it was.
+    /// Breaks the link if the request that has just completed is an atomic whose result has not come.
     #[cold]
     pub(super) fn has_lost_a_result(&mut self, events: &mut Events) -> bool {
         let Some(watchdog) = &mut self.watchdog else { return false };
         // These links signal every request, so each completion ends one.
         let ended = watchdog.results.pop_front_if(|(number, ..)| *number == self.queue_pair.retired());
-        let Some((number, address, is_read)) = ended else { return false };
-        // SAFETY: the request is not retired yet.
-        self.has_lost_track = unsafe { marks(number, address) }.all(|(byte, mark)| byte.load(SeqCst) == mark);
-        match (self.has_lost_track, is_read) {
-            (true, true) => self.go_down("soft-RoCE lost the data of a read".to_owned(), events),
-            (true, false) => self.break_off(RESULT_LOST.to_owned(), events),
-            (false, _) => {}
+        let is_lost = ended.is_some_and(|(number, address)| {
+            // SAFETY: the request is not retired yet.
+            unsafe { word_at(address) }.load(SeqCst) == NO_RESULT.wrapping_add(number)
+        });
+        if is_lost {
+            self.has_lost_track = true;
+            self.break_off(RESULT_LOST.to_owned(), events);
         }
-        self.has_lost_track
+        is_lost
     }
 
     /// How many of the first `count` unposted requests may be posted now.
