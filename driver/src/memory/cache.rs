@@ -133,6 +133,25 @@ impl Cache {
         Ok(None)
     }
 
+    /// `range`, joined with the watched entries that overlap it, as far as that no more than doubles it. An allocator hands
+    /// out nearly the same memory again and again, and each shift would otherwise pin all of it once more.
+    pub(super) fn joined(&self, is_exact: bool, range: Range<usize>) -> Range<usize> {
+        self.change(|entries| {
+            entries.apply_changes(self.process.started_monitor());
+            let (below, most) =
+                (entries.by_address.range((is_exact, 0)..(is_exact, range.end)).rev(), 2 * range.len());
+            let overlapping = below.take_while(|(_, entry)| entry.end > range.start);
+            overlapping.filter(|(_, entry)| !entry.watched.is_empty()).fold(
+                range.clone(),
+                |joined, (&(_, start), entry)| {
+                    let wider = joined.start.min(start)..joined.end.max(entry.end);
+                    let shared = range.end.min(entry.end) - range.start.max(start);
+                    if wider.len() <= most && 2 * shared > range.len() { wider } else { joined }
+                },
+            )
+        })
+    }
+
     pub(super) fn insert(
         &self,
         (is_exact, range): (bool, Range<usize>),

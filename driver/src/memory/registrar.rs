@@ -169,7 +169,7 @@ impl Registrar {
     }
 
     fn pin_to_keep(&self, buffer: &Buffer, role: Role, around: &Buffer) -> Option<Pinned> {
-        let (is_exact, exact) = (self.must_be_exact(role), range_of(buffer));
+        let (is_exact, mut exact) = (self.must_be_exact(role), range_of(buffer));
         let (wide, watched) = if let Backing::Allocated(allocation) = buffer.hold.backing() {
             let (whole, wanted) = (allocation.range(), range_of(around));
             let (start, end) = (wanted.start - whole.start, wanted.end - whole.start);
@@ -179,10 +179,10 @@ impl Registrar {
                 Default::default(),
             )
         } else {
-            let pages = pages_of(&if is_exact { exact.clone() } else { range_of(around) });
             let monitor = self.would_keep(buffer).then(|| self.process.monitor())??;
             let seen = monitor.changes();
-            (pages.clone(), (monitor.watch(pages)?, seen))
+            exact = self.cache.joined(is_exact, if is_exact { exact } else { pages_of(&range_of(around)) });
+            (pages_of(&exact), (monitor.watch(pages_of(&exact))?, seen))
         };
         // Most memory is used both ways. And a page that is pinned only for reading may yet be copied on a write.
         let access = Access::LOCAL_WRITE

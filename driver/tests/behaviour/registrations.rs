@@ -167,6 +167,20 @@ on_every_fabric! {
         });
     }
 
+    #[not_simulated]
+    fn slices_that_shift_about_share_a_registration(fabric) {
+        fabric.run(1, |job| {
+            let (messenger, mut bytes) = (Messenger::new(job)?, vec![0; 4 * LENGTH]);
+            let mut pinned = Vec::new();
+            for shift in 0..20 {
+                use_both_ways(&messenger, &mut bytes[1000 * shift..][..2 * LENGTH], shift, Tag(0))?;
+                pinned.push(job.node().pinned_bytes());
+            }
+            assert!(pinned[19] < pinned[0] + 8 * LENGTH, "{pinned:?}");
+            Ok(())
+        });
+    }
+
     fn a_slice_of_a_large_buffer_pins_only_what_is_near_it(fabric) {
         fabric.run(1, |job| {
             let (messenger, whole) = (Messenger::new(job)?, Buffer::zeroed(512 << 20)?);
