@@ -42,7 +42,16 @@ impl Receive {
     #[inline(always)]
     pub(super) fn to_posted(&self, entry: Option<EntryHandle>) -> Posted {
         let &Self { endpoint, source, tag, notice, .. } = self;
-        Posted { entry, notice, source, tag, endpoint, takes_many: self.min_free != 0, landing: 0 }
+        Posted {
+            entry,
+            notice,
+            source,
+            tag,
+            endpoint,
+            takes_many: self.min_free != 0,
+            landing: 0,
+            fault: None,
+        }
     }
 }
 
@@ -57,6 +66,8 @@ pub(super) struct Posted {
     pub takes_many: bool,
     /// Its messages whose payloads are moving.
     pub landing: u32,
+    /// Why it was ended while some were. The program hears once its buffer is free.
+    pub fault: Option<Box<Fault>>,
 }
 
 impl Posted {
@@ -143,13 +154,23 @@ impl Endpoints {
         let posted = &mut self.posted[key];
         let Some(entry) = posted.entry.take() else { return false };
         portals.unlink(entry).expect("a posted entry is never busy");
-        let (notice, releases) = (posted.notice, posted.takes_many && posted.landing == 0);
-        let completion = Completion { releases, ..posted.unmatched() };
-        if posted.landing == 0 {
-            self.posted.remove(key);
+        if posted.landing > 0 {
+            posted.fault = Some(Box::new(fault));
+        } else {
+            let posted = self.posted.remove(key);
+            self.fail_posted(portals, &posted, fault);
         }
-        self.fail(portals, notice, completion, fault);
         true
+    }
+
+    #[cold]
+    fn fail_posted(&mut self, portals: &mut Portals<'_>, posted: &Posted, fault: Fault) {
+        self.fail(
+            portals,
+            posted.notice,
+            Completion { releases: posted.takes_many, ..posted.unmatched() },
+            fault,
+        );
     }
 
     /// Finds the receive for a message of `length` bytes, and copies `payload` there. It also returns the message's
@@ -245,7 +266,10 @@ impl Endpoints {
         landing: Landing,
         outcome: Outcome,
     ) {
-        self.posted[landing.receive].landing -= 1;
+        let posted = &mut self.posted[landing.receive];
+        // A receive that has been ended meanwhile outlasts this message, and then reports its own fault.
+        let (key, ending) = (landing.receive, posted.fault.take_if(|_| posted.landing == 1));
+        posted.landing -= u32::from(ending.is_none());
         if outcome == Outcome::Done {
             respond(portals, peer, landing.ticket, Ok(&[]));
             self.deliver(portals, landing, None);
@@ -253,6 +277,10 @@ impl Endpoints {
             self.announce(portals, peer);
             let cause = loss_of(portals.connections(), peer);
             self.deliver(portals, landing, Some(Fault::Other(cause)));
+        }
+        if let Some(fault) = ending {
+            let posted = self.posted.remove(key);
+            self.fail_posted(portals, &posted, *fault);
         }
     }
 

@@ -55,6 +55,20 @@ static void a_multi_receive_buffer_is_released_by_its_last_completion(void)
     }
 }
 
+/* The message has matched, and may still be landing. */
+static void a_cancelled_multi_receive_buffer_is_released_after_its_messages(void)
+{
+    struct fi_msg room = {&(struct iovec){in, sizeof in}, NULL, 1, FI_ADDR_UNSPEC, in, 0};
+    OK(fi_send(a.ep, out, sizeof in / 2, NULL, 0, out));
+    settle();
+    OK(fi_recvmsg(b.ep, &room, FI_MULTI_RECV));
+    OK(fi_cancel(&b.ep->fid, in));
+    struct fi_cq_tagged_entry entry = completion(&b, in);
+    CHECK(entry.len == sizeof in / 2 && !(entry.flags & FI_MULTI_RECV));
+    CHECK(failure(&b, in, FI_ECANCELED, "").flags & FI_MULTI_RECV);
+    completion(&a, out);
+}
+
 static void injected_messages_outlive_their_buffers_and_the_overflow_space(void)
 {
     enum { COUNT = 1200, SIZE = 16000 };
@@ -97,6 +111,7 @@ static void threads_share_an_endpoint(void)
 const struct test message_tests[] = {
     TEST(a_claimed_message_is_nobody_elses),
     TEST(a_multi_receive_buffer_is_released_by_its_last_completion),
+    TEST(a_cancelled_multi_receive_buffer_is_released_after_its_messages),
     TEST(injected_messages_outlive_their_buffers_and_the_overflow_space),
     TEST(threads_share_an_endpoint),
     {0},
