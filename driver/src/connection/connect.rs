@@ -176,9 +176,8 @@ impl Connections {
             self.tell_ports(line)?;
             return self.say(line, Step::Accept(self.details(None)), &[]);
         };
-        let segment = Arc::new(
-            self.transports.create_segment(End::Creator).map_err(Error::system("create shared memory"))?,
-        );
+        let segment =
+            self.transports.create_segment(End::Creator).map_err(Error::system("create shared memory"))?;
         call.segment = Some(Arc::clone(&segment));
         self.hand_over(line, Step::Accept(self.details(None)), vec![Arc::new(bell), segment]);
         Ok(())
@@ -323,8 +322,11 @@ impl Connections {
         let identity @ Identity { process, .. } = self.manager.identity();
         (self.peers[peer].identity, self.peers[peer].leads) = (identity, true);
         if let Some(bell) = self.own_bell.clone().filter(|_| self.loopback != Some(peer)) {
-            let segment =
-                self.transports.create_segment(End::Loop).map_err(Error::system("create shared memory"))?;
+            let segment = self
+                .transports
+                .create_segment(End::Loop)
+                .and_then(|file| file.try_clone())
+                .map_err(Error::system("create shared memory"))?;
             let neighbour = Neighbour { peer, bell, process: process as i32, has_barrier: true };
             self.attach(segment.into(), End::Loop, neighbour)?;
         } else {

@@ -1,5 +1,8 @@
 //! The transports that a worker has open. This is the one place that tells them apart.
 
+use std::fs::File;
+use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use portcullis_verbs::{Endpoint, Gid};
@@ -267,7 +270,7 @@ impl Transports {
 
 /// Making links, and work that only an adapter can do.
 impl Transports {
-    pub fn create_segment(&mut self, end: shm::End) -> std::io::Result<std::fs::File> {
+    pub fn create_segment(&mut self, end: shm::End) -> io::Result<Arc<File>> {
         self.shm.create_segment(end)
     }
 

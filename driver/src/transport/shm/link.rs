@@ -40,6 +40,7 @@ pub(crate) struct Link {
     /// Whether the latest write found the ring full.
     blocked: bool,
     nudged_at: usize,
+    pub(super) end: End,
     pub(super) neighbour: Neighbour,
 }
 
@@ -52,6 +53,7 @@ impl Link {
             needs_fence: !(neighbour.has_barrier && barrier::available()),
             blocked: false,
             nudged_at: 0,
+            end,
             neighbour,
         })
     }

@@ -11,6 +11,7 @@ mod wake;
 use std::fs::File;
 use std::io;
 use std::sync::atomic::{Ordering::SeqCst, fence};
+use std::sync::{Arc, Weak};
 
 pub(crate) use self::link::{End, Link, Neighbour};
 use super::{Events, LinkEvent, Pace, Peer, Read, Receiver, Shape, Traits, Transport};
@@ -31,8 +32,8 @@ pub(crate) struct Shm {
     is_lent: bool,
     /// That link, if it has been closed meanwhile. Its memory stays mapped until the frame is given back.
     closed: Option<Link>,
-    /// How many wide links it has made, less those that it has closed.
-    wide: usize,
+    /// The wide segments that it has made, and that are not links yet.
+    offered: Vec<Weak<File>>,
 }
 
 impl Shm {
@@ -54,14 +55,20 @@ impl Shm {
     }
 
     /// Creates the memory for one [`Link`]. A wide ring is of use only between two cores.
-    pub(super) fn create_segment(&mut self, end: End) -> io::Result<File> {
+    pub(super) fn create_segment(&mut self, end: End) -> io::Result<Arc<File>> {
         // SAFETY: it only reads.
         let cores = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }.max(0) as usize;
-        let may_be_wide = end != End::Loop && self.wide < WIDE_LINKS.min(cores / 2);
+        self.offered.retain(|file| file.strong_count() > 0);
+        let ours = self.links.iter().flatten().filter(|link| link.end == End::Creator && link.is_wide());
         // Where memory is short, a narrow one does.
-        let wide = may_be_wide.then(|| segment::Segment::create(true).ok()).flatten();
-        self.wide += usize::from(wide.is_some());
-        wide.map_or_else(|| segment::Segment::create(false), Ok)
+        if end != End::Loop
+            && self.offered.len() + ours.count() < WIDE_LINKS.min(cores / 2)
+            && let Ok(file) = segment::Segment::create(true).map(Arc::new)
+        {
+            self.offered.push(Arc::downgrade(&file));
+            return Ok(file);
+        }
+        segment::Segment::create(false).map(Arc::new)
     }
 
     /// Hands over up to `MOST` frames from the links in turn, and says whether there were any.
@@ -167,7 +174,6 @@ impl Transport for Shm {
 
     fn close(&mut self, index: usize, _: bool, _: &mut Events) {
         let link = self.links[index].take().inspect(Link::shut);
-        self.wide = self.wide.saturating_sub(link.as_ref().is_some_and(Link::is_wide).into());
         if self.is_lent && index == self.turn {
             (self.is_lent, self.closed) = (false, link);
         }
