@@ -12,6 +12,7 @@ use super::service::{Endpoints, Transit};
 use super::wire::{self, flag};
 use crate::active::{Body, Outcome};
 use crate::connection::Peer;
+use crate::hint::likely;
 use crate::portals::EntryHandle;
 use crate::portals::admission::Arrival;
 use crate::portals::matching::{Key, Pattern};
@@ -211,14 +212,35 @@ impl Endpoints {
         message: &Message,
         payload: &[u8],
     ) {
-        let Some((landing, _)) = self.admit(portals, (peer, message), payload.len(), payload) else {
-            return self.keep_eager(portals, peer, message, payload);
+        let (source, mut start) = (wire::source_of(portals.connections(), peer, message), 0);
+        let key = Key { bits: message.match_bits, source: source.to_bits() };
+        let Some((admitted, _)) = portals.admit_at_head(
+            (Arrival::put(peer, message, payload.len()), key),
+            #[inline(always)]
+            |buffer, _| {
+                start = buffer.address_of(0);
+                buffer.copy_in_truncated(0, payload)
+            },
+        ) else {
+            return self.on_other_eager(&mut portals.reborrow(), peer, message, payload);
         };
-        self.deliver(portals, landing, None);
-        respond(portals, peer, message.ticket, Ok(&[]));
-        self.repay(portals, peer, cost(payload.len()));
+        // Such an entry takes one message.
+        let notice = self.posted.remove(portals.end_posted(admitted) as usize).notice;
+        let completion = Completion { start, ..envelope(message, source, admitted.length) };
+        if likely(admitted.length == payload.len()) {
+            self.succeed(portals, notice, completion);
+        } else {
+            self.fail(
+                &mut portals.reborrow(),
+                notice,
+                completion,
+                Fault::Truncated(payload.len() - admitted.length),
+            );
+        }
+        self.answer_eager(portals, peer, message, payload);
     }
 
+    /// The same for one that the oldest receive does not take.
     #[inline(never)]
     pub(super) fn on_other_eager(
         &mut self,
@@ -227,7 +249,17 @@ impl Endpoints {
         message: &Message,
         payload: &[u8],
     ) {
-        self.on_eager(portals, peer, message, payload);
+        let Some((landing, _)) = self.admit(portals, (peer, message), payload.len(), payload) else {
+            return self.keep_eager(portals, peer, message, payload);
+        };
+        self.deliver(portals, landing, None);
+        self.answer_eager(portals, peer, message, payload);
+    }
+
+    #[inline(always)]
+    fn answer_eager(&mut self, portals: &mut Portals<'_>, peer: Peer, message: &Message, payload: &[u8]) {
+        respond(portals, peer, message.ticket, Ok(&[]));
+        self.repay(portals, peer, cost(payload.len()));
     }
 
     /// The header of a message has come, and its payload has yet to.

@@ -4,7 +4,7 @@
 //! before any memory is touched. What it admits then ends in an event, a count or a service's request.
 
 use super::entry::{EventSink, Listed, Stage};
-use super::matching::{Key, MatchList};
+use super::matching::Key;
 use super::state::Portals;
 use super::table::Id;
 use super::wire::Message;
@@ -88,7 +88,11 @@ impl Portals<'_> {
         (arrival, key): (Arrival<'_>, Key),
         mut access: impl FnMut(&Buffer, usize) -> usize,
     ) -> Result<(Match, EventSink), Failure> {
-        if let Some(admitted) = self.admit_head_if((arrival, key), MatchList::indexes_none, &mut access) {
+        if let Some(admitted) = self.admit_head::<true>(
+            (arrival, key),
+            #[inline(always)]
+            |buffer, offset| access(buffer, offset),
+        ) {
             return Ok(admitted);
         }
         let Arrival { peer, message, kind, requested, arithmetic } = arrival;
@@ -106,18 +110,18 @@ impl Portals<'_> {
         (arrival, key): (Arrival<'_>, Key),
         access: impl FnOnce(&Buffer, usize) -> usize,
     ) -> Option<(Match, EventSink)> {
-        let admitted = self.admit_head_if((arrival, key), MatchList::has_no_index, access);
+        let admitted = self.admit_head::<false>((arrival, key), access);
         if admitted.is_none() {
             cold_path();
         }
         admitted
     }
 
+    /// Older entries may be in an index. Unless it `LOOKS_UP` the key there, any such entry makes it give up.
     #[inline(always)]
-    fn admit_head_if(
+    fn admit_head<const LOOKS_UP: bool>(
         &mut self,
         (arrival, key): (Arrival<'_>, Key),
-        is_oldest: impl FnOnce(&MatchList, Key) -> bool,
         access: impl FnOnce(&Buffer, usize) -> usize,
     ) -> Option<(Match, EventSink)> {
         let state = &mut *self.state;
@@ -128,7 +132,7 @@ impl Portals<'_> {
             && entry.grants_plainly.contains(arrival.needs())
             && portal.is_enabled
             && state.is_open
-            && is_oldest(&portal.priority, key)
+            && (portal.priority.has_no_index() || LOOKS_UP && portal.priority.indexes_none(key))
         {
             let offset = arrival.message.offset as usize;
             let (length, mut sink) = (access(&entry.buffer, offset), entry.sink());

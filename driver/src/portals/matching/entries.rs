@@ -75,7 +75,7 @@ impl MatchList {
 
     /// Whether the head is the oldest entry of all.
     #[inline(always)]
-    pub fn has_no_index(&self, _: Key) -> bool {
+    pub fn has_no_index(&self) -> bool {
         self.indexed.is_empty()
     }
 
