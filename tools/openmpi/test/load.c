@@ -82,7 +82,7 @@ static void fresh_buffers_leave_pinned_memory_flat(void)
     stream_from_fresh_buffers(brief ? 5000 : 1000000);
     long after = kibibytes("VmPin:") + kibibytes("VmLck:");
     printf("rank %d had %ld KiB pinned, and has %ld\n", rank, before, after);
-    CHECK(after <= before + 512);
+    CHECK(after <= before + 1024); /* The cache keeps a few of the large ones, which malloc puts on its heap. */
 }
 
 /* On an adapter, tools/test-c counts the registrations that this makes. */
