@@ -9,6 +9,13 @@ use crate::connection::Peer;
 use crate::node::{Addressed, Core, Words};
 use crate::{Error, Rank};
 
+/// A rank that is said to be dead may only have lost its link to the one that says so. While it is connected to us, it
+/// may be waiting for our answer.
+fn may_listen(core: &Core, rank: Rank, peer: Peer) -> bool {
+    core.membership.is_alive(rank)
+        || core.membership.departure(rank).is_none() && core.active.connections.link(peer).is_some()
+}
+
 impl Relay {
     /// Says farewell, so that nobody waits for this rank, or takes the end of its connection for a death.
     pub fn leave(&mut self, core: &mut Core) {
@@ -22,14 +29,14 @@ impl Relay {
     pub fn say_farewell(&self, core: &mut Core, peer: Peer) {
         let is_bare = self.tree.children(self.rank.0).all(|child| self.bare.contains(&Rank(child)));
         // One that has left waits for nothing, and may have closed its link.
-        if core.connections().rank_of(peer).is_none_or(|rank| core.membership.is_alive(rank)) {
+        if core.connections().rank_of(peer).is_none_or(|rank| may_listen(core, rank, peer)) {
             core.send_control((peer, Self::ID), [kind::FAREWELL, is_bare.into(), 0], &[]);
         }
     }
 
     /// Sends a control message to a contact, unless it has gone.
     pub fn tell(&self, core: &mut Core, rank: Rank, words: Words, data: &[u8]) {
-        if let Some(&(peer, _)) = self.contacts.get(&rank).filter(|_| core.membership.is_alive(rank)) {
+        if let Some(&(peer, _)) = self.contacts.get(&rank).filter(|(peer, _)| may_listen(core, rank, *peer)) {
             core.send_control((peer, Self::ID), words, data);
         }
     }

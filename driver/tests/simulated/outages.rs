@@ -206,3 +206,28 @@ fn a_windows_long_puts_and_gets_are_striped() {
         window.free()
     });
 }
+
+/// Each of the two tells the job that the other has died, and needs the answer before it can close.
+#[test]
+fn two_living_ranks_that_lose_each_other_can_close() {
+    for seed in 0..20 {
+        in_job(World::new(4, seed).with_ranks_per_host(1), |job, process| {
+            let messenger = Messenger::new(job)?;
+            job.barrier()?;
+            process.spend(MINUTE);
+            let source = match job.rank().0 {
+                0 => {
+                    process.adapter().fail_request(0, Status::REMOTE_ACCESS);
+                    messenger.send(&[1_u8], Rank(1), Tag(0))?;
+                    Rank(1)
+                }
+                rank => Rank(rank - 1),
+            };
+            assert_eq!(
+                messenger.receive(&mut [0_u8], source, Tag(1)).unwrap_err().kind(),
+                ErrorKind::PeerFailed
+            );
+            Ok(())
+        });
+    }
+}
