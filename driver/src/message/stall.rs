@@ -96,7 +96,8 @@ impl Messages {
             && let own = self.awaited(portals)
             && own != MOVING
         {
-            let seen = BTreeSet::from([self.rank]);
+            // A rank that sends to itself asks itself too, for only an answer shows that the link works.
+            let seen = BTreeSet::from_iter(Some(self.rank).filter(|&own| own != receiver));
             let mut inquiry =
                 Inquiry { receiver, started: now, asking: receiver, unasked: VecDeque::new(), seen };
             self.widen(&mut inquiry, receiver.into());
