@@ -10,7 +10,7 @@
 #include <ucp/api/ucp.h>
 #include <unistd.h>
 
-enum { ROUNDS = 128, TAG = 1, FLIGHT_MICROSECONDS = 2000 };
+enum { ROUNDS = 192, TAG = 1, FLIGHT_MICROSECONDS = 2000 };
 
 struct side {
     ucp_worker_h worker;
@@ -104,7 +104,8 @@ int main(int count, char **arguments)
     ucp_config_t *config;
     ucp_context_h context;
     CHECK(ucp_config_read(NULL, NULL, &config));
-    CHECK(ucp_config_modify(config, "TLS", count > 1 && !strcmp(arguments[1], "verbs") ? "rc_verbs" : "posix"));
+    /* Its reliable connections are wired up over datagrams. */
+    CHECK(ucp_config_modify(config, "TLS", count > 1 && !strcmp(arguments[1], "verbs") ? "rc_verbs,ud_verbs" : "posix"));
     CHECK(ucp_init(&(ucp_params_t){.field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_TAG}, config,
                    &context));
     for (int index = 0; index < 2; index++)
