@@ -131,7 +131,6 @@ impl Portals<'_> {
             && entry.place.pattern.matches(key)
             && entry.grants_plainly.contains(arrival.needs())
             && portal.is_enabled
-            && state.is_open
             && (portal.priority.has_no_index() || LOOKS_UP && portal.priority.indexes_none(key))
         {
             let offset = arrival.message.offset as usize;

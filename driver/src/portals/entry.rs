@@ -30,7 +30,7 @@ pub(super) struct Listed {
     pub options: EntryOptions,
     pub list: List,
     pub stage: Stage,
-    /// Its options, or none if it demands more of an operation than a match and a permission.
+    /// Its options, or none if it demands more of an operation than a match and a permission, or its interface is closing.
     pub grants_plainly: EntryOptions,
     pub portal: Portal,
     /// Its portal's queue, and whether the portal has flow control.
@@ -133,6 +133,15 @@ impl Listed {
 }
 
 impl State {
+    /// Refuses all that arrives from now on.
+    pub(super) fn shut(&mut self) {
+        if std::mem::take(&mut self.is_open) {
+            for id in self.entries.select(|_| true) {
+                self.entries[id].grants_plainly = EntryOptions::empty();
+            }
+        }
+    }
+
     /// Checks an entry, and gives it an id. It is on no list yet.
     #[inline(always)]
     pub(super) fn enrol(&mut self, index: Portal, entry: MatchEntry, stage: Stage) -> Result<Id> {
@@ -168,7 +177,8 @@ impl State {
         if stage != Stage::Searching {
             check_room(self.entries.len(), self.limits.entries, "entries")?;
         }
-        let is_demanding = list == List::Overflow
+        let is_demanding = !self.is_open
+            || list == List::Overflow
             || has_flow_control
             || user.is_some()
             || options.intersects(EntryOptions::MANAGE_LOCAL | EntryOptions::NO_TRUNCATE);

@@ -74,7 +74,7 @@ impl Handler for Interfaces {
     }
 
     fn wind_down(&mut self, _: &mut Core) -> bool {
-        self.0.iter_mut().for_each(|state| state.is_open = false);
+        self.0.iter_mut().for_each(State::shut);
         self.0.iter().all(|state| state.transits.len() == 0)
     }
 
@@ -138,7 +138,8 @@ impl Drop for Interface {
         if state.users > 0 {
             return;
         }
-        (state.is_open, state.is_closing) = (false, true);
+        state.shut();
+        state.is_closing = true;
         drop(worker);
         let topic = || Topic::Other("the transfers of an interface to end, before it closes");
         // A panic is a failure, which peers should hear of at once.
