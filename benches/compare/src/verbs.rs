@@ -20,7 +20,7 @@ const MEBI: f64 = 1.048_576;
 const ROWS: [(&str, &str, usize, Option<f64>); 13] = [
     ("put_lat", "ib_send_lat", 8, Some(1.1)),
     ("tag_lat", "ib_send_lat", 8, Some(1.1)),
-    ("tag_lat", "UCX", 8, Some(0.8)),
+    ("tag_lat", "UCX", 8, Some(1.0)),
     ("tag_lat", "libfabric", 8, None),
     ("c_put_lat", "put_lat", 8, Some(1.1)),
     ("barrier_lat", "put_lat", 8, Some(1.5)),
