@@ -3,6 +3,7 @@
 //! A reader writes the value's address into a mark of its own thread, and checks that the value is
 //! still there. The remover empties the place, and waits until no mark holds that address. The
 //! fence that each needs between its two steps is run for both by the remover, with `membarrier`.
+//! So a C call takes no locked instruction, which on shared memory would wait for a cache miss. A counted pointer takes two.
 
 use std::cell::Cell;
 use std::ptr::null_mut;
