@@ -64,7 +64,9 @@ impl Active {
                     payload.len() > WHOLE_PAYLOAD && payload.len() >= traits.read_attended_from
                 }
             };
-            is_long && traits.is_readable && is_worth_reading(payload)
+            let is_finely_cut =
+                payload.piece_count() > 1 && payload.len() / payload.piece_count() < traits.read_pieces_from;
+            is_long && traits.is_readable && is_worth_reading(payload) && !is_finely_cut
         });
         let Some(traits) = traits else { return self.offer(peer, outgoing, protocol, Vec::new()) };
         let pieces = match &self.connections.stripes(peer, payload.len() / SHORTEST_STRIPE)[..] {

@@ -101,6 +101,8 @@ pub(crate) struct Traits {
     pub read_from: usize,
     /// The same, for a rendezvous whose sender does nothing but wait, and so might as well copy.
     pub read_attended_from: usize,
+    /// The same, for the average piece of an I/O vector.
+    pub read_pieces_from: usize,
     /// The same, for memory that must be registered for that one read.
     pub read_unregistered_from: usize,
     /// How many more packets the peer has room for, where that is counted.

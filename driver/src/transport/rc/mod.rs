@@ -377,6 +377,7 @@ impl Transport for Rc {
             is_readable: true,
             read_from: thresholds::read_from(self.adapter.rail.port.speed),
             read_attended_from: 0,
+            read_pieces_from: 0,
             read_unregistered_from: READ_UNREGISTERED_FROM,
             credits: Some(self.links[link].credits.held()),
         }

@@ -187,6 +187,8 @@ impl Transport for Shm {
             is_readable: self.links[link].as_ref().is_some_and(Link::is_readable_by_peer),
             read_from: if is_wide { 128 << 10 } else { 32 << 10 },
             read_attended_from: if is_wide { 8 << 20 } else { 32 << 10 },
+            // Shorter pieces have no huge pages, and the kernel then takes three times as long.
+            read_pieces_from: if is_wide { 2 << 20 } else { 0 },
             read_unregistered_from: 32 << 10,
             credits: None,
         }

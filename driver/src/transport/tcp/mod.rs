@@ -350,6 +350,7 @@ impl Transport for Tcp {
             is_readable: false,
             read_from: usize::MAX,
             read_attended_from: usize::MAX,
+            read_pieces_from: usize::MAX,
             read_unregistered_from: usize::MAX,
             credits: None,
         }
