@@ -107,7 +107,8 @@ on_real_fabrics! {
                 let descriptor = station.interface.bind(MemoryDescriptor::new(&station.memory))?;
                 station.interface.put(&Transfer::new(descriptor, 1 << 20, Rank(1), station.portal))?;
             } else {
-                (0..100).try_for_each(|_| messenger.start_send(vec![0_u8; 8000], Rank(1), Tag(0))?.wait().map(drop))?;
+                // More than the widest ring holds.
+                (0..200).try_for_each(|_| messenger.start_send(vec![0_u8; 8000], Rank(1), Tag(0))?.wait().map(drop))?;
             }
             crew.trade_among(&[0, 2], &[]);
             if crew.rank == 0 {
