@@ -55,6 +55,8 @@ fn run(crew: &Crew, settings: &Settings) -> Result<Job> {
     exercise(&job, 100_000)?;
     let far = job.processes()[opposite(crew).0 as usize];
     assert_eq!(job.node().fabric_towards(far), Some(FabricKind::Verbs));
+    // A rank that leaves takes its link along.
+    crew.meet();
     Ok(job)
 }
 
