@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 /// From the bottom up. A module may use only those on earlier lines.
 const LAYERS: [&[&str]; 14] = [
-    &["background", "barrier", "clock", "error", "forking", "hint", "sync"],
+    &["background", "barrier", "clock", "error", "fifo", "forking", "hint", "sync"],
     &["settings"],
     &["inspect"],
     &["memory"],

@@ -38,6 +38,14 @@ pub(super) enum Operation {
     Vacant(Key),
 }
 
+impl Operation {
+    /// Replaces one that has nothing to drop: any but a send or a failure.
+    #[inline(always)]
+    pub(super) fn fill(&mut self, operation: Self) {
+        std::mem::forget(std::mem::replace(self, operation));
+    }
+}
+
 /// A slab whose values are written in place. One from the `slab` crate builds each on the stack and copies it,
 /// which costs a receive 50 instructions and two stalls.
 #[derive(Default)]
@@ -48,14 +56,9 @@ pub(super) struct Operations {
 }
 
 impl Operations {
-    /// The key that the next [insertion](Self::insert) takes.
+    /// Takes a free place, which the caller [fills](Operation::fill).
     #[inline(always)]
-    pub(super) fn next_key(&self) -> Key {
-        self.vacant
-    }
-
-    #[inline(always)]
-    pub(super) fn insert(&mut self, operation: Operation) -> Key {
+    pub(super) fn vacancy(&mut self) -> (Key, &mut Operation) {
         let key = self.vacant;
         if key >= self.places.len() {
             self.grow();
@@ -64,7 +67,13 @@ impl Operations {
         if let Operation::Vacant(next) = *place {
             self.vacant = next;
         }
-        std::mem::forget(std::mem::replace(place, operation));
+        (key, place)
+    }
+
+    #[inline(always)]
+    pub(super) fn insert(&mut self, operation: Operation) -> Key {
+        let (key, place) = self.vacancy();
+        place.fill(operation);
         key
     }
 
@@ -84,10 +93,7 @@ impl Operations {
     fn remove_done(&mut self, key: Key) -> Option<Summary> {
         let place = self.places.get_mut(key)?;
         let Operation::Done(summary) = *place else { return None };
-        std::mem::forget(std::mem::replace(
-            place,
-            Operation::Vacant(std::mem::replace(&mut self.vacant, key)),
-        ));
+        place.fill(Operation::Vacant(std::mem::replace(&mut self.vacant, key)));
         Some(summary)
     }
 

@@ -5,7 +5,7 @@
 //! message that finds no entry becomes [unreceived](super::unreceived).
 
 use super::peers::Standing;
-use super::service::{Key, Messages, Operation, Started, Summary};
+use super::service::{Key, Messages, Operation, Summary};
 use super::unreceived::{Envelope, Rest, Unreceived};
 use super::wire::{self, CHARGED, ControlKind, HEADER_COST, MESSAGES, ReceivePattern, Verdict};
 use crate::active::Rendezvous;
@@ -43,31 +43,49 @@ impl Messages {
         portals: &mut Portals<'_>,
         pattern: ReceivePattern,
         into: Destination,
-    ) -> Result<Started> {
+    ) -> Result<Key> {
         let lane = pattern.source.and_then(|source| self.lanes.get(source as usize));
         let is_watched = lane.is_some_and(|lane| matches!(lane.standing, Standing::Clear | Standing::Held));
         if !(likely(is_watched) && likely(self.unreceived.is_empty())) {
-            let (portals, pattern) = (&mut portals.reborrow(), ReceivePattern { ..pattern });
+            let (portals, ReceivePattern { context, source, tag }) = (&mut portals.reborrow(), pattern);
             if !self.unreceived.is_empty()
-                && let Some(message) = self.take_unreceived(portals, pattern)
+                && let Some(message) = self.take_matching(portals, context, source, tag)
             {
                 return Ok(self.receive_message(portals, message, into));
             } else if !is_watched {
-                self.prepare_to_wait(portals, pattern)?;
+                self.prepare_to_wait(portals, context, source, tag)?;
             }
         }
         portals.check_room_to_post()?;
-        let Destination { buffer, may_return } = into;
-        let entry = portals.post(MESSAGES, pattern.masked(), buffer, self.operations.next_key() as u64);
-        let posted = Posted { entry, pattern, may_return, is_old: false };
-        Ok(Started::Pending(self.operations.insert(Operation::Posted(posted))))
+        let (Destination { buffer, may_return }, (key, place)) = (into, self.operations.vacancy());
+        let entry = portals.post(MESSAGES, pattern.masked(), buffer, key as u64);
+        place.fill(Operation::Posted(Posted { entry, pattern, may_return, is_old: false }));
+        Ok(key)
+    }
+
+    /// This and the next take a pattern in parts, which leaves it in registers on the usual path.
+    #[inline(never)]
+    fn take_matching(
+        &mut self,
+        portals: &mut Portals<'_>,
+        context: u32,
+        source: Option<u32>,
+        tag: Option<u32>,
+    ) -> Option<Unreceived> {
+        self.take_unreceived(portals, ReceivePattern { context, source, tag })
     }
 
     /// A receive must end if those who could send to it are lost.
     #[inline(never)]
-    fn prepare_to_wait(&mut self, portals: &mut Portals<'_>, pattern: ReceivePattern) -> Result<()> {
-        self.check_sources(portals, pattern)?;
-        if pattern.source.is_none() {
+    fn prepare_to_wait(
+        &mut self,
+        portals: &mut Portals<'_>,
+        context: u32,
+        source: Option<u32>,
+        tag: Option<u32>,
+    ) -> Result<()> {
+        self.check_sources(portals, ReceivePattern { context, source, tag })?;
+        if source.is_none() {
             self.look_round_soon(portals);
         }
         Ok(())
@@ -147,8 +165,7 @@ impl Messages {
             return self.go_on(portals, (key as Key, summary), (rendezvous, eager.len()), into);
         }
         let key = portals.end_posted(admitted) as Key;
-        // A posted receive has nothing to drop.
-        std::mem::forget(std::mem::replace(&mut self.operations[key], Operation::Done(summary)));
+        self.operations[key].fill(Operation::Done(summary));
         portals.core.tasks.wake(Topic::Message(key));
     }
 
@@ -192,15 +209,13 @@ impl Messages {
         portals: &mut Portals<'_>,
         message: Unreceived,
         into: Destination,
-    ) -> Started {
-        let summary = message.envelope.summary;
-        if let Rest::Nothing = message.rest {
-            self.copy_eager(&message.envelope, message.eager, &into.buffer);
-            return Started::Done(summary);
+    ) -> Key {
+        let key = self.operations.insert(Operation::Done(message.envelope.summary));
+        match message.rest {
+            Rest::Nothing => self.copy_eager(&message.envelope, message.eager, &into.buffer),
+            _ => self.land(portals, key, message, into),
         }
-        let key = self.operations.insert(Operation::Done(summary));
-        self.land(portals, key, message, into);
-        Started::Pending(key)
+        key
     }
 
     fn copy_eager(&mut self, envelope: &Envelope, eager: Vec<u8>, buffer: &Buffer) {

@@ -9,7 +9,7 @@ use super::dropping::{Dropped, note_failed_send};
 use super::memory::sealed::Seal;
 use super::memory::{Held, Tenure};
 use super::operations::SENT;
-use super::service::{Key, Messages, Started, Summary};
+use super::service::{Key, Messages, Summary};
 use super::several::sealed::{Locked, Stage, Waited};
 use super::{Messenger, Status, Tag};
 use crate::error::error;
@@ -83,21 +83,20 @@ impl<'a, M: Held> Request<'a, M> {
 
     #[inline(always)]
     pub(super) fn sending(messenger: &'a Messenger, memory: M, started: Result<Key>) -> Self {
-        Self::new(messenger, memory, started.map(Started::Pending), SENT)
+        Self::new(messenger, memory, started, SENT)
     }
 
     #[inline(always)]
-    pub(super) fn receiving(messenger: &'a Messenger, memory: M, started: Result<Started>) -> Self {
+    pub(super) fn receiving(messenger: &'a Messenger, memory: M, started: Result<Key>) -> Self {
         Self::new(messenger, memory, started, 0)
     }
 
     #[inline(always)]
-    fn new(messenger: &'a Messenger, memory: M, started: Result<Started>, sequence: u64) -> Self {
+    fn new(messenger: &'a Messenger, memory: M, started: Result<Key>, sequence: u64) -> Self {
         let mut request = Self::sent(messenger, memory, NO_STATUS);
         request.sequence = sequence;
         match started {
-            Ok(Started::Pending(key)) => request.key = key,
-            Ok(Started::Done(summary)) => request.end(Ok(summary)),
+            Ok(key) => request.key = key,
             Err(cause) => request.end(Err(cause)),
         }
         request

@@ -31,12 +31,6 @@ use crate::portals::state::Portals;
 use crate::portals::wire::Message;
 use crate::{Error, ProcessId, Rank, Result};
 
-/// How far an operation got within its call.
-pub(super) enum Started {
-    Done(Summary),
-    Pending(Key),
-}
-
 /// What a token stands for. Its kind is in the high half, and a key in the low one.
 #[derive(Clone, Copy)]
 pub(super) enum Purpose {

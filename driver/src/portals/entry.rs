@@ -305,9 +305,9 @@ impl Portals<'_> {
     ) -> EntryHandle {
         let state = &mut *self.state;
         let open = state.portals[usize::from(portal.0)].as_mut().expect("a service keeps its portals open");
-        let id = state.entries.vacancy().fill(Listed {
+        EntryHandle(open.priority.push_new(&mut state.entries, pattern, |place| Listed {
             buffer,
-            place: Place::new(pattern),
+            place,
             options: EntryOptions::PUT | EntryOptions::USE_ONCE,
             list: List::Priority,
             stage: Stage::Linked,
@@ -322,9 +322,7 @@ impl Portals<'_> {
             min_free: 0,
             busy: 0,
             headers: 0,
-        });
-        open.priority.push(&mut state.entries, id);
-        EntryHandle(id)
+        }))
     }
 
     /// Has a [posted](Self::post) entry take one put behind another, until less room than `min_free` is left.

@@ -80,6 +80,11 @@ pub(crate) struct Vacancy<'a, T> {
 
 impl<T> Vacancy<'_, T> {
     #[inline(always)]
+    pub(crate) fn id(&self) -> Id {
+        self.id
+    }
+
+    #[inline(always)]
     pub(crate) fn fill(self, value: T) -> Id {
         *self.len += 1;
         self.place.value.write(value);

@@ -22,7 +22,19 @@ pub(super) struct Chain {
 impl Chain {
     #[inline(always)]
     pub fn push<T>(&mut self, table: &mut Table<T>, id: Id, link: impl Fn(&mut T) -> &mut Link) {
-        *link(&mut table[id]) = Link { previous: self.last, next: None };
+        *link(&mut table[id]) = self.next_link();
+        self.adopt(table, id, link);
+    }
+
+    /// The link of the next object to be pushed.
+    #[inline(always)]
+    pub fn next_link(&self) -> Link {
+        Link { previous: self.last, next: None }
+    }
+
+    /// Pushes an object that has that link already.
+    #[inline(always)]
+    pub fn adopt<T>(&mut self, table: &mut Table<T>, id: Id, link: impl Fn(&mut T) -> &mut Link) {
         match self.last.replace(id) {
             Some(last) => link(&mut table[last]).next = Some(id),
             None => self.first = Some(id),

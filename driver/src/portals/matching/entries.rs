@@ -55,6 +55,20 @@ impl MatchList {
         self.len += 1;
     }
 
+    /// Pushes a new entry, which `make` builds round its place.
+    #[inline(always)]
+    pub fn push_new(
+        &mut self,
+        entries: &mut Table<Listed>,
+        pattern: Pattern,
+        make: impl FnOnce(Place) -> Listed,
+    ) -> Id {
+        let id = entries.vacancy().fill(make(Place { pattern, link: self.recent.next_link(), order: 0 }));
+        self.recent.adopt(entries, id, link);
+        self.len += 1;
+        id
+    }
+
     #[inline(always)]
     pub fn remove(&mut self, entries: &mut Table<Listed>, id: Id) {
         let position = entries[id].place.position();
