@@ -103,6 +103,7 @@ mod collective;
 mod connection;
 pub mod endpoint;
 mod error;
+mod fifo;
 mod forking;
 mod hint;
 #[doc(hidden)]

@@ -129,13 +129,22 @@ impl Endpoint {
             notice: call.notice(enabled.receive, enabled.counters[1]),
         };
         if call.is_deferred() || tag.is_some() && flags & (PEEK | CLAIM) != 0 {
-            return self.receive_otherwise(call, Receive { ..receive });
+            let Call { context, flags, work, .. } = call;
+            return self.receive_otherwise(context, flags, work, Receive { ..receive });
         }
         Ok(self.domain.worker.receive(receive)?)
     }
 
-    #[inline(never)]
-    fn receive_otherwise(&self, call: Call<'_>, receive: Receive) -> Result {
+    /// It takes its call in parts, which leaves that in registers on the usual path.
+    #[cold]
+    fn receive_otherwise(
+        &self,
+        context: u64,
+        flags: u64,
+        work: Option<&DeferredWork>,
+        receive: Receive,
+    ) -> Result {
+        let call = Call { work, ..Call::new(ADDR_UNSPEC, context, flags) };
         let (worker, discards) = (&self.domain.worker, call.flags & DISCARD != 0);
         match call.flags & (PEEK | CLAIM) {
             0 => self.defer(call, Work::Receive(receive)),

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use portcullis::ErrorKind;
-use portcullis::endpoint::raw::{self, Completion, Fault, Found, Kind, Listener};
+use portcullis::endpoint::raw::{self, Completion, Fault, Found, Kind, Listener, Marks};
 
 use crate::constants::*;
 use crate::domain::Domain;
@@ -78,9 +78,8 @@ fn entry(completion: &Completion) -> [u64; 6] {
         Kind::RemoteWrite => RMA | REMOTE_WRITE,
         Kind::RemoteAtomic => ATOMIC | REMOTE_WRITE,
     };
-    let flags = kind
-        | (u64::from(completion.has_data) * REMOTE_CQ_DATA)
-        | (u64::from(completion.releases) * MULTI_RECV);
+    let flag = |marks, flag| if completion.marks.contains(marks) { flag } else { 0 };
+    let flags = kind | flag(Marks::HAS_DATA, REMOTE_CQ_DATA) | flag(Marks::RELEASES, MULTI_RECV);
     [
         completion.context,
         flags,

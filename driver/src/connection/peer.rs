@@ -56,6 +56,8 @@ pub(super) struct PeerState {
     /// How many of its connections have ended.
     pub life: u32,
     pub id: ProcessId,
+    /// The same, as a source is matched.
+    bits: u64,
     pub identity: Identity,
     /// Its rank in the latest map that had it, for error messages.
     pub rank: Option<u32>,
@@ -171,6 +173,7 @@ impl Connections {
             link: None,
             life: 0,
             id,
+            bits: id.to_bits(),
             identity: Identity::default(),
             rank: None,
             stage: Stage::Idle,
@@ -237,6 +240,11 @@ impl Connections {
     #[inline]
     pub(crate) fn id_of(&self, peer: Peer) -> ProcessId {
         self.peers[peer].id
+    }
+
+    #[inline(always)]
+    pub(crate) fn bits_of(&self, peer: Peer) -> u64 {
+        self.peers[peer].bits
     }
 
     /// The user that a connected peer runs as.

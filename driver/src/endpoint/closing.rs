@@ -6,6 +6,7 @@ use super::Key;
 use super::completion::{Fault, Notice, Queue};
 use super::deferred::Deferred;
 use super::flow::{Pair, cost};
+use super::receiving::Posted;
 use super::sending::{Outgoing, Stage as Progress};
 use super::service::{Binding, Endpoints, Stage, Transit};
 use super::unexpected::Payload;
@@ -22,9 +23,10 @@ fn keys<T>(slab: &slab::Slab<T>, is_meant: impl Fn(&T) -> bool) -> Vec<usize> {
 impl Endpoints {
     /// Cancels one receive or piece of deferred work that has this context and has not begun, and says whether it did.
     pub(super) fn cancel(&mut self, portals: &mut Portals<'_>, endpoint: u16, context: u64) -> bool {
-        let mut posted = self.posted.iter().filter(|(_, it)| it.entry.is_some());
-        if let Some((key, _)) = posted.find(|(_, it)| (it.endpoint, it.notice.context) == (endpoint, context))
-        {
+        let is_meant =
+            |it: &Posted| it.entry.is_some() && (it.endpoint, it.notice.context) == (endpoint, context);
+        let posted = self.posted.iter().find_map(|(key, it)| is_meant(it).then_some(key));
+        if let Some(key) = posted {
             return self.unpost(portals, key, Fault::Cancelled);
         }
         let found = self.deferrals.waiting.iter().find_map(|(&number, deferred)| {
@@ -44,7 +46,7 @@ impl Endpoints {
         let endpoint = self.endpoint(number);
         (endpoint.stage, endpoint.binding) = (Stage::Closing, Binding::NONE);
         self.take_deferred(|it: &Deferred| it.work.notice().is_some_and(|(_, it)| it.endpoint == number));
-        for key in keys(&self.posted, |it| it.endpoint == number) {
+        for key in self.posted.select(|it| it.endpoint == number) {
             self.posted[key].notice = last_notice(self.posted[key].notice);
             self.unpost(portals, key, closed());
         }
@@ -146,7 +148,7 @@ impl Endpoints {
                 Payload::Gone(_) => {}
             }
         }
-        for key in keys(&self.posted, |it| it.source.is_some_and(|source| source.node() == node)) {
+        for key in self.posted.select(|it| it.source.is_some_and(|source| source.node() == node)) {
             if self.unpost(portals, key, fault.clone()) {
                 self.announce(portals, peer);
             }

@@ -6,6 +6,7 @@ use std::fmt;
 use super::Address;
 use super::service::Endpoints;
 use crate::Error;
+use crate::fifo::Fifo;
 use crate::inspect::Topic;
 use crate::portals::state::Portals;
 use crate::portals::{Count, Counter};
@@ -54,7 +55,7 @@ pub enum Kind {
 #[derive(Clone, Copy)]
 pub struct Completion {
     pub context: u64,
-    /// The bytes that have moved, and for a receive where they start.
+    /// The bytes that have moved, and for a receive that takes many messages, where they start.
     pub length: usize,
     pub start: usize,
     pub tag: u64,
@@ -62,17 +63,36 @@ pub struct Completion {
     pub peer: Address,
     pub endpoint: u16,
     pub kind: Kind,
-    pub has_data: bool,
-    /// Whether it is the last of a receive that takes many messages.
-    pub releases: bool,
-    pub(super) has_failed: bool,
+    pub marks: Marks,
+}
+
+bitflags::bitflags! {
+    /// What else a completion says.
+    #[derive(Clone, Copy)]
+    pub struct Marks: u8 {
+        /// It is the last of a receive that takes many messages.
+        const RELEASES = 1;
+        const HAS_DATA = 2;
+        const HAS_FAILED = 4;
+    }
 }
 
 impl Completion {
     #[inline(always)]
     pub(super) fn new(kind: Kind, endpoint: u16, peer: Address) -> Self {
-        let (context, length, start, tag, data, has_data, releases, has_failed) = Default::default();
-        Self { context, length, start, tag, data, peer, endpoint, kind, has_data, releases, has_failed }
+        let (context, length, start, tag, data) = Default::default();
+        Self { context, length, start, tag, data, peer, endpoint, kind, marks: Marks::empty() }
+    }
+
+    #[inline(always)]
+    pub(super) fn marked(mut self, marks: Marks, is_so: bool) -> Self {
+        self.marks.set(marks, is_so);
+        self
+    }
+
+    #[inline(always)]
+    fn has_failed(&self) -> bool {
+        self.marks.contains(Marks::HAS_FAILED)
     }
 }
 
@@ -102,13 +122,14 @@ impl fmt::Display for Fault {
 
 #[derive(Default)]
 pub(super) struct QueueState {
-    pub completions: VecDeque<Completion>,
+    pub completions: Fifo<Completion>,
     /// One for each completion that has failed, in order.
-    pub faults: VecDeque<Fault>,
+    faults: VecDeque<Fault>,
     /// Whether the next wait that finds it empty ends at once.
     pub is_signalled: bool,
     /// Whether the latest look found anything.
     pub was_fruitful: bool,
+    pub is_open: bool,
 }
 
 /// What a look at a queue has found.
@@ -130,36 +151,55 @@ impl QueueState {
         may_wait: bool,
         take: &mut impl FnMut(usize, &Completion),
     ) -> Option<Found> {
-        self.was_fruitful = !self.completions.is_empty();
-        let Some(oldest) = self.completions.front() else {
+        let Some(mut completion) = self.completions.oldest() else {
             return (may_wait && std::mem::take(&mut self.is_signalled)).then_some(Found::Nothing);
         };
-        if oldest.has_failed {
+        if completion.has_failed() {
             return Some(Found::Failure);
         }
+        self.was_fruitful = true;
         let mut count = 0;
-        while count < most
-            && let Some(completion) = self.completions.front().filter(|it| !it.has_failed)
-        {
+        while count < most {
             take(count, completion);
-            self.completions.pop_front();
             count += 1;
+            self.completions.pass();
+            match self.completions.oldest() {
+                Some(next) if !next.has_failed() => completion = next,
+                _ => break,
+            }
         }
         Some(Found::Completions(count))
+    }
+
+    pub(super) fn take_failure(&mut self) -> Option<(Completion, Fault)> {
+        let completion = *self.completions.oldest().filter(|oldest| oldest.has_failed())?;
+        self.completions.pass();
+        Some((completion, self.faults.pop_front()?))
     }
 }
 
 impl Endpoints {
+    pub(super) fn open_queue(&mut self) -> Queue {
+        let queue = self.closed_queues.pop().unwrap_or(Queue(self.queues.len() as u32));
+        self.queues.resize_with(self.queues.len().max(queue.0 as usize + 1), QueueState::default);
+        self.queues[queue.0 as usize] = QueueState { is_open: true, ..QueueState::default() };
+        queue
+    }
+
+    pub(super) fn close_queue(&mut self, queue: Queue) {
+        self.queues[queue.0 as usize] = QueueState::default();
+        self.closed_queues.push(queue);
+    }
+
     #[inline(always)]
     pub(super) fn succeed(&mut self, portals: &mut Portals<'_>, notice: Notice, completion: Completion) {
-        if !notice.is_quiet || completion.releases {
-            let completion = Completion { context: notice.context, ..completion };
-            match self.queues.get_mut(notice.queue.0 as usize) {
-                Some(queue) => {
-                    queue.completions.push_back(completion);
-                    portals.core.wake(Topic::Completion(notice.queue.0));
-                }
-                None => self.end_request(portals, notice.queue, completion, None),
+        if !notice.is_quiet || completion.marks.contains(Marks::RELEASES) {
+            let (context, queue) = (notice.context, notice.queue);
+            if let Some(state) = self.queues.get_mut(queue.0 as usize) {
+                state.completions.push(Completion { context, ..completion });
+                portals.core.wake(Topic::Completion(queue.0));
+            } else {
+                self.end_request(&mut portals.reborrow(), queue, Completion { context, ..completion }, None);
             }
         }
         if notice.counters[0].is_some() {
@@ -175,10 +215,10 @@ impl Endpoints {
         completion: Completion,
         fault: Fault,
     ) {
-        let completion = Completion { context: notice.context, has_failed: true, ..completion };
+        let completion = Completion { context: notice.context, ..completion }.marked(Marks::HAS_FAILED, true);
         match self.queues.get_mut(notice.queue.0 as usize) {
             Some(queue) => {
-                queue.completions.push_back(completion);
+                queue.completions.push(completion);
                 queue.faults.push_back(fault);
                 portals.core.wake(Topic::Completion(notice.queue.0));
             }

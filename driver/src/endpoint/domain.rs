@@ -3,10 +3,11 @@
 
 use std::mem::ManuallyDrop;
 use std::net::IpAddr;
+use std::ops::RangeInclusive;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use super::completion::{Completion, Fault, Found, Queue, QueueState};
+use super::completion::{Completion, Fault, Found, Queue};
 use super::deferred::{Deferred, Work};
 use super::receiving::Receive;
 use super::service::{Binding, Endpoints, Stage};
@@ -22,6 +23,9 @@ use crate::portals::state::Portals;
 use crate::portals::{Count, Counter};
 use crate::settings::Network;
 use crate::{Buffer, Node, Result, Settings};
+
+/// What fits less memory is copied. More is pinned only where it is used, for much of it may never be.
+const PREPARED: RangeInclusive<usize> = 64 << 10..=16 << 20;
 
 #[derive(Clone)]
 pub struct Domain(Node);
@@ -170,6 +174,13 @@ impl Domain {
         self.serve(|endpoints, _| endpoints.offer(key, buffer, base, access))?
     }
 
+    /// Has the cache register memory now, so that the first transfer into it does not wait for that.
+    pub fn prepare(&self, buffer: &Buffer) {
+        if PREPARED.contains(&buffer.len()) {
+            self.0.pin(buffer, usize::MAX);
+        }
+    }
+
     /// Counts the writes and atomics on offered memory.
     pub fn count_writes(&self, key: Key, counter: Counter) -> Result<()> {
         self.serve(|endpoints, _| {
@@ -188,11 +199,11 @@ impl Domain {
     }
 
     pub fn open_queue(&self) -> Result<Queue> {
-        self.serve(|endpoints, _| Queue(endpoints.queues.insert(QueueState::default()) as u32))
+        self.serve(|endpoints, _| endpoints.open_queue())
     }
 
     pub fn close_queue(&self, queue: Queue) -> Result<()> {
-        self.serve(|endpoints, _| drop(endpoints.queues.try_remove(queue.0 as usize)))
+        self.serve(|endpoints, _| endpoints.close_queue(queue))
     }
 
     /// Waits for completions, and gives `take` up to `most` of them, each with its place. It runs under the lock.
@@ -206,8 +217,11 @@ impl Domain {
         let (runner, key, may_wait) = (self.0.runner(), queue.0 as usize, timeout != Some(Duration::ZERO));
         let mut worker = runner.enter()?;
         // A wait's first poll takes one frame, which is quickest for a lone message. A stream is taken in batches.
-        let state = &worker.service::<Endpoints>().queues[key];
-        if state.was_fruitful && state.completions.len() < most {
+        if most > 1
+            && let state = &mut worker.service::<Endpoints>().queues[key]
+            && std::mem::take(&mut state.was_fruitful)
+            && state.completions.len() < most
+        {
             worker.poll();
         }
         let found = match worker.try_once(
@@ -227,11 +241,7 @@ impl Domain {
 
     /// Takes the oldest completion of a queue, if that has failed.
     pub fn take_failure(&self, queue: Queue) -> Result<Option<(Completion, Fault)>> {
-        self.serve(|endpoints, _| {
-            let state = &mut endpoints.queues[queue.0 as usize];
-            let completion = state.completions.pop_front_if(|oldest| oldest.has_failed)?;
-            Some((completion, state.faults.pop_front()?))
-        })
+        self.serve(|endpoints, _| endpoints.queues[queue.0 as usize].take_failure())
     }
 
     /// Ends one wait for a queue, now or later.
@@ -250,7 +260,7 @@ impl Domain {
         listener: &mut Listener,
     ) -> Poll<Result<()>> {
         self.0.runner().poll(context, (Topic::Completion(queue.0), &mut listener.0), |worker| {
-            worker.service::<Endpoints>().queues[queue.0 as usize].completions.front().map(drop)
+            worker.service::<Endpoints>().queues[queue.0 as usize].completions.oldest().map(drop)
         })
     }
 

@@ -61,7 +61,7 @@ fn describe_transfer(outgoing: &Outgoing) -> String {
 
 impl Endpoints {
     pub(super) fn explain_endpoints(&mut self, portals: &mut Portals<'_>, report: &mut Report) {
-        for (_, posted) in &self.posted {
+        for (_, posted) in self.posted.iter() {
             report.add(Section::Receives, || {
                 Item::new(describe_receive(posted)).with("endpoint", posted.endpoint)
             });
@@ -97,7 +97,7 @@ impl Endpoints {
         for (_, outgoing) in &self.outgoing {
             report.add(Section::Transfers, || Item::new(describe_transfer(outgoing)));
         }
-        for (key, queue) in &self.queues {
+        for (key, queue) in self.queues.iter().enumerate().filter(|(_, it)| it.is_open) {
             let count = queue.completions.len();
             report.add(Section::EventQueues, || {
                 Item::new(format_args!("completion queue {key} holds {count} completions"))

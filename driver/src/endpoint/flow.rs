@@ -62,13 +62,12 @@ impl Endpoints {
     #[inline(always)]
     pub(super) fn pair(&mut self, Peer(index): Peer) -> &mut Pair {
         #[cold]
-        fn grow(pairs: &mut Vec<Pair>, index: usize) {
+        fn grow(pairs: &mut Vec<Pair>, index: usize) -> &mut Pair {
             pairs.resize_with(index + 1, Pair::default);
+            &mut pairs[index]
         }
-        if index as usize >= self.pairs.len() {
-            grow(&mut self.pairs, index as usize);
-        }
-        &mut self.pairs[index as usize]
+        let index = index as usize;
+        if index < self.pairs.len() { &mut self.pairs[index] } else { grow(&mut self.pairs, index) }
     }
 
     /// Takes what the next message to a peer needs, and says how it travels. `None` means that it must wait.

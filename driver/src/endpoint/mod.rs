@@ -64,7 +64,7 @@ pub(crate) use service::Endpoints;
 /// What the libfabric provider translates to. It is not a stable interface.
 #[doc(hidden)]
 pub mod raw {
-    pub use super::completion::{Completion, Fault, Found, Kind, Notice, Queue};
+    pub use super::completion::{Completion, Fault, Found, Kind, Marks, Notice, Queue};
     pub use super::deferred::Work;
     pub use super::domain::{Domain, Listener, own_host};
     pub use super::receiving::Receive;

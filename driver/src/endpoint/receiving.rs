@@ -5,7 +5,7 @@
 //! [unexpected](super::unexpected).
 
 use super::Address;
-use super::completion::{Completion, Fault, Kind, Notice};
+use super::completion::{Completion, Fault, Kind, Marks, Notice};
 use super::flow::{LONGEST_EAGER, cost};
 use super::sending::{loss_of, reach, respond};
 use super::service::{Endpoints, Transit};
@@ -17,6 +17,7 @@ use crate::portals::EntryHandle;
 use crate::portals::admission::Arrival;
 use crate::portals::matching::{Key, Pattern};
 use crate::portals::state::Portals;
+use crate::portals::table::Id;
 use crate::portals::wire::Message;
 use crate::{Buffer, Result};
 
@@ -80,9 +81,15 @@ impl Posted {
     }
 }
 
+/// The receive that an entry's context names.
+#[inline(always)]
+fn key_in(context: u64) -> Id {
+    Id::new(context as u32).expect("no id is 0")
+}
+
 /// A message that has been matched.
 pub(super) struct Landing {
-    pub receive: usize,
+    pub receive: Id,
     pub completion: Completion,
     /// Its bytes that do not fit.
     pub excess: usize,
@@ -93,19 +100,15 @@ pub(super) struct Landing {
 #[inline(always)]
 pub(super) fn envelope(message: &Message, source: Address, length: usize) -> Completion {
     let kind = if wire::is_tagged(message) { Kind::TaggedReceive } else { Kind::Receive };
-    Completion {
-        length,
-        tag: message.match_bits,
-        data: message.data,
-        has_data: message.interface & flag::HAS_DATA != 0,
-        ..Completion::new(kind, wire::target_of(message), source)
-    }
+    let completion = Completion::new(kind, wire::target_of(message), source);
+    Completion { length, tag: message.match_bits, data: message.data, ..completion }
+        .marked(Marks::HAS_DATA, message.interface & flag::HAS_DATA != 0)
 }
 
 impl Landing {
     /// `part` is where the message of this `envelope` lands.
     #[inline(always)]
-    pub(super) fn new(receive: usize, envelope: Completion, part: &Buffer, ticket: u32) -> Self {
+    pub(super) fn new(receive: Id, envelope: Completion, part: &Buffer, ticket: u32) -> Self {
         let completion = Completion { length: part.len(), start: part.address_of(0), ..envelope };
         Self { receive, completion, excess: envelope.length - part.len(), ticket }
     }
@@ -122,11 +125,11 @@ impl Endpoints {
             self.receive_unexpected(portals, Receive { ..receive });
             return Ok(());
         }
-        let place = self.posted.vacant_entry();
-        let (key, source, posted) = (place.key(), receive.source, receive.to_posted(None));
+        let place = self.posted.vacancy();
+        let (source, posted) = (receive.source, receive.to_posted(None));
         let portal = wire::portal(receive.endpoint, receive.tag.is_some());
-        let entry = portals.post(portal, receive.pattern(), receive.buffer, key as u64);
-        place.insert(Posted { entry: Some(entry), ..posted });
+        let entry = portals.post(portal, receive.pattern(), receive.buffer, place.id().get().into());
+        let key = place.fill(Posted { entry: Some(entry), ..posted });
         if let Some(source) = source {
             self.watch(portals, source, key);
         }
@@ -135,7 +138,7 @@ impl Endpoints {
 
     /// A receive that names its source must end if that is lost, which only a connection shows.
     #[inline(always)]
-    pub(super) fn watch(&mut self, portals: &mut Portals<'_>, source: Address, key: usize) {
+    pub(super) fn watch(&mut self, portals: &mut Portals<'_>, source: Address, key: Id) {
         let peer = self.peer_of(portals, source);
         if portals.connections().link(peer).is_none() {
             self.watch_unconnected(portals, peer, key);
@@ -143,7 +146,7 @@ impl Endpoints {
     }
 
     #[cold]
-    fn watch_unconnected(&mut self, portals: &mut Portals<'_>, peer: Peer, key: usize) {
+    fn watch_unconnected(&mut self, portals: &mut Portals<'_>, peer: Peer, key: Id) {
         if let Err(cause) = reach(portals.connections(), peer) {
             self.announce(portals, peer);
             self.unpost(portals, key, Fault::Other(cause));
@@ -151,25 +154,25 @@ impl Endpoints {
     }
 
     /// Ends a receive with `fault`, if it still waits for a message, and says whether it did.
-    pub(super) fn unpost(&mut self, portals: &mut Portals<'_>, key: usize, fault: Fault) -> bool {
+    pub(super) fn unpost(&mut self, portals: &mut Portals<'_>, key: Id, fault: Fault) -> bool {
         let posted = &mut self.posted[key];
         let Some(entry) = posted.entry.take() else { return false };
         portals.unlink(entry).expect("a posted entry is never busy");
         if posted.landing > 0 {
             posted.fault = Some(Box::new(fault));
         } else {
-            let posted = self.posted.remove(key);
-            self.fail_posted(portals, &posted, fault);
+            self.fail_posted(portals, key, fault);
         }
         true
     }
 
     #[cold]
-    fn fail_posted(&mut self, portals: &mut Portals<'_>, posted: &Posted, fault: Fault) {
+    fn fail_posted(&mut self, portals: &mut Portals<'_>, key: Id, fault: Fault) {
+        let posted = self.posted.remove(key).expect("a receive ends once");
         self.fail(
             portals,
             posted.notice,
-            Completion { releases: posted.takes_many, ..posted.unmatched() },
+            posted.unmatched().marked(Marks::RELEASES, posted.takes_many),
             fault,
         );
     }
@@ -197,10 +200,11 @@ impl Endpoints {
             )
             .ok()?;
         let (receive, part, is_spent) = portals.take_posted_part(admitted);
+        let receive = key_in(receive);
         if is_spent {
-            self.posted[receive as usize].entry = None;
+            self.posted[receive].entry = None;
         }
-        Some((Landing::new(receive as usize, envelope(message, source, length), &part, message.ticket), part))
+        Some((Landing::new(receive, envelope(message, source, length), &part, message.ticket), part))
     }
 
     /// A message has come with its payload. This is the path of every short one.
@@ -212,32 +216,40 @@ impl Endpoints {
         message: &Message,
         payload: &[u8],
     ) {
-        let (source, mut start) = (wire::source_of(portals.connections(), peer, message), 0);
+        let source = wire::source_of(portals.connections(), peer, message);
         let key = Key { bits: message.match_bits, source: source.to_bits() };
         let Some((admitted, _)) = portals.admit_at_head(
             (Arrival::put(peer, message, payload.len()), key),
             #[inline(always)]
-            |buffer, _| {
-                start = buffer.address_of(0);
-                buffer.copy_in_truncated(0, payload)
-            },
+            |buffer, _| buffer.copy_in_truncated(0, payload),
         ) else {
             return self.on_other_eager(&mut portals.reborrow(), peer, message, payload);
         };
-        // Such an entry takes one message.
-        let notice = self.posted.remove(portals.end_posted(admitted) as usize).notice;
-        let completion = Completion { start, ..envelope(message, source, admitted.length) };
-        if likely(admitted.length == payload.len()) {
-            self.succeed(portals, notice, completion);
-        } else {
-            self.fail(
-                &mut portals.reborrow(),
-                notice,
-                completion,
-                Fault::Truncated(payload.len() - admitted.length),
-            );
-        }
+        let receive = key_in(portals.end_posted(admitted));
+        // The order of these two is free, and this one leaves less to keep across their calls.
         self.answer_eager(portals, peer, message, payload);
+        if likely(admitted.length == payload.len()) {
+            let notice = self.posted[receive].notice;
+            // Such an entry takes one message, so no other has left a fault there.
+            self.posted.remove_for(receive, std::mem::forget);
+            self.succeed(portals, notice, envelope(message, source, payload.len()));
+        } else {
+            let excess = payload.len() - admitted.length;
+            self.truncate(&mut portals.reborrow(), receive, (message, source), (admitted.length, excess));
+        }
+    }
+
+    #[cold]
+    fn truncate(
+        &mut self,
+        portals: &mut Portals<'_>,
+        receive: Id,
+        (message, source): (&Message, Address),
+        (length, excess): (usize, usize),
+    ) {
+        self.posted[receive].entry = None;
+        let completion = envelope(message, source, length);
+        self.deliver(portals, Landing { receive, completion, excess, ticket: message.ticket }, None);
     }
 
     /// The same for one that the oldest receive does not take.
@@ -311,8 +323,7 @@ impl Endpoints {
             self.deliver(portals, landing, Some(Fault::Other(cause)));
         }
         if let Some(fault) = ending {
-            let posted = self.posted.remove(key);
-            self.fail_posted(portals, &posted, *fault);
+            self.fail_posted(portals, key, *fault);
         }
     }
 
@@ -322,13 +333,13 @@ impl Endpoints {
         let Posted { entry, notice, takes_many, landing: moving, .. } = self.posted[landing.receive];
         let is_last = entry.is_none() && moving == 0;
         if is_last {
-            self.posted.remove(landing.receive);
+            self.posted.discard(landing.receive);
         }
         let fault = fault.or((landing.excess > 0).then_some(Fault::Truncated(landing.excess)));
         self.report(
             portals,
             notice,
-            Completion { releases: is_last && takes_many, ..landing.completion },
+            landing.completion.marked(Marks::RELEASES, is_last && takes_many),
             fault,
         );
     }

@@ -3,7 +3,7 @@
 //! A key that an adapter refuses would kill the queue pair, so key, access and bounds are checked here first. A long
 //! transfer then moves by the [rendezvous](crate::active), and an atomic is combined under the worker's lock.
 
-use super::completion::{Completion, Kind, Notice, count};
+use super::completion::{Completion, Kind, Marks, Notice, count};
 use super::sending::{respond, response};
 use super::service::{Endpoints, Stage, Transit};
 use super::transfer::{LONGEST_ATOMIC, LONGEST_ORDERED};
@@ -94,7 +94,7 @@ impl Endpoints {
             let completion = Completion {
                 length,
                 data: message.data,
-                has_data: true,
+                marks: Marks::HAS_DATA,
                 ..Completion::new(kind, number, source)
             };
             self.succeed(

@@ -21,6 +21,7 @@ use crate::node::{Control, Core};
 use crate::portals::matching::UnexpectedList;
 use crate::portals::service::Service;
 use crate::portals::state::Portals;
+use crate::portals::table::{Table, Tag};
 use crate::portals::wire::Message;
 use crate::portals::{Counter, Limits, PortalOptions};
 use crate::{Buffer, Error, Node, Result};
@@ -79,11 +80,13 @@ pub(crate) struct Endpoints {
     /// How many transfers wait behind fences, and the bytes of the payloads that have been copied.
     pub(super) fenced: usize,
     pub(super) copied_bytes: usize,
-    pub(super) posted: Slab<Posted>,
+    pub(super) posted: Table<Posted>,
     pub(super) unexpected: Store,
     pub(super) transits: Slab<Transit>,
     pub(super) regions: FxHashMap<Key, Region>,
-    pub(super) queues: Slab<QueueState>,
+    /// A closed queue is left empty for the next. A slab would cost each completion three more checks.
+    pub(super) queues: Vec<QueueState>,
+    pub(super) closed_queues: Vec<Queue>,
     pub(super) requests: Slab<RequestOutcome>,
     pub(super) deferrals: Deferrals,
     /// Room in which an atomic is combined.
@@ -109,11 +112,12 @@ impl Endpoints {
             routes: FxHashMap::default(),
             fenced: 0,
             copied_bytes: 0,
-            posted: Slab::new(),
+            posted: Table::new(Tag::Internal, 0),
             unexpected: Store::new(node.settings().overflow_size),
             transits: Slab::new(),
             regions: FxHashMap::default(),
-            queues: Slab::new(),
+            queues: Vec::new(),
+            closed_queues: Vec::new(),
             requests: Slab::new(),
             deferrals: Deferrals::default(),
             scratch: Vec::new(),

@@ -159,7 +159,7 @@ impl Endpoints {
     }
 
     /// Gives a message to the receive at `key`, whose buffer has `room` left.
-    fn hand_over(&mut self, portals: &mut Portals<'_>, kept: Kept, key: usize, room: &Buffer) {
+    fn hand_over(&mut self, portals: &mut Portals<'_>, kept: Kept, key: Id, room: &Buffer) {
         let part = room.part(0, kept.envelope.length.min(room.len()));
         let landing = Landing::new(key, kept.envelope, &part, 0);
         match kept.payload {
@@ -191,7 +191,7 @@ impl Endpoints {
             room = room.part(room.len() - left, left);
         }
         let portal = wire::portal(receive.endpoint, receive.tag.is_some());
-        let entry = portals.post(portal, receive.pattern(), room, key as u64);
+        let entry = portals.post(portal, receive.pattern(), room, key.get().into());
         if receive.min_free != 0 {
             portals.manage(entry, receive.min_free);
         }

@@ -65,7 +65,7 @@ pub(super) fn is_tagged(message: &Message) -> bool {
 
 #[inline(always)]
 pub(super) fn source_of(connections: &Connections, peer: Peer, message: &Message) -> Address {
-    Address::new(connections.id_of(peer), message.rank as u16)
+    Address::from_bits(connections.bits_of(peer) | u64::from(message.rank as u16) << 16)
 }
 
 /// Why a target has turned an operation down.

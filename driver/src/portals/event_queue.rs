@@ -1,15 +1,14 @@
 //! Event queues.
 
-use std::collections::VecDeque;
-
 use super::limits::check_room;
 use super::state::{Portals, State};
 use super::{Event, EventQueue};
 use crate::Result;
+use crate::fifo::Fifo;
 use crate::inspect::Topic;
 
 pub(super) struct EventQueueState {
-    events: VecDeque<Event>,
+    events: Fifo<Event>,
     capacity: usize,
     /// Events beyond the capacity that came from portals with flow control.
     excess: usize,
@@ -37,7 +36,7 @@ impl EventQueueState {
         if flow_controlled {
             self.excess += 1;
         } else if self.events.len() >= self.capacity + self.excess {
-            self.events.pop_front();
+            self.events.pop();
             self.lost_some = true;
         }
     }
@@ -51,7 +50,7 @@ impl State {
         if state.is_full(0) {
             state.overflow(flow_controlled);
         }
-        state.events.push_back(event);
+        state.events.push(event);
         if state.is_awaited {
             state.is_awaited = false;
             self.changed.push(queue.0);
@@ -73,7 +72,7 @@ impl Portals<'_> {
         check_room(state.event_queues.len(), state.limits.event_queues, "event_queues")?;
         let capacity = capacity.clamp(1, isize::MAX as usize);
         Ok(EventQueue(state.event_queues.insert(EventQueueState {
-            events: VecDeque::new(),
+            events: Fifo::default(),
             capacity,
             excess: 0,
             lost_some: false,
@@ -98,7 +97,7 @@ impl Portals<'_> {
     #[inline(always)]
     pub(crate) fn take_event(&mut self, queue: EventQueue) -> Result<Option<Event>> {
         let queue = self.state.event_queues.get_mut(queue.0).ok_or_else(|| queue.stale())?;
-        let Some(event) = queue.events.pop_front() else { return Ok(None) };
+        let Some(event) = queue.events.pop() else { return Ok(None) };
         queue.excess = queue.excess.saturating_sub(1);
         Ok(Some(Event { lost_earlier: std::mem::take(&mut queue.lost_some), ..event }))
     }

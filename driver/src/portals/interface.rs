@@ -120,7 +120,7 @@ impl Interface {
     ///
     /// [`LimitReached`]; [`StaleHandle`]; [`InvalidArgument`] if the portal is not open, or the
     /// entry does not suit this kind of interface.
-    #[inline]
+    #[inline(always)]
     pub fn append(&self, portal: Portal, entry: MatchEntry) -> Result<EntryHandle> {
         self.node.runner().enter()?.portals(self.kind).append(portal, entry)
     }
