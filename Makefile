@@ -90,8 +90,8 @@ compare: openmpi
 	benches/compare/run "$(TARGET)" tcp --rounds $(ROUNDS)
 
 # The instructions in each step of an operation, on shared memory and on soft-RoCE.
-instructions:
-	@tools/setup build guest test
+instructions: build
+	@tools/setup guest test ofi
 	cargo build --release --workspace --example instructions
 	benches/compare/instructions "$(TARGET)"
 

@@ -1,16 +1,12 @@
-/* UCX's tagged send and receive of 8 bytes, cut into the steps that `make instructions` counts for Portcullis.
+/* The steps of steps.h through UCX. Each side is a worker.
  *
  *     ucx_steps shm|verbs
- *
- * Two workers take turns in one thread, so no step ever waits. Each step ends as ours does: a send when its
- * buffer is free, and a receive when its request has been found complete, and freed. */
-#include <stdio.h>
+ */
 #include <stdlib.h>
 #include <string.h>
 #include <ucp/api/ucp.h>
-#include <unistd.h>
 
-enum { ROUNDS = 192, TAG = 1, FLIGHT_MICROSECONDS = 2000 };
+#include "steps.h"
 
 struct side {
     ucp_worker_h worker;
@@ -18,8 +14,6 @@ struct side {
     ucs_status_ptr_t receive;
     uint64_t inbox;
 };
-
-typedef void step(struct side *);
 
 static struct side sides[2];
 static const ucp_request_param_t plain;
@@ -34,24 +28,6 @@ static void check(ucs_status_t status, const char *call)
 }
 
 #define CHECK(call) check(call, #call)
-
-/* Callgrind counts what runs inside this. */
-__attribute__((noipa)) static void steps_counted(step *run, struct side *side)
-{
-    run(side);
-    __asm__ volatile("");
-}
-
-/* Callgrind writes a file after this. */
-__attribute__((noipa)) static void steps_dump(const char *name)
-{
-    printf("%d %d %s\n", 2 * ROUNDS, 2 * ROUNDS, name);
-}
-
-static void nothing(struct side *side)
-{
-    (void)side;
-}
 
 static void post(struct side *side)
 {
@@ -77,26 +53,6 @@ static void receive(struct side *side)
     while (ucp_request_check_status(side->receive) == UCS_INPROGRESS)
         ucp_worker_progress(side->worker);
     ucp_request_free(side->receive);
-}
-
-/* Runs the rounds, and counts the step `chosen` in each. */
-static void rounds(step *chosen, const char *name)
-{
-    step *const steps[] = {nothing, post, send_message, receive};
-    for (int round = 0; round < ROUNDS; round++) {
-        for (int next = 0; next < 4; next++) {
-            if (steps[next] == receive)
-                usleep(FLIGHT_MICROSECONDS);
-            for (struct side *side = sides; side < sides + 2; side++) {
-                if (steps[next] == chosen)
-                    steps_counted(chosen, side);
-                else
-                    steps[next](side);
-            }
-        }
-    }
-    if (chosen)
-        steps_dump(name);
 }
 
 int main(int count, char **arguments)
@@ -125,10 +81,6 @@ int main(int count, char **arguments)
             ucp_worker_progress(sides[1].worker);
         }
     }
-    rounds(NULL, NULL);
-    rounds(nothing, "nothing");
-    rounds(post, "post_receive");
-    rounds(send_message, "send");
-    rounds(receive, "receive");
+    count_steps(sides, sides + 1);
     return sides[0].inbox != message;
 }

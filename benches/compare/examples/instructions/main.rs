@@ -25,6 +25,9 @@ struct Options {
     /// Also count UCX's steps, with this build of benches/ucx_steps.c.
     #[arg(long, value_name = "PROGRAM")]
     ucx: Option<PathBuf>,
+    /// Also count those of our libfabric provider, with this build of benches/ofi_steps.c.
+    #[arg(long, value_name = "PROGRAM")]
+    libfabric: Option<PathBuf>,
     /// Run the steps. This is how the program calls itself under Callgrind.
     #[arg(long, hide = true)]
     inside: bool,
@@ -38,6 +41,9 @@ struct Row {
     /// UCX's count for the same step.
     #[serde(skip_serializing_if = "Option::is_none")]
     ucx: Option<u64>,
+    /// Ours, through libfabric.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    libfabric: Option<u64>,
 }
 
 fn main() -> Result<()> {
@@ -46,16 +52,26 @@ fn main() -> Result<()> {
     let fabric = Settings::from_env()?.fabric.context("set PORTCULLIS_FABRIC")?.to_string();
     fs::create_dir_all(&folder)?;
     let ours = count(&folder.join("callgrind"), (&std::env::current_exe()?, "*steps::"), "--inside")?;
-    let theirs =
-        options.ucx.map(|program| count(&folder.join("ucx"), (&program, "steps_"), &fabric)).transpose()?;
+    let count_in_c = |name: &str, program: Option<PathBuf>| {
+        program.map(|program| count(&folder.join(name), (&program, "steps_"), &fabric)).transpose()
+    };
+    let others = [count_in_c("ucx", options.ucx)?, count_in_c("libfabric", options.libfabric)?];
     for (step, instructions) in ours {
-        let ucx = theirs.iter().flatten().find(|(name, _)| *name == step).map(|&(_, count)| count);
-        let row = Row { step, fabric: fabric.clone(), instructions, ucx };
+        let [ucx, libfabric] = others
+            .each_ref()
+            .map(|rows| rows.iter().flatten().find(|(name, _)| *name == step).map(|&(_, count)| count));
+        let row = Row { step, fabric: fabric.clone(), instructions, ucx, libfabric };
         if options.json {
             println!("{}", serde_json::to_string(&row)?);
         } else {
-            let beside = ucx.map(|count| format!(" (UCX: {count})")).unwrap_or_default();
-            println!("{instructions:>6}  {}{beside}", row.step);
+            let beside =
+                |who, count: Option<u64>| count.map(|it| format!(" ({who}: {it})")).unwrap_or_default();
+            println!(
+                "{instructions:>6}  {}{}{}",
+                row.step,
+                beside("UCX", ucx),
+                beside("libfabric", libfabric)
+            );
         }
     }
     Ok(())
