@@ -1,4 +1,4 @@
-//! Memory registration. Local memory needs none, so it only offers memory to peers, and pins nothing.
+//! Memory registration. Local memory needs none, so it offers memory to peers, and fills the registration cache early.
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
@@ -76,12 +76,14 @@ fn open(domain: &Object<Domain>, pieces: &[Piece], attributes: &Attributes, flag
     } else {
         domain.last_key.fetch_add(1, Relaxed) + 1
     };
+    let buffer = Pieces::of(pieces).buffer(1)?;
+    domain.worker.prepare(&buffer);
     if !access.is_empty() {
         let base = pieces
             .first()
             .filter(|_| mode & MR_VIRT_ADDR != 0)
             .map_or(attributes.offset, |it| it.start.address());
-        let offered = domain.worker.offer(Key(key), Pieces::of(pieces).buffer(1)?, base, access);
+        let offered = domain.worker.offer(Key(key), buffer, base, access);
         offered.map_err(|cause| {
             if cause.kind() == ErrorKind::InUse { refuse(ENOKEY, cause) } else { cause.into() }
         })?;
