@@ -103,17 +103,22 @@ impl Areas {
         buffer.contiguous().expect("only shared buffers are gathered").wrapping_add(span.offset)
     }
 
+    #[inline(always)]
+    fn operand(&self, term: Term<'_>, length: usize) -> *const u8 {
+        match term {
+            Term::Span(span) => self.address(span, length),
+            Term::Frame(frame) => frame[..length].as_ptr(),
+        }
+    }
+
     /// Lets `compute` make `into` from two terms of its length.
     #[inline(always)]
     pub fn compute(&self, into: Span, terms: [Term<'_>; 2], compute: impl Fn(Vectors<'_>)) {
         if self.is_shared {
             return self.compute_in_copies(into, terms, &compute);
         }
-        let address = |term| match term {
-            Term::Span(span) => self.address(span, into.length).cast_const(),
-            Term::Frame(frame) => frame[..into.length].as_ptr(),
-        };
-        let (target, operands) = (self.address(into, into.length), [address(terms[0]), address(terms[1])]);
+        let operands = [self.operand(terms[0], into.length), self.operand(terms[1], into.length)];
+        let target = self.address(into, into.length);
         // SAFETY: all three are in bounds. The memory is the library's or borrowed, and the schedule lets no other
         // step, and so no peer, use bytes that this one writes, or write those that it reads.
         compute(unsafe { Vectors::new(target, operands, into.length) });

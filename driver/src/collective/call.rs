@@ -60,60 +60,64 @@ impl Name {
 }
 
 /// What all members must agree on.
-#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+#[derive(Clone, Copy, Default, PartialEq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(super) struct Call {
     /// The bytes of the vector, or of one block. With uneven counts, their sum if all members know it.
     pub length: u64,
-    /// The root's rank in the job, or a digest of the counts, or of a scan's order.
-    pub detail: u32,
-    pub kind: u8,
-    is_uneven: u8,
-    /// The code of a reduction's operation plus one, and that of its datatype.
-    arithmetic: [u8; 2],
-}
-
-impl PartialEq for Call {
-    #[inline(always)]
-    fn eq(&self, other: &Self) -> bool {
-        let words = |call: Self| -> [u64; 2] { zerocopy::transmute!(call) };
-        words(*self) == words(*other)
-    }
+    /// Its detail, and then a byte each for its kind, whether it is uneven, its operation plus one, and its
+    /// datatype. As fields these would be stored apart and loaded together, which stalls the processor.
+    packed: u64,
 }
 
 impl Call {
     #[inline(always)]
     pub fn new(kind: u8, length: usize) -> Self {
-        Self { kind, length: length as u64, ..Self::default() }
+        Self { length: length as u64, packed: u64::from(kind) << 32 }
+    }
+
+    /// `detail` is the root's rank in the job, or a digest of the counts, or of a scan's order.
+    #[inline(always)]
+    pub fn with_detail(self, detail: u32) -> Self {
+        Self { packed: self.packed >> 32 << 32 | u64::from(detail), ..self }
+    }
+
+    pub fn uneven(self) -> Self {
+        Self { packed: self.packed | 1 << 40, ..self }
     }
 
     #[inline(always)]
     pub fn reducing(self, operation: Operation, datatype: Datatype) -> Self {
-        Self { arithmetic: [operation as u8 + 1, datatype as u8], ..self }
+        Self { packed: self.packed | (operation as u64 + 1) << 48 | (datatype as u64) << 56, ..self }
     }
 
-    pub fn uneven(self) -> Self {
-        Self { is_uneven: 1, ..self }
+    pub fn detail(self) -> u32 {
+        self.packed as u32
+    }
+
+    #[inline(always)]
+    pub fn kind(self) -> u8 {
+        (self.packed >> 32) as u8
     }
 
     #[inline(always)]
     pub fn is_uneven(self) -> bool {
-        self.is_uneven != 0
+        self.packed & 1 << 40 != 0
     }
 
     pub fn arithmetic(self) -> Option<(Operation, Datatype)> {
-        let operation = match self.arithmetic[0].checked_sub(1)? {
+        let operation = match ((self.packed >> 48) as u8).checked_sub(1)? {
             code if code == Operation::Average as u8 => Operation::Average,
             code => Operation::from_code(code)?,
         };
-        Some((operation, Datatype::from_code(self.arithmetic[1])?))
+        Some((operation, Datatype::from_code((self.packed >> 56) as u8)?))
     }
 }
 
 impl fmt::Display for Call {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { length, detail, .. } = *self;
-        let (name, has_blocks, towards_root) = match self.kind {
+        let (length, detail) = (self.length, self.detail());
+        let (name, has_blocks, towards_root) = match self.kind() {
             kind::BARRIER => return formatter.write_str("a barrier"),
             kind::RAGGED => return formatter.write_str("an allgather"),
             kind::BROADCAST => ("a broadcast", false, Some("from")),
@@ -150,12 +154,12 @@ impl fmt::Display for Call {
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(super) struct Envelope {
-    pub group: u64,
     pub call: Call,
+    pub group: u64,
     pub number: u32,
-    pub source: u32,
     /// Counts the messages from its source to its target in this collective.
     pub tag: u32,
+    pub source: u32,
     pub role: u32,
 }
 

@@ -111,18 +111,24 @@ impl Collectives {
     /// The operation of this name, which is made if no message or call has made it yet.
     #[inline(always)]
     fn operation_named(&mut self, name: Name) -> usize {
-        self.open.get(name).unwrap_or_else(|| {
-            let key = self.vacant_operation();
-            self.operations[key].name = name;
-            self.open.insert(name, key);
-            key
-        })
+        if let Some(key) = self.open.get(name) { key } else { self.open_operation(name) }
+    }
+
+    #[inline(always)]
+    fn open_operation(&mut self, name: Name) -> usize {
+        let key = self.vacant_operation();
+        self.operations[key].name = name;
+        self.open.insert(name, key);
+        key
     }
 
     /// The operation that a message is for, unless that is over.
     #[inline(always)]
     fn operation_for(&mut self, name: Name) -> Option<usize> {
-        self.open.get(name).or_else(|| (!self.is_over(name)).then(|| self.operation_named(name)))
+        match self.open.get(name) {
+            None if !self.is_over(name) => Some(self.open_operation(name)),
+            found => found,
+        }
     }
 
     #[inline(always)]

@@ -82,7 +82,7 @@ impl Collectives {
         core: &mut Core,
         team: usize,
         shape: &Shape<'_>,
-        memory: Memory,
+        memory: impl FnOnce() -> Memory,
     ) -> Result<usize> {
         let counts = if shape.call.is_uneven() { digest_of_counts(shape) } else { 0 };
         let signature = Signature { call: shape.call, order: shape.order, counts };
@@ -90,7 +90,7 @@ impl Collectives {
             Some(run) if self.in_flight < MOST_IN_FLIGHT => run,
             _ => self.build(core, team, shape, signature).map_err(|cause| self.refuse(core, team, cause))?,
         };
-        run.areas.bind(memory);
+        run.areas.bind(memory());
         let is_deferred = self.teams[team].retirement.is_some();
         let key = if is_deferred { self.defer(team) } else { self.next_operation(team) };
         let operation = &mut self.operations[key];
@@ -167,9 +167,10 @@ impl Collectives {
     #[inline(always)]
     fn drive(&mut self, core: &mut Core, key: usize, outcome: Result<()>) {
         let Operation { run: Some(run), inbox, call, .. } = &mut self.operations[key] else { return };
-        match outcome.and_then(|()| run.advance(core, inbox)) {
+        let outcome = if outcome.is_ok() && run.has_due() { run.advance(core, inbox) } else { outcome };
+        match outcome {
             Ok(()) if run.left > 0 => {}
-            Ok(()) if call.kind == kind::RAGGED => self.go_on_gathering(core, key),
+            Ok(()) if call.kind() == kind::RAGGED => self.go_on_gathering(core, key),
             Ok(()) => self.finish(core, key),
             Err(cause) => self.fail(core, key, cause),
         }

@@ -46,7 +46,7 @@ impl Caller<'_> {
     }
 
     #[inline(always)]
-    fn launch(self, shape: &Shape<'_>, memory: Memory) -> Result<usize> {
+    fn launch(self, shape: &Shape<'_>, memory: impl FnOnce() -> Memory) -> Result<usize> {
         let mut worker = self.job.node().runner().enter()?;
         let (collectives, core) = worker.handler::<Collectives>();
         collectives.start(core, self.team, shape, memory)
@@ -55,10 +55,14 @@ impl Caller<'_> {
     /// Runs an operation to its end, in the caller's own memory.
     #[inline(never)]
     pub fn run(self, shape: &Shape<'_>, input: &[u8], output: &mut [u8]) -> Result<()> {
-        let key = self.launch(shape, Memory::borrowed(input, output))?;
+        let key = self.launch(shape, || Memory::borrowed(input, output))?;
         let lent = Lent { job: self.job, key };
-        let claim = |worker: &mut Worker| worker.handler::<Collectives>().0.claim(key, |_| ());
-        let outcome = self.job.node().runner().wait_on(|| Topic::Collective(key), None, claim)?;
+        let outcome = self.job.node().runner().wait_on(
+            || Topic::Collective(key),
+            None,
+            #[inline(always)]
+            move |worker| worker.handler::<Collectives>().0.claim(key, |_| ()),
+        )?;
         let outcome = outcome.ok_or_else(|| error!(TimedOut, "{} did not finish", shape.call))?;
         std::mem::forget(lent);
         outcome
@@ -71,7 +75,7 @@ impl Caller<'_> {
         memory: Memory,
         result: impl Fn(&Operation) -> Result<T> + Send + Sync + 'static,
     ) -> Result<Pending<T>> {
-        Ok(Pending::new(self.job, Started { key: self.launch(shape, memory)?, result }))
+        Ok(Pending::new(self.job, Started { key: self.launch(shape, || memory)?, result }))
     }
 }
 

@@ -65,6 +65,13 @@ pub(super) struct Route {
     pub tag: u32,
 }
 
+impl Route {
+    #[inline(always)]
+    pub fn key(self) -> u64 {
+        u64::from(self.rank.0) << 32 | u64::from(self.tag)
+    }
+}
+
 /// How a message is combined with what its receiver has.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Fold {

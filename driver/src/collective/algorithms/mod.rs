@@ -99,18 +99,18 @@ impl Builder<'_> {
 /// This rank's schedule. Its tags start at `first_tag`.
 pub(super) fn schedule(plan: &Plan, shape: &Shape<'_>, first_tag: u32) -> Schedule {
     let (mut builder, call) = (Builder::new(plan, first_tag), shape.call);
-    let (root, arithmetic) = (Rank(call.detail), call.arithmetic());
+    let (root, arithmetic) = (Rank(call.detail()), call.arithmetic());
     let reducer = reduction::Reducer { is_average: arithmetic.is_some_and(|it| it.0 == Operation::Average) };
     if let Some((operation, datatype)) = arithmetic {
         builder.arithmetic = (if reducer.is_average { Operation::Sum } else { operation }, datatype);
     }
     // A stream takes both ranks' cores at once, and copies twice. That pays where a read would leave one idle, would
     // land in scratch memory only to be combined, or is short. More ranks may be sharing their cores.
-    let both_read = matches!(call.kind, kind::ALLGATHER | kind::RAGGED | kind::ALLTOALL);
+    let both_read = matches!(call.kind(), kind::ALLGATHER | kind::RAGGED | kind::ALLTOALL);
     builder.streams =
         plan.members.len() <= 2 && (!both_read || call.length as usize <= LONGEST_CROSSING_STREAM);
     let b = &mut builder;
-    match call.kind {
+    match call.kind() {
         kind::BROADCAST => movement::broadcast(b, root, shape.block(Area::Output)),
         kind::ALLGATHER | kind::RAGGED => movement::allgather(b, shape),
         kind::GATHER => movement::gather(b, root, shape),

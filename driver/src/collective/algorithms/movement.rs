@@ -39,7 +39,7 @@ pub(super) fn allgather(b: &mut Builder<'_>, shape: &Shape<'_>) {
     let is_packed =
         !b.plan.is_flat() && output.0.iter().map(|it| it.1.length).sum::<usize>() < PACKED * output.0.len();
     // Windows and messengers are made with these. A tree takes one connection for each member, and a grid log₂ n.
-    let is_by_tree = is_packed && shape.call.kind == kind::RAGGED;
+    let is_by_tree = is_packed && shape.call.kind() == kind::RAGGED;
     let mut grid = if is_by_tree { Grid::for_tree(b.plan) } else { Grid::new(b.plan) };
     let mut output = output.in_order(&grid.slots);
     if !is_packed {

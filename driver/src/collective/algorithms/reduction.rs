@@ -129,7 +129,7 @@ impl Reducer {
         let own = members.iter().position(|&member| member == b.plan.rank()).expect("it is a member");
         let ahead = |distance: usize| members.get(own + distance).copied();
         let behind = |distance: usize| own.checked_sub(distance).map(|place| members[place]);
-        let is_exclusive = shape.call.kind == crate::collective::call::kind::EXCLUSIVE_SCAN;
+        let is_exclusive = shape.call.kind() == crate::collective::call::kind::EXCLUSIVE_SCAN;
         b.agree();
         b.in_slabs(vector.length.div_ceil(SCAN_SLAB), |b, index| {
             let slab = vector.part(index * SCAN_SLAB, SCAN_SLAB);

@@ -12,7 +12,7 @@ const KINDS: std::ops::RangeInclusive<u8> = kind::BARRIER..=kind::ALLTOALL;
 fn schedules(size: u32, host_of: fn(Rank) -> u32, kind: u8, length: usize) -> Vec<Schedule> {
     let members: Arc<[Rank]> = (0..size).map(Rank).collect();
     let mut call = Call::new(kind, length);
-    call.detail = size / 3;
+    call = call.with_detail(size / 3);
     let reduces = (kind::ALLREDUCE..=kind::EXCLUSIVE_SCAN).contains(&kind);
     let call = if reduces { call.reducing(Operation::Average, Datatype::F16) } else { call };
     let shape = Shape { call, members: &members, order: 0, counts: [&[]; 2] };

@@ -90,9 +90,9 @@ impl Group {
         let mut call = Call::new(arguments.kind, block);
         if let Some(root) = arguments.root {
             let outside = || error!(InvalidArgument, "the root {root} is outside the group of {size}");
-            call.detail = self.members.get(root.0 as usize).ok_or_else(outside)?.0;
+            call = call.with_detail(self.members.get(root.0 as usize).ok_or_else(outside)?.0);
         } else if matches!(arguments.kind, kind::SCAN | kind::EXCLUSIVE_SCAN) {
-            call.detail = self.order as u32;
+            call = call.with_detail(self.order as u32);
         }
         if let Some((operation, datatype)) = arguments.arithmetic {
             check_arithmetic(operation, datatype, block)?;
@@ -147,12 +147,13 @@ impl Group {
             ));
         }
         call.length = 0;
-        if matches!(call.kind, kind::ALLGATHER | kind::REDUCE_SCATTER) {
+        if matches!(call.kind(), kind::ALLGATHER | kind::REDUCE_SCATTER) {
             // All members know all counts, though each may list them in its own order.
-            let side = usize::from(call.kind == kind::ALLGATHER);
+            let side = usize::from(call.kind() == kind::ALLGATHER);
             let digest =
                 |(member, &count): (&Rank, &usize)| mix(mix(member.0.into(), 0), count as u64) as u32;
-            call.detail = self.members.iter().zip(&bytes[side]).map(digest).fold(0, u32::wrapping_add);
+            call = call
+                .with_detail(self.members.iter().zip(&bytes[side]).map(digest).fold(0, u32::wrapping_add));
             call.length = lengths[side] as u64;
         }
         Ok((call.uneven(), bytes))

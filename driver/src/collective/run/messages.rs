@@ -32,6 +32,12 @@ impl Run {
         self.disagreement(format_args!("what rank {source} sends to rank {own} is not what that one expects"))
     }
 
+    #[inline(always)]
+    fn header(&self, tag: u32, role: u32) -> Header {
+        let Envelope { call, group, number, source, .. } = self.envelope;
+        zerocopy::transmute!(Envelope { call, group, number, tag, source, role })
+    }
+
     fn lend_token(&mut self, step: usize) -> Token {
         (self.progress[step].is_in_transit, self.in_transit) = (true, self.in_transit + 1);
         Token { handler: Collectives::ID, id: u64::from(self.key) << 32 | step as u64 }
@@ -45,11 +51,10 @@ impl Run {
         };
         let (to, is_long) = ((self.peers[step], Collectives::ID), from.length > EAGER);
         let role = if is_long && is_stream { role::STREAM } else { role::DATA };
-        let header = zerocopy::transmute!(Envelope { tag, role, ..self.envelope });
         if is_long && !is_stream {
             self.progress[step].moved = from.length as u32;
-            let token = self.lend_token(step);
-            return core.active.send(to, &header, (self.areas.part(from), Protocol::Rendezvous), Some(token));
+            let (token, payload) = (self.lend_token(step), (self.areas.part(from), Protocol::Rendezvous));
+            return core.active.send(to, &self.header(tag, role), payload, Some(token));
         }
         loop {
             let Progress { moved, is_clear, .. } = self.progress[step];
@@ -59,13 +64,14 @@ impl Run {
             let frame = from.part(moved as usize, WHOLE_PAYLOAD);
             let is_last = frame.end() == from.end();
             self.progress[step].moved += frame.length as u32;
-            if !core.active.try_send(to, || header, frame.length, |bytes| self.areas.read(frame, bytes)) {
+            let header = || self.header(tag, role);
+            if !core.active.try_send(to, header, frame.length, |bytes| self.areas.read(frame, bytes)) {
                 // A short message is copied, so that it waits for no peer: not even for one that has gone.
                 let (payload, token) = match is_long {
                     true => (self.areas.part(frame), Some(self.lend_token(step))),
                     false => (self.areas.part(frame).snapshot(&[]), None),
                 };
-                self.send_later(core, step, (&header, payload), token);
+                self.send_later(core, step, (&self.header(tag, role), payload), token);
                 if is_long {
                     return;
                 }
@@ -92,7 +98,7 @@ impl Run {
     #[inline(always)]
     fn step_of(&self, side: usize, envelope: &Envelope) -> Option<usize> {
         let (routes, route) = (&self.routes[side], Route { rank: Rank(envelope.source), tag: envelope.tag });
-        routes.binary_search_by(|(listed, _)| listed.cmp(&route)).ok().map(|at| routes[at].1 as usize)
+        routes.binary_search_by_key(&route.key(), |&(key, _)| key).ok().map(|at| routes[at].1 as usize)
     }
 
     /// Takes a frame or a rendezvous whose call agrees with this rank's.
@@ -172,8 +178,7 @@ impl Run {
             return Err(self.wrong_length(from.rank));
         }
         if role == role::STREAM && moved == 0 {
-            let header = zerocopy::transmute!(Envelope { tag: from.tag, role: role::CLEAR, ..self.envelope });
-            self.send_later(core, step, (&header, Buffer::empty()), None);
+            self.send_later(core, step, (&self.header(from.tag, role::CLEAR), Buffer::empty()), None);
         }
         match *fold {
             Some(Fold { with, is_left, .. }) => {

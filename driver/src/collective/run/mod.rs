@@ -7,7 +7,7 @@ mod messages;
 use super::areas::{Areas, Term};
 use super::call::{Call, Envelope};
 use super::inbox::Inbox;
-use super::schedule::{Action, EAGER, Route, Schedule, Span, Step};
+use super::schedule::{Action, EAGER, Schedule, Span, Step};
 use crate::connection::Peer;
 use crate::error::error;
 use crate::node::Core;
@@ -59,8 +59,8 @@ pub(super) struct Run {
     /// By step.
     pub progress: Vec<Progress>,
     peers: Vec<Peer>,
-    /// The steps that send, and those that receive, by ascending route.
-    routes: [Vec<(Route, u32)>; 2],
+    /// The steps that send, and those that receive, by the ascending [keys](super::schedule::Route::key) of their routes.
+    routes: [Vec<(u64, u32)>; 2],
     /// The steps that have fired or are about to, in that order. The first `roots` follow no other.
     due: Vec<u32>,
     roots: usize,
@@ -75,7 +75,7 @@ impl Run {
         let (mut routes, mut peers, mut due) = ([Vec::new(), Vec::new()], Vec::new(), Vec::new());
         for (index, step) in (0..).zip(&schedule.steps) {
             let (route, is_receive) = (step.action.route(), matches!(step.action, Action::Receive { .. }));
-            routes[usize::from(is_receive)].extend(route.map(|route| (route, index)));
+            routes[usize::from(is_receive)].extend(route.map(|route| (route.key(), index)));
             peers.push(route.and_then(|route| core.peer_of(route.rank)).unwrap_or(Peer(u32::MAX)));
             due.extend((step.needs == 0).then_some(index));
         }
@@ -140,8 +140,13 @@ impl Run {
             .map(|(_, &peer)| peer)
     }
 
-    /// Fires every step that is due.
     #[inline(always)]
+    pub fn has_due(&self) -> bool {
+        self.fired < self.due.len()
+    }
+
+    /// Fires every step that is due.
+    #[inline(never)]
     pub fn advance(&mut self, core: &mut Core, inbox: &mut Inbox) -> Result<()> {
         while let Some(&step) = self.due.get(self.fired) {
             self.fired += 1;

@@ -22,6 +22,10 @@ const POLLS_PER_ROUND: u32 = 1024;
 const VAIN_POLLS_WHEN_CROWDED: u32 = 16;
 const VAIN_POLLS_TO_NUDGE: u32 = 4 * POLLS_PER_ROUND;
 
+/// The turns that a wait on a crowded core takes unwatched, unless its time-out is shorter than they may last.
+const TURNS: u32 = 4;
+const TURNS_WITHIN: Duration = Duration::from_millis(100);
+
 /// After this long with nothing happening, peers that have left our frames unread are prodded.
 const NUDGE_AFTER: Duration = Duration::from_micros(20);
 
@@ -220,15 +224,33 @@ impl<M: Machine> Runner<M> {
             return Ok(None);
         }
         drop(machine);
-        let (mut value, watch) = (None, self.watch(topic()));
-        self.wait_long(timeout, &mut |machine| {
+        let mut value = None;
+        let mut is_over = |machine: &mut M| {
             value = ready(machine);
             value.is_some()
-        })?;
+        };
+        if is_crowded && timeout.is_none_or(|it| it >= TURNS_WITHIN) && self.take_turns(&mut is_over) {
+            return Ok(value);
+        }
+        let watch = self.watch(topic());
+        self.wait_long(timeout, &mut is_over)?;
         if value.is_none() {
             watch.time_out(timeout);
         }
         Ok(value)
+    }
+
+    /// Polls once in each of a few turns on a crowded core, and says whether the wait is over. Most such waits end
+    /// so, before they have read the clock or made themselves known.
+    #[inline(never)]
+    fn take_turns(&self, ready: &mut dyn FnMut(&mut M) -> bool) -> bool {
+        let _spinning = Spinning::start(&self.shared);
+        (0..TURNS).take_while(|_| is_crowded()).any(|_| {
+            yield_core();
+            let mut machine = self.lock();
+            machine.poll();
+            ready(&mut machine)
+        })
     }
 
     /// Takes the machine again, after giving a thread that waits for it the time to get in.
