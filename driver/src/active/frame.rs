@@ -50,6 +50,8 @@ pub(super) mod kind {
     pub const REST: u8 = 10;
     pub const RESTING: u8 = 11;
     pub const AWAKE: u8 = 12;
+    /// [`ReadyToSend`](super::ReadyToSend), and the start of its payload, which follows unasked.
+    pub const PUSHED: u8 = 13;
 }
 
 #[inline(always)]

@@ -14,6 +14,9 @@ use crate::transport::Grant;
 const MOST_PIECES: usize = 1 << 16;
 const SHORTEST_PIECE: usize = 16 << 10;
 
+/// The longest payload that is pushed. Two crossings are little beside the copy of a longer one, which may be in vain.
+const LONGEST_PUSHED: usize = 64 << 10;
+
 /// A further path is worth its work requests if it gets so many bytes.
 const SHORTEST_STRIPE: usize = 128 << 10;
 const STRIPE_ALIGNMENT: usize = 4096;
@@ -106,9 +109,11 @@ impl Active {
         }
         let (spans, grants) = self.grant(peer, pieces);
         let payload = std::mem::take(&mut outgoing.payload);
+        let is_medium = (WHOLE_PAYLOAD + 1..=LONGEST_PUSHED).contains(&payload.len());
+        let is_pushed = spans.is_empty() && protocol == Protocol::Attended && is_medium;
         let (first, data) = match spans.split_first() {
             Some((&first, later)) => (first, Buffer::empty().snapshot(later.as_bytes())),
-            None if protocol == Protocol::Confirmed => (Span::default(), payload.clone()),
+            None if is_pushed || protocol == Protocol::Confirmed => (Span::default(), payload.clone()),
             None => Default::default(),
         };
         let (length, count) = (payload.len() as u64, spans.len() as u32);
@@ -121,8 +126,9 @@ impl Active {
         };
         let ticket = self.offers.insert(offer) as u32;
         let ready = ReadyToSend { header: outgoing.header(), length, ticket, spans: count, first };
-        *outgoing =
-            Outgoing::new(outgoing.handler, Step::Frame(kind::READY_TO_SEND), ready.as_bytes(), data, None);
+        let step = Step::Frame(if is_pushed { kind::PUSHED } else { kind::READY_TO_SEND });
+        *outgoing = Outgoing::new(outgoing.handler, step, ready.as_bytes(), data, None);
+        outgoing.ticket = is_pushed.then_some(ticket);
     }
 
     fn grant(&mut self, peer: Peer, pieces: Vec<Piece>) -> (Vec<Span>, Vec<(Path, u32)>) {
@@ -166,13 +172,23 @@ impl Active {
                 self.connections.transports.revoke(link, grant);
             }
         }
-        match answer.reason {
+        // The first frame of a push is answered, so the rest may still wait for room, and need the payload.
+        let backlog = &mut self.traffic(peer).backlog;
+        let pushing =
+            backlog.front_mut().and_then(|it| it.ticket.take_if(|it| *it == answer.ticket).map(|_| it));
+        match (answer.reason, pushing) {
             _ if wants_frames => {
                 let handler = token.map_or(super::HandlerId(0), |token| token.handler);
                 self.enqueue(peer, Outgoing::new(handler, Step::Frame(kind::RESENT), &[], range, token));
             }
-            0 => self.end(peer, token, Outcome::Done),
-            reason => self.end(peer, token, Outcome::Declined(reason)),
+            (0, Some(rest)) => rest.token = token,
+            (0, None) => self.end(peer, token, Outcome::Done),
+            (reason, pushing) => {
+                if let Some(rest) = pushing {
+                    rest.payload = rest.payload.snapshot(&[]);
+                }
+                self.end(peer, token, Outcome::Declined(reason));
+            }
         }
         Some(())
     }

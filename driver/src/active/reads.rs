@@ -128,8 +128,8 @@ impl Active {
         fragment_size: usize,
         token: Token,
     ) -> ReadKey {
-        let peer = rendezvous.peer();
-        let is_current = self.connections.life(peer) == rendezvous.sender.life;
+        let (peer, sender) = (rendezvous.peer(), rendezvous.sender);
+        let is_current = self.connections.life(peer) == sender.life;
         let unreadable_from = (rendezvous.sources.is_none() || !is_worth_reading(&target)).then_some(0);
         let is_readable = unreadable_from.is_none() && !target.is_empty();
         let key = self.reads.insert(Reading {
@@ -146,6 +146,8 @@ impl Active {
         } else if is_readable {
             self.traffic(peer).reads.push_back(key);
             self.note_readable(peer);
+        } else if self.catch_push(sender, key) {
+            self.answer(sender, kind::FINISHED, Answer::default());
         } else {
             self.conclude(key);
         }

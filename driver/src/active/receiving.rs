@@ -51,6 +51,8 @@ pub(super) enum Place {
     /// What does not fit the buffer is dropped.
     Buffer(Buffer, Option<Token>),
     Read(ReadKey),
+    /// A payload that is pushed under this ticket, which is dropped unless its handler reads it at once.
+    Undecided(u32),
 }
 
 /// Hands a frame to its handler. This is the path of every short message.
@@ -86,6 +88,7 @@ fn on_other_frame(dispatch: &mut impl Dispatch, peer: Peer, kind: u8, frame: &[u
         kind::FIRST => on_first(dispatch, handler, peer, frame),
         kind::MORE => dispatch.active().absorb(peer, frame),
         kind::READY_TO_SEND => on_ready_to_send(dispatch, handler, peer, frame),
+        kind::PUSHED => on_pushed(dispatch, handler, peer, frame),
         kind::FINISHED | kind::RESEND => Answer::read_from_bytes(frame)
             .ok()
             .and_then(|answer| dispatch.active().end_offer(peer, answer, kind == kind::RESEND)),
@@ -144,7 +147,30 @@ fn on_ready_to_send(
     Some(())
 }
 
+fn on_pushed(dispatch: &mut impl Dispatch, handler: HandlerId, peer: Peer, frame: &[u8]) -> Option<()> {
+    let (ReadyToSend { header, length, ticket, .. }, piece) = ReadyToSend::read_from_prefix(frame).ok()?;
+    let (active, length) = (dispatch.active(), length as usize);
+    active.count_received(length);
+    active.traffic(peer).landing = Some(Landing { place: Place::Undecided(ticket), next: 0, end: length });
+    let sender = Sender { peer, life: active.connections.life(peer), ticket };
+    dispatch.on_long_message(
+        handler,
+        &header,
+        Body::Rendezvous(Rendezvous { sender, length, sources: None }),
+        &[],
+    );
+    dispatch.active().absorb(peer, piece)
+}
+
 impl Active {
+    /// Has a read take the frames that are pushed behind its header, if they have yet to come. It says whether it does.
+    pub(super) fn catch_push(&mut self, Sender { peer, ticket, .. }: Sender, read: ReadKey) -> bool {
+        let landing = self.traffic(peer).landing.as_mut();
+        let landing =
+            landing.filter(|it| it.next == 0 && matches!(it.place, Place::Undecided(it) if it == ticket));
+        landing.map(|landing| landing.place = Place::Read(read)).is_some()
+    }
+
     #[inline(always)]
     fn count_received(&mut self, length: usize) {
         order_stores();
@@ -196,6 +222,7 @@ impl Active {
         let target = match &landing.place {
             Place::Buffer(buffer, _) => buffer,
             Place::Read(key) => &self.reads[*key].target,
+            Place::Undecided(_) => &Buffer::empty(),
         };
         let start = landing.next.min(target.len());
         target.copy_in(start, &piece[..piece.len().min(target.len() - start)]);
@@ -203,7 +230,7 @@ impl Active {
         match slot.take_if(|landing| landing.next == landing.end).map(|landing| landing.place) {
             Some(Place::Buffer(_, token)) => self.end(peer, token, Outcome::Done),
             Some(Place::Read(key)) => self.end_read(key, Outcome::Done),
-            None => {}
+            Some(Place::Undecided(_)) | None => {}
         }
         Some(())
     }

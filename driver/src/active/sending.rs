@@ -16,7 +16,8 @@ pub(crate) enum Protocol {
     Fastest,
     /// By rendezvous, so that it stays here until its receiver wants it.
     Rendezvous,
-    /// The same, from a sender that waits for it and so is there to copy.
+    /// The same, from a sender that waits for it and so is there to copy. A medium payload is *pushed*: its frames
+    /// follow at once, which saves two crossings. They are dropped, and asked for again, if it is not wanted yet.
     Attended,
     /// In one frame, with a rendezvous's ticket, so that its token comes back when its receiver says.
     Confirmed,
@@ -32,6 +33,8 @@ pub(super) struct Outgoing {
     pub payload: Buffer,
     sent: usize,
     pub token: Option<Token>,
+    /// The ticket of its offer, if its payload is being pushed.
+    pub ticket: Option<u32>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -54,7 +57,7 @@ impl Outgoing {
     ) -> Self {
         let mut lead = [0; _];
         lead[..bytes.len()].copy_from_slice(bytes);
-        Self { handler, step, lead, lead_length: bytes.len() as u8, payload, sent: 0, token }
+        Self { handler, step, lead, lead_length: bytes.len() as u8, payload, sent: 0, token, ticket: None }
     }
 
     pub(super) fn header(&self) -> Header {

@@ -21,6 +21,52 @@ on_every_fabric! {
         });
     }
 
+    fn a_blocking_send_of_a_medium_message_lands_in_any_receive_early_or_late(fabric) {
+        let shapes = [8193, 20_000, 65_536].into_iter().flat_map(|length| [0, length / 2, length].map(|room| (length, room)));
+        let cases = Vec::from_iter(shapes.flat_map(|shape| [(shape, true), (shape, false)]).enumerate());
+        run(fabric, 2, |_| (), |job, messenger| {
+            for &(number, ((length, room), is_early)) in &cases {
+                let mut data = pattern(number, length);
+                if messenger.rank() == FIRST {
+                    job.barrier()?;
+                    messenger.send(&data, SECOND, Tag(0))?;
+                    data.fill(0);
+                    continue;
+                }
+                let inbox = Buffer::zeroed(room)?;
+                let early = is_early.then(|| messenger.start_receive(inbox.clone(), FIRST, Tag(0))).transpose()?;
+                job.barrier()?;
+                let outcome = match early {
+                    Some(mut request) => request.wait_timeout(TIMEOUT),
+                    None => {
+                        messenger.probe(FIRST, Tag(0), TIMEOUT)?;
+                        messenger.start_receive(inbox.clone(), FIRST, Tag(0))?.wait_timeout(TIMEOUT)
+                    }
+                };
+                assert_eq!(outcome.is_ok(), room == length);
+                assert_eq!(outcome.unwrap_or_else(|error| error.status().unwrap()).length, length);
+                assert!(inbox.to_vec::<u8>() == data[..room], "{room} of {length} bytes");
+            }
+            Ok(())
+        });
+    }
+
+    fn a_medium_message_that_is_refused_while_it_is_being_written_is_sent_again(fabric) {
+        run(fabric, 2, tiny(false), |job, messenger| {
+            if messenger.rank() == FIRST {
+                let fillers = Vec::from_iter((0..16).map(|_| messenger.start_send(Vec::<u8>::new(), SECOND, Tag(1))));
+                fillers.into_iter().try_for_each(|send| send?.wait().map(drop))?;
+                job.barrier()?;
+                return messenger.send(&pattern(1, 65_536), SECOND, Tag(0));
+            }
+            job.barrier()?;
+            compute_until(|| messenger.statistics().recoveries > 0);
+            (0..16).try_for_each(|_| messenger.receive::<u8>(&mut [], FIRST, Tag(1)).map(drop))?;
+            assert!(messenger.receive_vec::<u8>(FIRST, Tag(0))?.1 == pattern(1, 65_536));
+            Ok(())
+        });
+    }
+
     fn memory_that_cannot_be_read_in_place_is_asked_for_again(fabric) {
         let pieces = |bytes: &[u8]| Buffer::gather(bytes.chunks(3000).map(|it| Buffer::from_slice(it).unwrap()));
         let (data, zeros) = (pattern(1, 300_000), vec![0; 300_000]);
