@@ -72,7 +72,7 @@ on_real_fabrics! {
                 signal_at(Signal::SIGCONT, Expiration::OneShot((now() + STOP).into()));
                 raise(Signal::SIGSTOP).unwrap();
                 station.interface.wait_counter(station.arrived, 1, None)?;
-                for number in 0..500 {
+                for number in 0..800 {
                     assert!(messenger.receive_vec::<u8>(Rank(2), Tag(0))?.1 == pattern(number, 4096));
                 }
                 return job.close();
@@ -83,7 +83,7 @@ on_real_fabrics! {
                 station.interface.put(&Transfer::new(descriptor, 1 << 20, Rank(1), station.portal))?;
                 return job.close();
             }
-            for number in 0..500 {
+            for number in 0..800 {
                 messenger.start_send(pattern(number, 4096), Rank(1), Tag(0))?.wait()?;
             }
             std::process::exit(0)
@@ -108,7 +108,7 @@ on_real_fabrics! {
                 station.interface.put(&Transfer::new(descriptor, 1 << 20, Rank(1), station.portal))?;
             } else {
                 // More than the widest ring holds.
-                (0..200).try_for_each(|_| messenger.start_send(vec![0_u8; 8000], Rank(1), Tag(0))?.wait().map(drop))?;
+                (0..400).try_for_each(|_| messenger.start_send(vec![0_u8; 8000], Rank(1), Tag(0))?.wait().map(drop))?;
             }
             crew.trade_among(&[0, 2], &[]);
             if crew.rank == 0 {

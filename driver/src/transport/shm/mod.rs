@@ -20,8 +20,8 @@ use crate::FabricKind;
 /// The most frames in one poll, after which the caller gets to look at what it waits for.
 const BATCH: usize = 64;
 
-/// A worker makes so many links with wide rings, but no more than half the host's cores. Each takes 2 MiB.
-const WIDE_LINKS: usize = 8;
+/// A worker makes so many links with wide rings, but no more than half the host's cores. Each takes 4 MiB.
+const WIDE_LINKS: usize = 4;
 
 #[derive(Default)]
 pub(crate) struct Shm {
@@ -93,9 +93,12 @@ impl Shm {
         let (peer, (half, mut reader), mut count) = (link.neighbour.peer, link.start_reading(), 0);
         // SAFETY: closing a link that is lent keeps it mapped.
         let ring = unsafe { half.ring() };
-        while let Some((kind, frame)) =
-            reader.read(ring).unwrap_or_else(|_| report_corruption(peer, receiver.transport().1))
-        {
+        loop {
+            let (kind, frame) = match reader.read(ring) {
+                Ok(Some(frame)) => frame,
+                Ok(None) => break,
+                Err(ring::Corrupt) => break report_corruption(peer, receiver.transport().1),
+            };
             receiver.transport().0.is_lent = true;
             receiver.on_frame(peer, kind, frame);
             reader.release(ring);
@@ -128,9 +131,8 @@ impl Shm {
 }
 
 #[cold]
-fn report_corruption<T>(peer: Peer, events: &mut Events) -> Option<T> {
+fn report_corruption(peer: Peer, events: &mut Events) {
     events.push(LinkEvent::Broken(peer, "its shared memory is corrupt".into()));
-    None
 }
 
 impl Transport for Shm {

@@ -16,9 +16,9 @@ use crate::transport::MAX_FRAME;
 
 pub(super) const NARROW_RING: usize = 128 << 10;
 
-/// This is about a core's own cache, so what the writer comes round to has left the reader's. A long copy then takes
-/// under half the time.
-pub(super) const WIDE_RING: usize = 1 << 20;
+/// This is twice a core's own cache, so what the writer comes round to has left the reader's. A long copy then takes
+/// a third of the time.
+pub(super) const WIDE_RING: usize = 2 << 20;
 
 const LINE: usize = 64;
 const WORD: usize = size_of::<u64>();
@@ -26,6 +26,9 @@ const WORD: usize = size_of::<u64>();
 /// How far ahead the writer asks for lines: beyond the one that the reader spins on.
 const RECORDS_AHEAD: usize = 4;
 const FURTHEST_AHEAD: usize = 2 << 10;
+
+/// How much of a record its reader asks for as soon as it sees it.
+const READ_AHEAD: usize = 512;
 
 /// The kind of the record that fills the end of a lap.
 const PADDING: u8 = 0;
@@ -226,6 +229,10 @@ impl Reader {
             self.position += record_size(length);
             // The next poll looks there, and its line can travel while this frame is handled.
             prefetch!("prefetcht0", ring.word(self.position));
+            if length > LINE - WORD {
+                let own = start + LINE..self.position.min(start + READ_AHEAD);
+                own.step_by(LINE).for_each(|position| prefetch!("prefetcht0", ring.word(position)));
+            }
             // SAFETY: the record ends within the ring, and the writer leaves it alone until it is released.
             return Ok(Some((kind, unsafe { slice::from_raw_parts(ring.body(start), length) })));
         }
