@@ -7,11 +7,13 @@
  * BYTES is the vector of an allreduce or a broadcast, and one rank's block in the others. The root goes round.
  */
 #include <mpi.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
-enum { BATCHES = 5, PAGE = 4096 };
+enum { BATCHES = 5, PAGE = 4096, FINALIZE_SECONDS = 3 };
 static const double BATCH_SECONDS = 0.05;
 static int rank, ranks, bytes, root;
 static char *in, *out;
@@ -50,6 +52,8 @@ static double microseconds(void (*step)(void)) {
     return times[BATCHES / 2] * 1e6;
 }
 
+static void leave(int signal) { (void)signal, _exit(0); }
+
 int main(int argc, char **argv) {
     void (*step)(void) = NULL;
     for (size_t i = 0; argc > 2 && i < sizeof TESTS / sizeof *TESTS; i++)
@@ -66,8 +70,10 @@ int main(int argc, char **argv) {
         if (!in || !out) MPI_Abort(MPI_COMM_WORLD, 1);
         explicit_bzero(in, room), explicit_bzero(out, room);
         double time = microseconds(step);
-        if (rank == 0) printf("%s %d %.3f\n", argv[1], bytes, time);
+        if (rank == 0) printf("%s %d %.3f\n", argv[1], bytes, time), fflush(stdout);
         free(in), free(out);
     }
+    /* MPICH over UCX often never returns from this on soft-RoCE. */
+    signal(SIGALRM, leave), alarm(FINALIZE_SECONDS);
     return MPI_Finalize();
 }
