@@ -102,6 +102,7 @@ static TESTS: &[Test] = &[
     pair("tag_lat", Latency, messages::tag_lat, "Half a round trip of tagged messages"),
     pair("tag_rate", Rate, messages::tag_stream, "Windows of tagged messages"),
     pair("tag_bw", Bandwidth, messages::tag_stream, "Windows of tagged messages"),
+    pair("paged_bw", Bandwidth, messages::paged_stream, "tag_bw between buffers gathered from pages of 64 KiB"),
     pair("tag_depth", Latency, messages::tag_depth, "tag_lat behind --depth receives that never match"),
     pair("thread_rate", Rate, messages::thread_rate, "tag_rate from two threads of each rank, in total"),
     pair("self_rate", Rate, threads::self_rate, "Windows of tagged messages from a thread to itself"),

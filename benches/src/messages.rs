@@ -15,6 +15,7 @@ const STREAM: Tag = Tag(1);
 const WINDOW_DONE: Tag = Tag(2);
 const FIRST_IDLE_TAG: u32 = 100;
 const HUGE_PAGE: usize = 2 << 20;
+const CACHE_PAGE: usize = 64 << 10;
 
 /// The messages of a flood unless `-n` says otherwise, and the receiver's work on each.
 const FLOOD: u64 = 1_000_000;
@@ -62,7 +63,10 @@ struct Stream<'a> {
 
 impl<'a> Stream<'a> {
     fn new(run: &Run<'_>, messenger: &'a Messenger) -> Result<Self> {
-        let whole = Buffer::from_slice(&pattern(run.job.rank(), run.window() * run.size))?;
+        Self::over(Buffer::from_slice(&pattern(run.job.rank(), run.window() * run.size))?, run, messenger)
+    }
+
+    fn over(whole: Buffer, run: &Run<'_>, messenger: &'a Messenger) -> Result<Self> {
         let slot = |index| whole.slice(index * run.size, run.size);
         let slots = (0..run.window()).map(slot).collect::<Result<_, _>>()?;
         Ok(Self { messenger, whole, slots, requests: Vec::with_capacity(run.window()) })
@@ -93,13 +97,21 @@ impl<'a> Stream<'a> {
     fn verify(&self) -> Result<()> {
         verify(&self.whole.to_vec(), Rank(0))
     }
+
+    fn time(mut self, run: &Run<'_>) -> Result<Samples> {
+        let samples = run.time(run.window(), || self.step())?;
+        self.verify().map(|()| samples)
+    }
 }
 
 pub fn tag_stream(run: &Run<'_>) -> Result<Samples> {
-    let messenger = Messenger::new(run.job)?;
-    let mut stream = Stream::new(run, &messenger)?;
-    let samples = run.time(run.window(), || stream.step())?;
-    stream.verify().map(|()| samples)
+    Stream::new(run, &Messenger::new(run.job)?)?.time(run)
+}
+
+pub fn paged_stream(run: &Run<'_>) -> Result<Samples> {
+    let bytes = pattern(run.job.rank(), run.window() * run.size);
+    let pages = bytes.chunks(CACHE_PAGE).map(Buffer::from_slice).collect::<Result<Vec<_>, _>>()?;
+    Stream::over(Buffer::gather(pages)?, run, &Messenger::new(run.job)?)?.time(run)
 }
 
 /// Each of two threads has a stream, in a context of its own.

@@ -176,15 +176,16 @@ pub fn plan(options: &Options) -> Plan {
 
     let (ours, peers) = (planner.ours("put_lat", 8), planner.mpis(|name| name == OPEN_MPI, "tag_lat", 8));
     planner.plan.rows.push(Row { name: "put_lat".into(), ours, peers, target: Some(1.25) });
-    for (test, plain, target) in [
-        ("c_put_lat", "put_lat", 1.1),
-        ("match_lat", "match_lat --depth 0", 1.2),
-        ("unexpected_lat", "unexpected_lat --depth 0", 1.2),
-        ("tag_depth", "tag_lat", 1.2),
-        ("thread_rate", "tag_rate", 0.9),
-        ("worker_rate", "self_rate", 1.8),
+    for (test, plain, size, target) in [
+        ("c_put_lat", "put_lat", 8, 1.1),
+        ("match_lat", "match_lat --depth 0", 8, 1.2),
+        ("unexpected_lat", "unexpected_lat --depth 0", 8, 1.2),
+        ("tag_depth", "tag_lat", 8, 1.2),
+        ("thread_rate", "tag_rate", 8, 0.9),
+        ("worker_rate", "self_rate", 8, 1.8),
+        ("paged_bw", "tag_bw", 32 * MEBIBYTE, 0.9),
     ] {
-        let (ours, peers) = (planner.ours(test, 8), vec![planner.ours(plain, 8)]);
+        let (ours, peers) = (planner.ours(test, size), vec![planner.ours(plain, size)]);
         planner.plan.rows.push(Row { name: format!("own {test}"), ours, peers, target: Some(target) });
     }
     for (test, size, target) in [("tag_lat", 8, 1.5), ("tag_bw", MEBIBYTE, 0.8), ("tag_depth", 8, 0.1)] {
