@@ -200,6 +200,8 @@ pub(super) struct Corrupt;
 #[derive(Clone, Copy, Default)]
 pub(super) struct Reader {
     position: usize,
+    /// The end of the latest record of several lines.
+    after_long: usize,
 }
 
 impl Reader {
@@ -216,6 +218,10 @@ impl Reader {
             let start = self.position;
             let word = ring.word(start).load(Acquire);
             if (word >> 32) as u32 != stamp(start) {
+                if start == self.after_long {
+                    // The next is likely as long. Its second line then travels with its first, and not after it.
+                    prefetch!("prefetcht0", ring.word(start + LINE));
+                }
                 return Ok(None);
             }
             let (kind, length) = ((word >> 16) as u8, usize::from(word as u16));
@@ -230,6 +236,7 @@ impl Reader {
             // The next poll looks there, and its line can travel while this frame is handled.
             prefetch!("prefetcht0", ring.word(self.position));
             if length > LINE - WORD {
+                self.after_long = self.position;
                 let own = start + LINE..self.position.min(start + READ_AHEAD);
                 own.step_by(LINE).for_each(|position| prefetch!("prefetcht0", ring.word(position)));
             }
@@ -292,7 +299,7 @@ mod tests {
         with_ring(NARROW_RING, |ring| {
             let position = NARROW_RING - LINE;
             ring.word(position).store(record_word(position, 1, LINE), Relaxed);
-            assert!(Reader { position }.read(ring).is_err());
+            assert!(Reader { position, ..Reader::default() }.read(ring).is_err());
         });
     }
 }
