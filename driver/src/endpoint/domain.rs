@@ -217,10 +217,10 @@ impl Domain {
         let (runner, key, may_wait) = (self.0.runner(), queue.0 as usize, timeout != Some(Duration::ZERO));
         let mut worker = runner.enter()?;
         // A wait's first poll takes one frame, which is quickest for a lone message. A stream is taken in batches.
-        if most > 1
+        // A read of nothing is a call for progress, whatever the queue holds.
+        if most != 1
             && let state = &mut worker.service::<Endpoints>().queues[key]
-            && std::mem::take(&mut state.was_fruitful)
-            && state.completions.len() < most
+            && (most == 0 || std::mem::take(&mut state.was_fruitful) && state.completions.len() < most)
         {
             worker.poll();
         }

@@ -108,7 +108,20 @@ static void threads_share_an_endpoint(void)
     for (int i = 0; i < THREADS; i++) OK(pthread_join(threads[i], NULL));
 }
 
+/* tools/test-ofi also runs this with no helper thread. */
+static void a_read_of_no_entries_makes_progress(void)
+{
+    in[0] = 0;
+    for (char number = 1; number <= 2; number++) {
+        OK(fi_trecv(b.ep, in, 1, NULL, 0, 5, 0, in));
+        OK(fi_tinject(a.ep, &number, 1, 0, 5));
+        while (*(volatile char *)in != number) fi_cq_read(a.cq, NULL, 0), fi_cq_read(b.cq, NULL, 0);
+    }
+    CHECK(completion(&b, in).len == 1 && completion(&b, in).len == 1);
+}
+
 const struct test message_tests[] = {
+    TEST(a_read_of_no_entries_makes_progress),
     TEST(a_claimed_message_is_nobody_elses),
     TEST(a_multi_receive_buffer_is_released_by_its_last_completion),
     TEST(a_cancelled_multi_receive_buffer_is_released_after_its_messages),
