@@ -39,10 +39,10 @@ impl Notice {
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[repr(u8)]
 pub enum Kind {
-    Send,
-    TaggedSend,
     Receive,
     TaggedReceive,
+    Send,
+    TaggedSend,
     Write,
     Read,
     Atomic,
@@ -157,17 +157,20 @@ impl QueueState {
         if completion.has_failed() {
             return Some(Found::Failure);
         }
-        self.was_fruitful = true;
+        if most == 0 {
+            return Some(Found::Completions(0));
+        }
         let mut count = 0;
-        while count < most {
+        loop {
             take(count, completion);
             count += 1;
             self.completions.pass();
             match self.completions.oldest() {
-                Some(next) if !next.has_failed() => completion = next,
+                Some(next) if count < most && !next.has_failed() => completion = next,
                 _ => break,
             }
         }
+        self.was_fruitful = true;
         Some(Found::Completions(count))
     }
 

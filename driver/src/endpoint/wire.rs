@@ -37,9 +37,9 @@ pub(super) mod kind {
 
 pub(super) mod flag {
     /// The target's completion carries `data`.
-    pub const HAS_DATA: u8 = 1;
+    pub const HAS_DATA: u8 = 2;
     /// The payload is the library's copy, which outlives the endpoint that sent it.
-    pub const COPIED: u8 = 2;
+    pub const COPIED: u8 = 1;
 }
 
 /// The first word of a control message.
