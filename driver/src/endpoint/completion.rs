@@ -190,8 +190,9 @@ impl Endpoints {
     }
 
     pub(super) fn close_queue(&mut self, queue: Queue) {
-        self.queues[queue.0 as usize] = QueueState::default();
-        self.closed_queues.push(queue);
+        if self.queues.get_mut(queue.0 as usize).map(std::mem::take).is_some_and(|it| it.is_open) {
+            self.closed_queues.push(queue);
+        }
     }
 
     #[inline(always)]

@@ -336,11 +336,8 @@ impl Endpoints {
             self.posted.discard(landing.receive);
         }
         let fault = fault.or((landing.excess > 0).then_some(Fault::Truncated(landing.excess)));
-        self.report(
-            portals,
-            notice,
-            landing.completion.marked(Marks::RELEASES, is_last && takes_many),
-            fault,
-        );
+        let start = if takes_many { landing.completion.start } else { 0 };
+        let completion = Completion { start, ..landing.completion };
+        self.report(portals, notice, completion.marked(Marks::RELEASES, is_last && takes_many), fault);
     }
 }

@@ -15,7 +15,7 @@ use crate::connection::proving::Unable;
 const MAGIC: u32 = u32::from_be_bytes(*b"PCLS");
 
 /// The version of everything on the wire, and in shared memory.
-const VERSION: u16 = 3;
+const VERSION: u16 = 4;
 
 const HAS_ENDPOINT: u8 = 1;
 const GLOBAL_ROUTE: u8 = 2;
