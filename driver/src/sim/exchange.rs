@@ -245,6 +245,9 @@ impl ConnectionManager for Extension {
 
 impl Drop for Extension {
     fn drop(&mut self) {
-        self.scene.lock().unplug(self.station);
+        let mut scene = self.scene.lock();
+        scene.unplug(self.station);
+        let rank = scene.stations[self.station].rank;
+        scene.rank(rank).stations.retain(|&open| open != self.station);
     }
 }

@@ -206,6 +206,7 @@ impl Host for Process {
             (adapters.iter().map(|it| it.node().clone()), settings.progress == ProgressMode::Manual);
         scene.stations.push(Station::new(self.rank, id, nodes.collect(), manual));
         scene.rank(self.rank).stations.push(station);
+        scene.rank(self.rank).latest = Some(station);
         scene.apply_cuts(self.rank);
         drop(scene);
 

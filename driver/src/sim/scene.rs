@@ -56,7 +56,9 @@ pub(super) enum Activity {
 
 pub(super) struct Rank {
     pub activity: Activity,
+    /// Its open nodes, and the one that it opened last.
     pub stations: Vec<usize>,
+    pub latest: Option<usize>,
     pub pose: Pose,
     /// Its cables that are cut, once for each outage.
     pub cuts: Vec<Cable>,
@@ -122,6 +124,7 @@ impl SharedScene {
         let rank = |_| Rank {
             activity: Activity::Computing,
             stations: Vec::new(),
+            latest: None,
             pose: world.pose,
             cuts: Vec::new(),
             planned_cut: None,
@@ -163,7 +166,7 @@ impl Scene {
     }
 
     pub fn latest_station(&self, rank: u32) -> Option<&Station> {
-        self.ranks[rank as usize].stations.last().map(|&latest| &self.stations[latest])
+        self.ranks[rank as usize].latest.map(|latest| &self.stations[latest])
     }
 
     pub fn host_of(&self, rank: u32) -> Ipv4Addr {
