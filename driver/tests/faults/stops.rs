@@ -99,6 +99,7 @@ on_real_fabrics! {
             let job = crew.join(&settings(fabric))?;
             let (messenger, station) = (Messenger::new(&job)?, Station::on(job.interface()?, 1 << 20)?);
             job.barrier()?;
+            crew.meet();
             if crew.rank == 1 {
                 raise(Signal::SIGSTOP).unwrap();
             }

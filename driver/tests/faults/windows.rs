@@ -23,6 +23,8 @@ on_real_fabrics! {
             let window = Window::allocate(&job.world(), 64 << 10)?;
             window.memory().set(8, 40_u64)?;
             job.barrier()?;
+            // One rank may leave a barrier while the target has yet to pass it on to another.
+            crew.meet();
             let (target, partner) = (Rank(1), [Rank(2 - job.rank().0)]);
             if job.rank() != target {
                 if job.rank() == Rank(0) {
