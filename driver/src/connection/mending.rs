@@ -25,7 +25,7 @@ use super::peer::Stage;
 use super::{ConnectionEvent, Connections, Peer};
 use crate::Result;
 use crate::error::error;
-use crate::transport::rc::{DRAINING, Rc};
+use crate::transport::rc::DRAINING;
 
 /// The number of a peer's own link, among its lanes.
 pub(super) const OWN: u8 = u8::MAX;
@@ -136,7 +136,7 @@ impl Connections {
             Some(outage) if !cause.contains(outage) => format!("{cause}; {outage}"),
             _ => cause,
         };
-        if self.transports.rails().iter().all(Rc::has_failed) && self.link(link).is_some() {
+        if self.transports.rails().iter().all(|rc| rc.failure().is_some()) && self.link(link).is_some() {
             return self.lose(link, &cause);
         }
         let is_open = !matches!(self.peers[link].stage, Stage::Lost(_) | Stage::Parting(_));

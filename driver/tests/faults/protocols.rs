@@ -44,10 +44,12 @@ pub fn burst(
         (0..count).try_fold(false, |_, number| {
             let mut bytes = vec![0_u8; length];
             let status = messenger.receive(&mut bytes, partner, None)?;
-            assert!(
-                bytes == content(partner, number),
-                "message {number} of round {round} from rank {partner}"
-            );
+            let expected = content(partner, number);
+            let mut wrong = (0..length).filter(|&place| bytes[place] != expected[place]);
+            if let Some(first) = wrong.next() {
+                let last = wrong.next_back().unwrap_or(first);
+                panic!("message {number} of round {round} from rank {partner} is wrong at {first}..={last}");
+            }
             Ok(status.tag == Tag(1))
         })
     };

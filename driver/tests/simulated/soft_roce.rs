@@ -58,6 +58,54 @@ fn a_result_that_is_lost_all_the_same_is_an_error() {
     run.unwrap();
 }
 
+#[test]
+fn a_read_that_succeeds_with_no_data_is_repeated() {
+    for (length, after) in
+        [1, 7, 8, 1025, 10_000, 100_000].into_iter().flat_map(|it| [(it, 0), (it, 1), (it, 9)])
+    {
+        let run = world(2, after).run(|process| {
+            let job = Job::join_with(&Settings::default()).unwrap();
+            let (window, messenger) =
+                (Window::allocate(&job.world(), length).unwrap(), Messenger::new(&job).unwrap());
+            let (data, mut found) = (pattern(1, length), vec![0_u8; length]);
+            window.memory().write(0, &data).unwrap();
+            job.barrier().unwrap();
+            if process.rank() == 0 {
+                messenger.send(&data, Rank(1), Tag(0)).unwrap();
+            } else {
+                process.adapter().lose_read(after);
+                let epoch = window.lock_all(Assertions::NO_CHECK).unwrap();
+                epoch.get(Rank(0), 0, &mut found).and_then(|()| epoch.unlock()).unwrap();
+                process.adapter().lose_read(after);
+                let received = messenger.receive_vec::<u8>(Rank(0), Tag(0)).unwrap().1;
+                assert!(found == data && received == data, "{length} bytes, after {after} reads");
+            }
+            window.free().unwrap();
+        });
+        run.unwrap();
+    }
+}
+
+/// One of these reads finds the byte that its buffer was marked with.
+#[test]
+fn a_short_read_of_any_value_costs_no_link() {
+    let run = world(2, 0).run(|process| {
+        let job = Job::join_with(&Settings::default()).unwrap();
+        let window = Window::allocate(&job.world(), 2).unwrap();
+        window.memory().write(0, &[40_u8, 41]).unwrap();
+        job.barrier().unwrap();
+        let (epoch, made) =
+            (window.lock_all(Assertions::NO_CHECK).unwrap(), process.adapter().counts().connections);
+        for (offset, mut found) in (0..600).map(|turn| (turn / 300, [0_u8])) {
+            epoch.get(Rank(1 - process.rank()), offset, &mut found).unwrap();
+            assert_eq!(found, [40 + offset as u8]);
+        }
+        assert_eq!(process.adapter().counts().connections, made);
+        epoch.unlock().and_then(|()| window.free()).unwrap();
+    });
+    run.unwrap();
+}
+
 /// Rank 1 has hardware, which cuts nothing but must join what it gets.
 #[test]
 fn frames_in_pieces_keep_their_order_and_leave_before_their_node_closes() {

@@ -203,6 +203,11 @@ impl Node {
         self.with(|device| device.loses_atomic_results = true);
     }
 
+    /// Has one read succeed with no data, after so many others, as soft-RoCE's can.
+    pub fn lose_read(&self, after: u64) {
+        self.with(|device| device.reads_until_loss = Some(after));
+    }
+
     /// Replaces one byte of a message on its way. Messages are numbered as [`Counts::messages`] counts them.
     pub fn damage(&self, message: u64, offset: usize, byte: u8) {
         self.with(|device| device.damage.push((message, offset, byte)));

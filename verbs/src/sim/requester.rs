@@ -255,6 +255,11 @@ impl State {
                 || self.is_tireless(id)
                     && self.pair(id).outstanding.iter().any(|earlier| !earlier.fetches())
                     && self.random.bool());
+        if work.fetches() && !work.is_atomic() {
+            let left = &mut self.devices[device].reads_until_loss;
+            work.loses_result = *left == Some(0);
+            *left = left.and_then(|left| left.checked_sub(1));
+        }
         if let Some((rule, detail)) = self.objection(id, &work) {
             self.violate(device, rule, detail);
             return Err(if rule == Rule::SendQueueOverrun { libc::ENOMEM } else { libc::EINVAL });

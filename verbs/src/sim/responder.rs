@@ -274,6 +274,9 @@ impl State {
             return if unserved.tries == 0 { Ok(false) } else { Err(Setback::Silence) };
         }
         let address = self.open(transfer, remote, Access::REMOTE_READ)?;
+        if self.work(requester, number).loses_result {
+            return Ok(true);
+        }
         let (piece, last) = self.next_piece(transfer, request.local.address);
         // SAFETY: `open` and `meet` found both ends registered.
         unsafe {

@@ -72,6 +72,7 @@ pub(super) struct Device {
     /// How many more requests it carries out, and the status of the one after.
     pub failing_request: Option<(u64, Status)>,
     pub loses_atomic_results: bool,
+    pub reads_until_loss: Option<u64>,
     /// Failed queue pairs that may still hold a shared receive.
     pub draining: Vec<Id>,
     /// Bytes to replace in what it sends: the number of the message, the offset and the value.
@@ -101,6 +102,7 @@ impl Device {
             failing_posts: None,
             failing_request: None,
             loses_atomic_results: false,
+            reads_until_loss: None,
             draining: Vec::new(),
             damage: Vec::new(),
             sending_until: 0,

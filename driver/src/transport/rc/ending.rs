@@ -44,7 +44,9 @@ impl Rc {
         let is_stopped = link.queue_pair.disconnect().is_ok();
         link.granted.clear();
         let salvaged = link.salvage.into_iter().flat_map(|salvage| salvage.held);
-        let held = Vec::from_iter(link.held.into_iter().map(|(_, held)| held).chain(salvaged));
+        let diverted = link.watchdog.iter().flat_map(|watchdog| watchdog.reads.slots()).map(Held::Copy);
+        let held =
+            Vec::from_iter(link.held.into_iter().map(|(_, held)| held).chain(salvaged).chain(diverted));
         let holds_users_memory =
             held.iter().any(|held| matches!(held, Held::Read(_) | Held::Memory(_) | Held::Salvaged(_)));
         let draining = Draining { queue_pair: link.queue_pair, held, deadline: None };
@@ -160,9 +162,9 @@ impl Rc {
         }
     }
 
-    /// Whether the adapter, or a queue that all its links share, has failed for good.
-    pub(crate) fn has_failed(&self) -> bool {
-        self.failure.is_some()
+    /// Why the adapter, or a queue that all its links share, has failed for good, if it has.
+    pub(crate) fn failure(&self) -> Option<&str> {
+        self.failure.as_deref()
     }
 
     #[cold]

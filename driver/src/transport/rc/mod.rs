@@ -7,6 +7,7 @@
 //! another can [`replay`] what had not arrived.
 
 mod adapter;
+mod checked_reads;
 mod credits;
 mod ending;
 mod grants;

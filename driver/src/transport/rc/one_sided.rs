@@ -167,8 +167,8 @@ impl Rc {
                 let inline = matches!(operation, Operation::Write(_))
                     && memory.is_readable_here()
                     && length <= link.queue_pair.max_inline();
-                for offset in (0..length.max(1)).step_by(longest) {
-                    let local = memory.local(start + offset, (length - offset).min(longest));
+                for (offset, length) in link.cut(operation, length, longest) {
+                    let local = memory.local(start + offset, length);
                     let mut request = request(offset, local);
                     // SAFETY: `held` keeps the memory, and the adapter refuses an atomic that is not aligned.
                     unsafe {
@@ -222,11 +222,12 @@ impl Rc {
         if link.queue_pair.retired() < link.work_resumes { link.work_done } else { link.queue_pair.retired() }
     }
 
-    /// Whether one more request would neither wait long for a slot, nor pin more than its share.
+    /// Whether one more request would neither wait long for a slot, nor pin more than its share. The last buffer is
+    /// left for frames: after a link's failure, those may have to go ahead of the work that holds the others.
     #[inline]
     pub(crate) fn has_room(&mut self, index: usize) -> bool {
         self.links[index].unposted.len() < SEND_DEPTH as usize
-            && (self.sends.available() > 0 || self.add_send_buffers(index))
+            && (self.sends.available() > 1 || self.add_send_buffers(index))
     }
 
     /// Says whether there are buffers now. If not, the completion that returns one will be news.

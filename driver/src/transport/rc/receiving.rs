@@ -261,7 +261,7 @@ impl Link {
     /// A send-side request has completed, and with it all those before it. Says whether others wait for their slots.
     #[inline(always)]
     fn retire(&mut self, completion: &Completion, sends: &mut Pool, events: &mut Events) -> bool {
-        if self.has_lost_track || self.watchdog.is_some() && self.has_lost_a_result(events) {
+        if self.has_lost_track || self.watchdog.is_some() && self.has_lost_a_result(sends, events) {
             return false;
         }
         self.queue_pair.retire(completion);

@@ -15,8 +15,10 @@ use crate::transport::{Events, LinkEvent, Read, Shape};
 
 const BURST: u64 = 12;
 
-/// The most send buffers. Beyond them, frames wait for completions.
+/// The most send buffers. Beyond them, frames wait for completions, if their own link has any to come.
 pub(super) const SEND_BUFFERS: usize = 128;
+
+pub(super) const NO_BUFFER: &str = "the memlock limit leaves no buffer for a packet";
 
 /// A packet that has spent its credit, and still takes frames.
 pub(super) struct Filling {
@@ -115,7 +117,10 @@ impl Link {
     /// Posts what waits, as far as the send queue has room.
     pub(super) fn post(&mut self, sends: &mut Pool, events: &mut Events) {
         self.seal(sends);
-        let count = self.before_fence(self.unposted.len().min(self.queue_pair.room()));
+        let mut count = self.unposted.len().min(self.queue_pair.room());
+        if self.watchdog.is_some() {
+            count = self.prepare_in_software(count, sends, events);
+        }
         self.set_clear(count == self.unposted.len() && !(self.is_deferred || self.is_broken));
         if count == 0 || self.is_broken {
             return;
@@ -183,7 +188,7 @@ impl Rc {
                 }
                 None if !link.credits.can_spend() || link.is_broken => return None,
                 None => {
-                    let slot = self.sends.take().or_else(|| grow_and_take(&mut self.sends))?;
+                    let slot = self.sends.take().or_else(|| grow_and_take(&mut self.sends, link))?;
                     link.seal(&mut self.sends);
                     (Filling { slot, used: 0 }, link.credits.spend())
                 }
@@ -213,9 +218,9 @@ impl Rc {
         let Some(pinned) = &read.target.pinned else { return events.push(LinkEvent::ReadEnded(read, false)) };
         let longest = link.longest(&self.adapter.rail.port);
         link.seal(&mut self.sends);
-        for offset in (0..target.len()).step_by(longest) {
+        for (offset, length) in link.cut(Operation::Read(read.source), target.len(), longest) {
             let start = std::ptr::with_exposed_provenance(target.address_of(offset));
-            let local = pinned.region().slice(start, (target.len() - offset).min(longest) as u32);
+            let local = pinned.region().slice(start, length as u32);
             let source =
                 RemoteAddress { address: read.source.address.wrapping_add(offset as u64), ..read.source };
             let mut request = SendRequest::new(Operation::Read(source), local).signalled();
@@ -267,7 +272,9 @@ impl Rc {
         }
         if link.watchdog.is_some() {
             // An empty write would upset soft-RoCE's later reads.
-            self.reserve(index, Shape { kind: CREDITS_ONLY, length: 0 });
+            if self.reserve(index, Shape { kind: CREDITS_ONLY, length: 0 }).is_none() {
+                self.links[index].go_down(NO_BUFFER.into(), events);
+            }
         } else {
             let nothing = Operation::Write(RemoteAddress::default());
             link.unposted.push(SendRequest::new(nothing, LocalSlice::default()).signalled());
@@ -301,6 +308,9 @@ impl Rc {
 }
 
 #[cold]
-fn grow_and_take(sends: &mut Pool) -> Option<Slot> {
-    (sends.len() < SEND_BUFFERS && sends.grow().is_ok()).then(|| sends.take())?
+fn grow_and_take(sends: &mut Pool, link: &Link) -> Option<Slot> {
+    // The other links may keep theirs through an outage, and so does the work that this one has yet to replay.
+    let has_none =
+        || link.filling.is_none() && !link.held.iter().any(|(_, it)| matches!(it, Held::Packet { .. }));
+    ((sends.len() < SEND_BUFFERS || has_none()) && sends.grow().is_ok()).then(|| sends.take())?
 }

@@ -9,8 +9,8 @@
 //!   can stay unfinished, or shift the numbers of all later packets, which are then carried out twice.
 //! - A read, or an atomic whose result is wanted, waits until the sends and writes before it are done. The plain
 //!   acknowledgement of a repeated one can pass for its own, and it then succeeds with no result. A very late repeat
-//!   could still do that, so an atomic's place is marked, and looked at afterwards. A read's cannot be: a program
-//!   may watch that memory, and must find it old or new.
+//!   could still do that, so an atomic's place is marked, and looked at afterwards.
+//! - Every read's data is [checked](super::checked_reads) too.
 //! - Every request is signalled, so that no empty write has to ask for a completion. After one,
 //!   that kernel fails a read that it is asked for again.
 //! - A fenced request is held back here until all before it are done. In the kernel, one that must
@@ -26,7 +26,10 @@ use std::time::Duration;
 
 use portcullis_verbs::{Endpoint, Operation, Port, Result, SendRequest};
 
+use super::checked_reads::CheckedReads;
+use super::pool::Pool;
 use super::receiving::UNANSWERED;
+use super::sending::NO_BUFFER;
 use super::{Link, Rc};
 use crate::transport::Events;
 
@@ -36,9 +39,12 @@ const PAUSE: Duration = Duration::from_millis(35);
 /// process may itself be stopped.
 const ROUNDS: u32 = 8;
 
-/// Plus a request's number, what its result's place holds until then. Any arbitrary word would do.
-const NO_RESULT: u64 = 0xc3a5_c85c_97cb_3127;
+/// What the place of a request's result holds until that has come. Any arbitrary word would do.
+pub(super) fn mark_of(number: u64) -> u64 {
+    0xc3a5_c85c_97cb_3127_u64.wrapping_add(number)
+}
 
+const DATA_LOST: &str = "soft-RoCE lost the data of a read";
 const RESULT_LOST: &str = "soft-RoCE lost the result of an atomic operation, as it can when the network both repeats and reorders packets";
 
 /// Whether a link's requests still complete, and with their results.
@@ -50,6 +56,7 @@ pub(super) struct Watchdog {
     results: VecDeque<(u64, u64)>,
     /// The number of the request after the latest read.
     after_read: u64,
+    pub reads: CheckedReads,
 }
 
 /// # Safety
@@ -83,7 +90,7 @@ impl Link {
         match request.operation {
             Operation::FetchAdd(..) | Operation::CompareSwap { .. } => {
                 // SAFETY: the caller's promise.
-                unsafe { word_at(address) }.store(NO_RESULT.wrapping_add(number), SeqCst);
+                unsafe { word_at(address) }.store(mark_of(number), SeqCst);
                 watchdog.results.push_back((number, address));
                 request.fenced = true;
             }
@@ -94,15 +101,20 @@ impl Link {
         }
     }
 
-    /// Breaks the link if the request that has just completed is an atomic whose result has not come.
+    /// Fails the link if the request that has just completed is a read or an atomic whose result has not come.
     #[cold]
-    pub(super) fn has_lost_a_result(&mut self, events: &mut Events) -> bool {
+    pub(super) fn has_lost_a_result(&mut self, sends: &mut Pool, events: &mut Events) -> bool {
         let Some(watchdog) = &mut self.watchdog else { return false };
         // These links signal every request, so each completion ends one.
+        if !watchdog.reads.deliver(self.queue_pair.retired(), sends) {
+            self.has_lost_track = true;
+            self.go_down(DATA_LOST.to_owned(), events);
+            return true;
+        }
         let ended = watchdog.results.pop_front_if(|(number, ..)| *number == self.queue_pair.retired());
         let is_lost = ended.is_some_and(|(number, address)| {
             // SAFETY: the request is not retired yet.
-            unsafe { word_at(address) }.load(SeqCst) == NO_RESULT.wrapping_add(number)
+            unsafe { word_at(address) }.load(SeqCst) == mark_of(number)
         });
         if is_lost {
             self.has_lost_track = true;
@@ -111,12 +123,27 @@ impl Link {
         is_lost
     }
 
-    /// How many of the first `count` unposted requests may be posted now.
-    #[inline]
-    pub(super) fn before_fence(&mut self, count: usize) -> usize {
-        let Some(first) = self.unposted.first_mut().filter(|_| self.watchdog.is_some()) else { return count };
+    /// Readies as many of the first `count` unposted requests as may be posted now, and says how many that is.
+    #[cold]
+    pub(super) fn prepare_in_software(
+        &mut self,
+        count: usize,
+        sends: &mut Pool,
+        events: &mut Events,
+    ) -> usize {
+        let (Some(watchdog), Some(first), false) =
+            (&mut self.watchdog, self.unposted.first_mut(), self.is_broken)
+        else {
+            return 0;
+        };
         first.fenced &= self.queue_pair.retired() != self.queue_pair.posted();
-        self.unposted[..count].iter().take_while(|request| !request.fenced).count()
+        let count = self.unposted[..count].iter().take_while(|request| !request.fenced).count();
+        watchdog.reads.divert((&mut self.unposted, count), self.queue_pair.posted(), sends).unwrap_or_else(
+            || {
+                self.go_down(NO_BUFFER.to_owned(), events);
+                0
+            },
+        )
     }
 }
 
