@@ -85,10 +85,10 @@ pub(super) fn return_tokens(dispatch: &mut impl Dispatch) -> bool {
 #[cold]
 fn on_lost(dispatch: &mut impl Dispatch, peer: Peer) {
     let active = dispatch.active();
-    active.connections.is_reporting_loss = true;
+    active.connections.reporting_loss = Some(peer);
     active.fail_traffic(peer);
     return_tokens(dispatch);
-    dispatch.active().connections.is_reporting_loss = false;
+    dispatch.active().connections.reporting_loss = None;
     dispatch.on_lost(peer);
 }
 

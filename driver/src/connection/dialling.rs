@@ -14,7 +14,7 @@ use crate::{Error, Result};
 const REDIAL_AFTER: Duration = Duration::from_millis(50);
 
 /// Whether a link that is down would explain a failed call.
-fn may_pass(cause: &io::Error) -> bool {
+pub(super) fn may_pass(cause: &io::Error) -> bool {
     use ErrorKind::*;
     matches!(cause.kind(), HostUnreachable | NetworkUnreachable | NetworkDown | TimedOut | AddrNotAvailable)
 }
@@ -35,7 +35,7 @@ impl Connections {
             }
             stage if self.peers[peer].owner.is_some() => return !matches!(stage, Stage::Lost(_)),
             Stage::Idle => {}
-            Stage::Lost(loss) if loss.orderly && self.is_settled() => {}
+            Stage::Lost(loss) if loss.orderly && self.has_reported_loss(peer) => {}
             stage => return !matches!(stage, Stage::Lost(_)),
         }
         self.peers[peer].stage = Stage::CALLING;
@@ -174,6 +174,7 @@ impl Connections {
             _ if has_ended => self.part(peer, DIED, false),
             // A kernel that has given a silent line up resets it too, so only another call shows whether it lives.
             _ if can_resume && is_reset => self.fall_silent(peer, DIED.into(), None),
+            Stage::Joining if is_reset && self.patience() > self.timeout => self.start_afresh(peer),
             _ if is_reset => self.part(peer, DIED, false),
             _ if can_resume && !self.outage.is_zero() => {
                 self.fall_silent(peer, silence(&cause), Some(self.outage))

@@ -85,8 +85,8 @@ pub(crate) struct Connections {
     peers: Peers,
     by_id: FxHashMap<ProcessId, Peer>,
     events: VecDeque<ConnectionEvent>,
-    /// Whether the layer above is in the middle of a [`ConnectionEvent::Lost`], so no peer may come back.
-    pub is_reporting_loss: bool,
+    /// The peer of the [`ConnectionEvent::Lost`] that the layer above is in the middle of. It may not come back yet.
+    pub reporting_loss: Option<Peer>,
     /// Peers that are gone, but whose last frames have yet to be read.
     parting: Vec<Peer>,
     bundles: u32,
@@ -240,7 +240,15 @@ impl Connections {
 
     /// Whether the layer above has heard of all that has happened.
     pub(crate) fn is_settled(&self) -> bool {
-        self.events.is_empty() && self.transports.events.queue.is_empty() && !self.is_reporting_loss
+        self.events.is_empty() && self.transports.events.queue.is_empty() && self.reporting_loss.is_none()
+    }
+
+    /// Whether it has heard all that concerns the lost connection to `peer`, so that another may be made.
+    fn has_reported_loss(&self, peer: Peer) -> bool {
+        let is_its_own = |event: &LinkEvent| matches!(*event, LinkEvent::Down(it, _) | LinkEvent::Broken(it, _) if self.owner_of(it) == peer);
+        self.reporting_loss != Some(peer)
+            && !self.events.iter().any(|event| matches!(*event, ConnectionEvent::Lost(it) if it == peer))
+            && !self.transports.events.queue.iter().any(is_its_own)
     }
 
     pub(crate) fn tell(&mut self, event: ConnectionEvent) {

@@ -79,7 +79,7 @@ impl Connections {
             peers: Default::default(),
             by_id: Default::default(),
             events: Default::default(),
-            is_reporting_loss: false,
+            reporting_loss: None,
             parting: Vec::new(),
             bundles: 0,
             manager,

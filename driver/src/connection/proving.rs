@@ -89,7 +89,15 @@ impl Connections {
     }
 
     pub(super) fn tell_ports(&mut self, line: Line) -> Result<()> {
-        let notes = self.rails.notes();
+        let mut notes = self.rails.notes();
+        // No queue pair can be made on an adapter that has failed, so no route may use it.
+        for note in &mut notes {
+            if let Some(cause) = note.rail.as_ref().ok().and_then(|it| self.transports.failure_of(it.number))
+            {
+                note.rail = Err(cause.to_owned());
+            }
+        }
+        notes.sort_by_key(|note| note.rail.is_err());
         notes.iter().try_for_each(|note| self.say(line, Step::Port(note.clone()), &[]))?;
         self.begin_search(line)?.ports.ours = notes;
         Ok(())

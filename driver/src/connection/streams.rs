@@ -13,6 +13,7 @@
 use std::io;
 
 use super::contact::{Heard, Line, LineEvent, Medium, Record, Step};
+use super::dialling::may_pass;
 use super::peer::Stage;
 use super::{Connections, Peer};
 use crate::error::error;
@@ -31,9 +32,19 @@ pub(super) struct Stream {
 
 impl Connections {
     pub(super) fn dial_stream(&mut self, call: Line, peer: Peer, tries: u32) -> Result<()> {
-        let line =
-            self.manager.dial(self.peers[peer].id, Medium::Network).map_err(Error::system("reach it"))?;
-        self.streams.insert(line, Stream { call, peer, tries });
+        match self.manager.dial(self.peers[peer].id, Medium::Network) {
+            Ok(line) => self.streams.insert(line, Stream { call, peer, tries }),
+            Err(cause) => return self.outlast(peer, cause),
+        };
+        Ok(())
+    }
+
+    /// The second connection has failed. If an outage explains that, the call starts again.
+    fn outlast(&mut self, peer: Peer, cause: io::Error) -> Result<()> {
+        if !may_pass(&cause) || self.patience() <= self.timeout {
+            return Err(Error::system("reach it")(cause));
+        }
+        self.start_afresh(peer);
         Ok(())
     }
 
@@ -68,7 +79,7 @@ impl Connections {
         match cause.filter(|cause| cause.kind() != io::ErrorKind::ConnectionReset) {
             // The side channel is about to say why it has gone.
             Some(cause) if cause.kind() == io::ErrorKind::ConnectionRefused => Ok(()),
-            Some(cause) => Err(Error::system("reach it")(cause)),
+            Some(cause) => self.outlast(stream.peer, cause),
             None if stream.tries < MOST_TRIES => self.dial_stream(stream.call, stream.peer, stream.tries + 1),
             None => Err(error!(PeerFailed, "it keeps hanging up; it may be out of file descriptors")),
         }

@@ -259,6 +259,11 @@ impl Transports {
             .min()
     }
 
+    /// Why a rail's adapter has failed for good, if it has.
+    pub fn failure_of(&self, rail: u8) -> Option<&str> {
+        self.rails.get(usize::from(rail))?.failure()
+    }
+
     /// What is wrong with our own adapter, if that could explain the failure of `link`, or of a link yet to be made.
     pub fn outage(&self, link: Option<Link>) -> Option<&str> {
         match link {

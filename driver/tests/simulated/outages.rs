@@ -7,6 +7,7 @@ use portcullis::portals::Operation;
 use portcullis::sim::{Cable, Pose, Process, Status, World};
 use portcullis::window::{Assertions, Window};
 use portcullis::{Buffer, ErrorKind, Job, Rank, Result, Settings};
+use portcullis_verbs::AsyncEvent;
 
 use crate::member::{Member, pattern};
 
@@ -175,6 +176,75 @@ fn a_windows_puts_and_gets_go_on_and_an_atomic_in_doubt_fails_by_name() {
             assert!(error.to_string().contains("during an atomic operation"), "{error}");
             Ok(())
         });
+    }
+}
+
+#[test]
+fn a_message_is_replayed_ahead_of_puts_that_hold_every_send_buffer() {
+    for (seed, (name, pose)) in (0..).zip(Pose::catalogue()) {
+        in_job(pair(seed, 1).with_pose(pose), |job, process| {
+            let (window, messenger) = (Window::allocate(&job.world(), 4096)?, Messenger::new(job)?);
+            let (epoch, data) = (window.lock_all(Assertions::NO_CHECK)?, pattern(1, 4096));
+            if job.rank() == Rank(0) {
+                epoch.put(Rank(1), 0, &[0_u8])?;
+                epoch.flush(Rank(1))?;
+                process.cut(Cable::Rail(0), Some(MINUTE));
+                messenger.send(&[7_u8], Rank(1), Tag(0))?;
+                (0..400).try_for_each(|_| epoch.put(Rank(1), 0, &data))?;
+            } else {
+                messenger.receive(&mut [0_u8], Rank(0), Tag(0))?;
+            }
+            epoch.unlock()?;
+            job.barrier()?;
+            assert!(job.rank() == Rank(0) || window.memory().to_vec::<u8>() == data, "on {name}");
+            window.free()
+        });
+    }
+}
+
+#[test]
+fn a_peer_that_is_cut_off_holds_up_no_other() {
+    in_job(World::new(3, 0).with_ranks_per_host(1), |job, process| {
+        let (window, messenger) = (Window::allocate(&job.world(), 4096)?, Messenger::new(job)?);
+        let (epoch, data) = (window.lock_all(Assertions::NO_CHECK)?, pattern(1, 4096));
+        match job.rank().0 {
+            0 => {
+                epoch.put(Rank(1), 0, &[0_u8])?;
+                epoch.flush(Rank(1))?;
+                process.other(1).cut(Cable::Rail(0), Some(MINUTE));
+                (0..120).try_for_each(|_| epoch.put(Rank(1), 0, &data))?;
+                for _ in 0..100 {
+                    messenger.send(&data, Rank(2), Tag(0))?;
+                }
+            }
+            2 => {
+                (0..100).try_for_each(|_| messenger.receive_vec::<u8>(Rank(0), Tag(0)).map(drop))?;
+                assert!(process.now() < MINUTE / 2);
+            }
+            _ => {}
+        }
+        epoch.unlock()?;
+        window.free()
+    });
+}
+
+#[test]
+fn a_first_call_passes_over_an_adapter_that_has_failed() {
+    for (victim, rail) in [13, 14].into_iter().flat_map(|victim| [(victim, 0), (victim, 1)]) {
+        let run = World::new(16, 0).with_ranks_per_host(1).with_rails(2).run(|process| {
+            let member = Member::join(process, 8);
+            if process.rank() == victim {
+                process.adapters()[rail].raise(AsyncEvent::DeviceFailed);
+            }
+            process.spend(MINUTE);
+            match process.rank() {
+                13 => assert_eq!(member.put(14, 8).failure, None, "{}", member.failure_of(14)),
+                14 => member.await_arrivals(1),
+                _ => {}
+            }
+            member.job.barrier().unwrap();
+        });
+        run.unwrap_or_else(|failure| panic!("without rail {rail} of rank {victim}, {failure}"));
     }
 }
 

@@ -105,7 +105,7 @@ impl Link {
         }
         let count = match socket::send(self.socket.as_raw_fd(), bytes, MsgFlags::MSG_NOSIGNAL) {
             Ok(count) => count,
-            Err(Errno::EAGAIN | Errno::EINTR) => 0,
+            Err(Errno::EAGAIN | Errno::EINTR | Errno::ENOBUFS | Errno::ENOMEM) => 0,
             // What the peer sent before is still to be read, and reading then finds the end.
             Err(_) => bytes.len(),
         };
