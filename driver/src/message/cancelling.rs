@@ -31,4 +31,17 @@ impl Messages {
             _ => {}
         }
     }
+
+    /// Cancels sends from the newest to the oldest, so that no receive gets one in place of an earlier one.
+    pub(super) fn cancel_sends(&mut self, portals: &mut Portals<'_>, keys: impl Iterator<Item = Key>) {
+        let sequence_of = |key| match &self.operations[key] {
+            Operation::Sending(send) => Some((send.sequence, key)),
+            _ => None,
+        };
+        let mut sends = Vec::from_iter(keys.filter_map(sequence_of));
+        sends.sort_unstable();
+        for (_, key) in sends.into_iter().rev() {
+            self.cancel(portals, key);
+        }
+    }
 }

@@ -69,6 +69,7 @@ impl Messages {
             _ => match self.operations.remove(key) {
                 Operation::Done(summary) => self.take_back(portals, summary, dropped),
                 Operation::Failed(cause) if dropped.is_send => note_failed_send(portals, cause),
+                Operation::Failed(cause) => self.pass_on(portals, dropped.context, cause),
                 _ => {}
             },
         }

@@ -9,6 +9,7 @@ use super::memory::sealed::Seal;
 use super::memory::{Borrowed, Memory, Tenure};
 use super::receiving::Destination;
 use super::service::Messages;
+use super::sources::Death;
 use super::unreceived::Unreceived;
 use super::waiting::BRIEF;
 use super::wire::ReceivePattern;
@@ -37,7 +38,7 @@ impl Messages {
             if lingers && pattern.source.is_none() {
                 hope = hope.and_then(|()| self.watch_sources(portals, pattern));
             }
-            hope.err().map(Err)
+            hope.err().inspect(Death::note_reported).map(Err)
         })
     }
 }
@@ -162,6 +163,7 @@ impl Messenger {
             let found = found.or_else(|| look(messages, portals, pattern));
             match found.is_none().then(|| messages.check_sources(portals, pattern)) {
                 Some(Err(cause)) if pattern.source.is_none_or(|source| messages.pair(source).has_failed) => {
+                    Death::note_reported(&cause);
                     Err(cause)
                 }
                 _ => Ok(found),

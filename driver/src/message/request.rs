@@ -11,6 +11,7 @@ use super::memory::{Held, Tenure};
 use super::operations::SENT;
 use super::service::{Key, Messages, Summary};
 use super::several::sealed::{Locked, Stage, Waited};
+use super::sources::Death;
 use super::{Messenger, Status, Tag};
 use crate::error::error;
 use crate::inspect::Topic;
@@ -133,7 +134,9 @@ impl<'a, M: Held> Request<'a, M> {
     /// The outcome, for the program.
     #[inline(always)]
     fn report(&mut self) -> Option<Result<Status>> {
-        self.outcome().inspect(|_| self.key = REPORTED)
+        let outcome = self.outcome()?.inspect_err(Death::note_reported);
+        self.key = REPORTED;
+        Some(outcome)
     }
 
     /// Waits for the end, and fails only if the wait does.
@@ -288,6 +291,7 @@ fn let_go<M: Held>(messenger: &Messenger, remains: Remains<M>) {
     messenger.serve(|messages, portals| match (key, failure) {
         (REPORTED, _) => drop(messages.overlong.remove(&sequence)),
         (_, Some(cause)) if is_send => note_failed_send(portals, cause),
+        (_, Some(cause)) if sequence == 0 => messages.pass_on(portals, dropped.context, cause),
         _ if sequence == 0 => {}
         _ => messages.take_back(portals, messenger.summary(status, sequence), &dropped),
     });
@@ -336,7 +340,7 @@ impl<M: Held> Waited for Request<'_, M> {
     #[inline(always)]
     fn report_failure(&mut self, _: Seal) -> Option<Error> {
         self.key = REPORTED;
-        self.failure.clone()
+        self.failure.clone().inspect(Death::note_reported)
     }
 }
 

@@ -3,7 +3,9 @@
 //! A request can be forgotten, so its drop cannot be what ends a borrow. As with [`std::thread::scope`], a closure is:
 //! the service lists each *loan* until its operation is collected, and the scope ends those that are left.
 
+use std::collections::VecDeque;
 use std::marker::PhantomData;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -11,6 +13,8 @@ use super::dropping::Dropped;
 use super::memory::{Held, Lent, Tenure};
 use super::service::{Key, Messages};
 use super::{Messenger, Request, Tag};
+use crate::inspect::Topic;
+use crate::node::Worker;
 use crate::{Buffer, Rank, Result};
 
 /// Starts sends and receives on slices that outlive it. See [`Messenger::scope`].
@@ -27,6 +31,12 @@ pub(super) struct Loan {
     scope: usize,
     is_send: bool,
     view: Buffer,
+}
+
+impl Loan {
+    fn dropped(self, messenger: &Messenger, tenure: Tenure) -> Dropped {
+        Dropped { context: messenger.context(), is_send: self.is_send, view: self.view, tenure, keeper: None }
+    }
 }
 
 impl Messenger {
@@ -61,7 +71,7 @@ impl Messenger {
     /// ```
     ///
     /// At the end, receives that have not been reported are cancelled, as dropped ones are, and sends are waited
-    /// for. If `body` has failed or panicked, sends that have not been matched are cancelled first.
+    /// for. If `body` has failed or panicked, or that wait stalls, sends that have not been matched are cancelled.
     ///
     /// # Errors
     ///
@@ -72,8 +82,10 @@ impl Messenger {
     ) -> Result<T> {
         self.node().runner().check_owner()?;
         let scope = Scope { messenger: self, lifetime: PhantomData };
-        let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| body(&scope)));
-        let ended = self.end_loans(scope.id(), matches!(outcome, Ok(Ok(_))));
+        let outcome = catch_unwind(AssertUnwindSafe(|| body(&scope)));
+        let end = || self.end_loans(scope.id(), matches!(outcome, Ok(Ok(_))));
+        // To unwind from here would free slices that are still lent.
+        let ended = catch_unwind(AssertUnwindSafe(end)).unwrap_or_else(|_| std::process::abort());
         outcome
             .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
             .and_then(|value| ended.map(|()| value))
@@ -83,24 +95,37 @@ impl Messenger {
         self.node().runner().check_owner()?;
         let mut loans: Vec<(Key, Loan)> =
             self.serve(|messages, _| messages.loans.extract_if(|_, loan| loan.scope == scope).collect());
+        loans.sort_unstable_by_key(|(key, _)| *key);
         // Receives go first, so that none takes a message while a send is waited for.
-        loans.sort_unstable_by_key(|(key, loan)| (loan.is_send, *key));
-        let mut outcome = Ok(());
-        for (key, Loan { is_send, view, .. }) in loans {
-            let dropped = |tenure| Dropped { context: self.context(), is_send, view, tenure, keeper: None };
-            if !is_send {
-                self.detach(key, dropped(Tenure::Scoped));
-                continue;
-            } else if !has_succeeded {
-                self.serve(|messages, portals| messages.cancel(portals, key));
-            }
-            let mut ended = Ok(());
-            let waited = self
-                .await_outcome((key, false), None, |it| ended = it.map(drop))
-                .inspect_err(|_| self.detach(key, dropped(Tenure::Borrowed)));
-            outcome = outcome.and(waited).and(ended);
+        for (key, loan) in loans.extract_if(.., |(_, loan)| !loan.is_send) {
+            self.detach(key, loan.dropped(self, Tenure::Scoped));
         }
+        let (mut sends, mut outcome) = (VecDeque::from(loans), Ok(()));
+        while let Some(&(key, _)) = sends.front().filter(|_| has_succeeded) {
+            let mut ended = Ok(());
+            if let Err(cause) = self.await_outcome((key, false), None, |it| ended = it.map(drop)) {
+                outcome = outcome.and(Err(cause));
+                break;
+            }
+            outcome = outcome.and(ended);
+            sends.pop_front();
+        }
+        self.take_back(sends.into());
         outcome
+    }
+
+    /// Cancels the sends of a scope that has failed, and waits for those that are past that.
+    fn take_back(&self, sends: Vec<(Key, Loan)>) {
+        if sends.is_empty() {
+            return;
+        }
+        self.serve(|messages, portals| messages.cancel_sends(portals, sends.iter().map(|&(key, _)| key)));
+        for (key, loan) in sends {
+            let collect = |worker: &mut Worker| worker.service::<Messages>().collect(key, false);
+            if self.node().runner().wait_on(|| Topic::Message(key), None, collect).is_err() {
+                self.detach(key, loan.dropped(self, Tenure::Borrowed));
+            }
+        }
     }
 }
 

@@ -6,6 +6,9 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use rustc_hash::FxHashMap;
 
 use super::peers::Standing;
 use super::service::{Key, Messages, Operation};
@@ -25,6 +28,27 @@ pub(super) struct Context {
     witness: Option<Witness>,
     /// Failures of members that no wildcard has reported yet.
     unreported: VecDeque<Error>,
+}
+
+/// The detail of an error that tells a context's wildcards of a member's death. Several may fail with the same one, and
+/// any of them may be dropped unseen, so it notes whether one has told the program.
+#[derive(Default)]
+pub(super) struct Death {
+    is_reported: AtomicBool,
+}
+
+impl Death {
+    /// The program is being given `cause`.
+    #[cold]
+    pub(super) fn note_reported(cause: &Error) {
+        if let Some(death) = cause.detail::<Self>() {
+            death.is_reported.store(true, Relaxed);
+        }
+    }
+
+    fn is_unreported(cause: &Error) -> bool {
+        cause.detail::<Self>().is_some_and(|death| !death.is_reported.load(Relaxed))
+    }
 }
 
 impl Messages {
@@ -65,23 +89,32 @@ impl Messages {
         cause: &Error,
         has_failed: bool,
     ) {
-        let is_hit = |context: &Context| has_failed && context.members.contains(&Rank(rank));
-        let mut hit: Vec<_> =
-            self.contexts.iter().filter(|it| is_hit(it.1)).map(|(&id, _)| (id, false)).collect();
-        for (key, pattern) in self.posted() {
-            let fails = match pattern.source {
-                Some(source) => source == rank,
-                None => {
-                    let context = hit.iter_mut().find(|(id, _)| *id == pattern.context);
-                    context.map(|(_, is_reported)| *is_reported = true).is_some()
-                }
-            };
-            if fails {
+        for (key, _) in self.posted().into_iter().filter(|(_, pattern)| pattern.source == Some(rank)) {
+            self.unpost(portals, key, cause.clone());
+        }
+        let hit = self.contexts.iter().filter(|(_, it)| has_failed && it.members.contains(&Rank(rank)));
+        let deaths = hit.map(|(&id, _)| (id, cause.clone().with_detail(Death::default())));
+        self.fail_wildcards(portals, deaths.collect());
+    }
+
+    /// A receive has been dropped with a failure. If that is a [`Death`], the program has yet to hear of it.
+    pub(super) fn pass_on(&mut self, portals: &mut Portals<'_>, context: u32, cause: Error) {
+        if Death::is_unreported(&cause) {
+            self.fail_wildcards(portals, FxHashMap::from_iter([(context, cause)]));
+        }
+    }
+
+    /// Gives each context's death to the wildcards that are posted there, or else keeps it for the next.
+    fn fail_wildcards(&mut self, portals: &mut Portals<'_>, deaths: FxHashMap<u32, Error>) {
+        let mut untaken = deaths.clone();
+        for (key, pattern) in self.posted().into_iter().filter(|(_, pattern)| pattern.source.is_none()) {
+            if let Some(cause) = deaths.get(&pattern.context) {
+                untaken.remove(&pattern.context);
                 self.unpost(portals, key, cause.clone());
             }
         }
-        for (id, _) in hit.into_iter().filter(|&(_, is_reported)| !is_reported) {
-            self.contexts.entry(id).and_modify(|context| context.unreported.push_back(cause.clone()));
+        for (id, cause) in untaken {
+            self.contexts.entry(id).and_modify(|context| context.unreported.push_back(cause));
         }
         portals.core.mark_ready();
         portals.core.tasks.wake_range(Topic::PROBES);
@@ -103,8 +136,8 @@ impl Messages {
             return self.check_partner(portals, source);
         }
         self.closing.check()?;
-        let context = self.contexts.get_mut(&pattern.context);
-        context.and_then(|context| context.unreported.pop_front()).map_or(Ok(()), Err)
+        let Some(context) = self.contexts.get_mut(&pattern.context) else { return Ok(()) };
+        std::iter::from_fn(|| context.unreported.pop_front()).find(Death::is_unreported).map_or(Ok(()), Err)
     }
 
     /// Stays connected to one source of a wildcard that has waited a while. It fails if none is left.

@@ -118,6 +118,62 @@ fn a_wildcard_receive_reports_each_death_once_and_then_serves_the_living() {
 }
 
 #[test]
+fn a_death_that_a_dropped_wildcard_had_goes_to_the_next() {
+    let run = World::new(3, 0).run(|process| {
+        let (_job, messenger) = join(|_| ());
+        let start = || messenger.start_receive(vec![0_u8], ANY_SOURCE, Tag(0)).unwrap();
+        match process.rank() {
+            0 => {
+                let posted = start();
+                process.spend(Duration::from_secs(5));
+                drop(posted);
+                drop(start());
+                let (unseen, mut next, other) = (start(), start(), start());
+                drop(unseen);
+                assert_blames(&next.test().unwrap_err(), 2);
+                drop(other);
+                assert_eq!(start().wait().unwrap().0.source, Rank(1));
+            }
+            1 => {
+                process.spend(Duration::from_secs(6));
+                messenger.send(&[1_u8], Rank(0), Tag(0)).unwrap();
+            }
+            _ => {
+                process.spend(Duration::from_secs(1));
+                process.kill();
+            }
+        }
+    });
+    run.unwrap();
+}
+
+#[test]
+fn a_scope_that_fails_lets_no_send_overtake_one_that_it_cancels() {
+    for delay in 0..40 {
+        let run = World::new(2, 0).run(|process| {
+            let (job, messenger) = join(|_| ());
+            let messages = [0, 1, 2].map(|number| vec![number; 20_000]);
+            job.barrier().unwrap();
+            if process.rank() == 0 {
+                let outcome = messenger.scope(|scope| {
+                    messages.iter().try_for_each(|it| scope.start_send(it, Rank(1), Tag(0)).map(drop))?;
+                    scope.start_send(&[0_u8], Rank(2), Tag(0)).map(drop)
+                });
+                assert_eq!(outcome.unwrap_err().kind(), ErrorKind::InvalidArgument);
+                messenger.send(&[u8::MAX], Rank(1), Tag(0)).unwrap();
+            } else {
+                process.spend(Duration::from_micros(delay));
+                let next = || messenger.receive_vec::<u8>(Rank(0), Tag(0)).map(|(_, bytes)| bytes[0]);
+                let received =
+                    std::iter::repeat_with(next).map(Result::unwrap).take_while(|&it| it != u8::MAX);
+                assert!([0, 1, 2].starts_with(&Vec::from_iter(received)), "after {delay} µs");
+            }
+        });
+        run.unwrap();
+    }
+}
+
+#[test]
 fn a_ping_pong_costs_one_work_request_a_message() {
     let run = World::new(2, 0).run(|process| {
         let (_job, messenger) = join(|_| ());

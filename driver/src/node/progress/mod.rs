@@ -23,6 +23,7 @@ mod watch;
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
@@ -309,16 +310,21 @@ impl<M: Machine> Shared<M> {
     #[inline(never)]
     fn finish_business<'a>(&'a self, mut state: lease::Guard<'a, State<M>>) {
         let is_helper = std::mem::take(&mut state.is_helpers_turn);
-        while let Some(work) = state.machine.take_slow_work() {
+        let enter = || match self.state.enter_quickly() {
+            Some(state) => state,
+            None if is_helper => self.state.visit(),
+            None => self.state.enter_slowly(),
+        };
+        while state.machine.has_slow_work() {
             // The helper thread is not called for what this thread is about to do.
             self.release(state, true);
-            let rest = work();
-            state = match self.state.enter_quickly() {
-                Some(state) => state,
-                None if is_helper => self.state.visit(),
-                None => self.state.enter_slowly(),
-            };
-            rest(&mut state.machine);
+            // The work is taken only now, since a waker that drops a request may have waited for it.
+            let work = enter().machine.take_slow_work();
+            let rest = work.map(|work| work());
+            state = enter();
+            if let Some(rest) = rest {
+                rest(&mut state.machine);
+            }
         }
         self.release(state, is_helper);
     }
@@ -343,7 +349,12 @@ impl<M: Machine> Shared<M> {
         self.has_waiters.store(state.has_sleepers, Relaxed);
         drop(state);
         self.bell().filter(|_| call_helper).into_iter().for_each(Bell::ring);
-        wakers.into_iter().for_each(Waker::wake);
+        for waker in wakers {
+            // Another task's panic must not unwind this call, which may have lent its caller's memory to an adapter.
+            if let Err(panic) = catch_unwind(AssertUnwindSafe(|| waker.wake())) {
+                std::mem::forget(panic);
+            }
+        }
     }
 }
 

@@ -1,6 +1,8 @@
 //! Requests that borrow or share their memory, and waits for requests of several types.
 
+use std::pin::Pin;
 use std::sync::Arc;
+use std::task::{Context, Wake, Waker};
 
 use portcullis::bytes::Bytes;
 use portcullis::message::{Tag, wait_all_of, wait_any_of};
@@ -10,6 +12,14 @@ use super::{FIRST, SECOND, run};
 use crate::harness::{assert_refused, pattern};
 
 const LONG: usize = 100_000;
+
+struct Panicking;
+
+impl Wake for Panicking {
+    fn wake(self: Arc<Self>) {
+        std::panic::resume_unwind(Box::new("its executor has gone"));
+    }
+}
 
 on_every_fabric! {
     fn one_wait_takes_borrowed_shared_and_owned_memory(fabric) {
@@ -58,6 +68,22 @@ on_every_fabric! {
                 assert!(messenger.receive_vec::<u8>(FIRST, Tag(0))?.1 == pattern(1, LONG));
             }
             assert!(bytes.iter().all(|&byte| byte == 9));
+            Ok(())
+        });
+    }
+
+    fn a_waker_that_panics_leaves_no_slice_lent(fabric) {
+        run(fabric, 1, |_| (), |_, messenger| {
+            let (mut first, mut second) = ([0_u8], [0_u8]);
+            messenger.scope(|scope| {
+                let mut awaited = scope.start_receive(&mut first, FIRST, Tag(0))?;
+                let waker = Waker::from(Arc::new(Panicking));
+                assert!(Pin::new(&mut awaited).poll(&mut Context::from_waker(&waker)).is_pending());
+                std::mem::forget((awaited, scope.start_receive(&mut second, FIRST, Tag(1))?));
+                Ok(())
+            })?;
+            messenger.send(&[7_u8], FIRST, Tag(1))?;
+            assert_eq!((messenger.receive_vec::<u8>(FIRST, Tag(1))?.1, second), (vec![7], [0]));
             Ok(())
         });
     }

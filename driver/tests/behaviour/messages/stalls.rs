@@ -68,6 +68,20 @@ on_every_fabric! {
     }
 
     #[alone]
+    fn a_scope_whose_sends_stall_takes_them_back_and_keeps_the_peer(fabric) {
+        run_impatiently(fabric, 2, true, |_, messenger| {
+            if messenger.rank() == SECOND {
+                return messenger.receive::<u8>(&mut [], FIRST, Tag(1)).map(drop);
+            }
+            let bytes = vec![0_u8; 100_000];
+            let outcome = messenger
+                .scope(|scope| (0..30).try_for_each(|_| scope.start_send(&bytes, SECOND, Tag(0)).map(drop)));
+            assert_names_the_limit(&outcome.unwrap_err(), ErrorKind::LimitReached);
+            messenger.send::<u8>(&[], SECOND, Tag(1))
+        });
+    }
+
+    #[alone]
     fn a_receive_that_waits_behind_its_own_ranks_sends_names_the_limit(fabric) {
         run_impatiently(fabric, 2, true, |job, messenger| {
             if messenger.rank() == SECOND {
