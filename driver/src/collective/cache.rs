@@ -2,9 +2,10 @@
 
 use super::run::{Run, Signature};
 
-/// The most schedules that are kept, and the most bytes that they hold.
+/// The most schedules that are kept, and the most bytes that they hold. A long reduce-scatter over many hosts holds
+/// three of the longest slabs, and must leave room for the collectives that alternate with it.
 const MOST_RUNS: usize = 32;
-const MOST_BYTES: usize = 64 << 20;
+const MOST_BYTES: usize = 128 << 20;
 
 #[derive(Default)]
 pub(super) struct Cache {

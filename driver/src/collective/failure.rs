@@ -19,7 +19,8 @@ use crate::{Error, ErrorKind, Rank};
 const GRACE: Duration = Duration::from_secs(1);
 
 /// The kinds of error that keep their kind on other ranks, by their code in a control message.
-const KINDS: [ErrorKind; 3] = [ErrorKind::PeerFailed, ErrorKind::InvalidArgument, ErrorKind::LimitReached];
+const KINDS: [ErrorKind; 4] =
+    [ErrorKind::PeerFailed, ErrorKind::InvalidArgument, ErrorKind::LimitReached, ErrorKind::System];
 
 /// What collectives add to the [membership](Membership).
 #[derive(Default)]

@@ -278,6 +278,30 @@ impl Buffer {
         pieces
     }
 
+    /// For each run of bytes that it shares with `other`, where that starts in each of the two.
+    pub(crate) fn overlaps(&self, other: &Self) -> Vec<[usize; 2]> {
+        let runs = |buffer: &Self| {
+            let mut runs = Vec::new();
+            buffer.each_part(0, buffer.length, |part, offset, done, count| {
+                runs.push((part.address_of(offset), part.address_of(offset + count), done));
+            });
+            runs.sort_unstable();
+            runs
+        };
+        let (theirs, mut passed, mut found) = (runs(other), 0, Vec::new());
+        for (start, end, place) in runs(self) {
+            passed += theirs[passed..].iter().take_while(|their| their.1 <= start).count();
+            for &(their_start, their_end, their_place) in theirs[passed..].iter().take_while(|it| it.0 < end)
+            {
+                let first = start.max(their_start);
+                if first < end.min(their_end) {
+                    found.push([place + first - start, their_place + first - their_start]);
+                }
+            }
+        }
+        found
+    }
+
     /// The contiguous piece that holds the byte at `offset`, and that byte's offset there.
     pub(crate) fn piece_at(&self, offset: usize) -> (Self, usize) {
         let Backing::Gathered(parts) = self.hold.backing() else { return (self.clone(), offset) };

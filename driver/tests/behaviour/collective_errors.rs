@@ -105,7 +105,9 @@ on_every_fabric! {
             let (own, other, world) = (job.rank(), Rank(1 - job.rank().0), job.world());
             let reduce = |operation, length| world.start_allreduce(operation, Datatype::U32, Buffer::zeroed(length)?);
             let (whole, order) = (Buffer::zeroed(8)?, job.group(&[own, other])?);
+            let swapped = Buffer::gather([whole.slice(4, 4)?, Buffer::zeroed(4)?])?;
             for (error, cause) in [
+                (world.start_alltoall(swapped, whole.clone()).unwrap_err(), "the input and the output overlap"),
                 (world.start_alltoall(whole.clone(), whole).unwrap_err(), "the input and the output overlap"),
                 (world.allgather_uneven(&[0_u8], &mut [0; 2], &[2]).unwrap_err(), "1 counts, for a group of 2"),
                 (world.allgather_uneven(&[0_u8], &mut [0; 3], &[1, 1]).unwrap_err(), "its counts add up to 2"),

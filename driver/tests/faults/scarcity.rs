@@ -176,6 +176,25 @@ fn a_window_for_which_one_rank_lacks_shared_memory_fails_on_all_and_the_job_goes
 }
 
 #[test]
+fn a_collective_for_which_one_rank_lacks_memory_fails_on_all_and_the_job_goes_on() {
+    in_processes(3, |crew| {
+        let (job, large) = (crew.join(&settings(SHM))?, vec![0_u8; 256 << 20]);
+        job.barrier()?;
+        let plenty = getrlimit(Resource::RLIMIT_AS).unwrap().0;
+        if crew.rank == 1 {
+            let page = nix::unistd::sysconf(nix::unistd::SysconfVar::PAGE_SIZE).unwrap().unwrap() as u64;
+            let pages = std::fs::read_to_string("/proc/self/statm").unwrap();
+            let pages: u64 = pages.split(' ').next().unwrap().parse().unwrap();
+            limit(Resource::RLIMIT_AS, pages * page + (128 << 20));
+        }
+        let error = job.world().allgather(if crew.rank == 1 { &large } else { &large[..1] }).unwrap_err();
+        limit(Resource::RLIMIT_AS, plenty);
+        assert_says(&error, ErrorKind::System, &[]);
+        job.barrier()
+    });
+}
+
+#[test]
 fn large_transfers_work_where_cross_memory_attach_is_forbidden() {
     let by_ptrace_rules = || {
         limit_memlock(0);

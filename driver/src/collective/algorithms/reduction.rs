@@ -115,11 +115,14 @@ impl Reducer {
         }
         b.agree_unless_flat();
         grid.is_contiguous = false;
-        let share = (grid.slab() / input.len()).next_multiple_of(ALIGNMENT).max(PACKED);
-        let longest = input.iter().map(|block| block.length).max().unwrap_or(0);
-        b.in_slabs(longest.div_ceil(share).max(1), |b, index| {
-            let mut blocks: Vec<Span> = input.iter().map(|block| block.part(index * share, share)).collect();
-            self.in_grid(b, &grid, &mut blocks, output.part(index * share, share));
+        // A slab has the same fraction of each block, so there are no more of them however uneven the blocks are.
+        let slabs = total(&input).div_ceil(grid.slab()).max(1);
+        b.in_slabs(slabs, |b, index| {
+            let part = |block: &Span| {
+                let share = block.length.div_ceil(slabs).next_multiple_of(ALIGNMENT).max(PACKED);
+                block.part(index * share, share)
+            };
+            self.in_grid(b, &grid, &mut Vec::from_iter(input.iter().map(part)), part(&output));
         });
     }
 

@@ -161,20 +161,15 @@ impl Group {
 
     /// Two buffers may share bytes only where the one is this rank's own block of the other.
     fn check_overlap(&self, sides: [Holds; 2], counts: &Counts, buffers: [&Buffer; 2]) -> Result<()> {
-        let [Some(input), Some(output)] = buffers.map(|it| it.contiguous().map(|start| start.addr())) else {
-            return Ok(());
-        };
-        let overlaps = input.max(output)
-            < (input.saturating_add(buffers[0].len())).min(output.saturating_add(buffers[1].len()));
         let own_block = |side: usize| match (sides[side], &counts[side][..]) {
             (AllBlocks, []) => buffers[side].len() / self.members.len() * self.rank.0 as usize,
             (AllBlocks, counts) => counts[..self.rank.0 as usize].iter().sum(),
             _ => 0,
         };
-        if !overlaps
-            || sides.contains(&Nothing)
-            || sides.contains(&OneBlock) && input + own_block(0) == output + own_block(1)
-        {
+        let is_in_place = |[input, output]: [usize; 2]| {
+            sides.contains(&OneBlock) && input + own_block(1) == output + own_block(0)
+        };
+        if sides.contains(&Nothing) || buffers[0].overlaps(buffers[1]).into_iter().all(is_in_place) {
             return Ok(());
         }
         Err(error!(

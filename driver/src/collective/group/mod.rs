@@ -50,6 +50,7 @@ use crate::{Buffer, Error, Job, Node, Pending, ProcessId, Rank, Result};
 ///   members are, once they have blocked on each other for [`Settings::timeout`](crate::Settings::timeout).
 /// - [`PeerFailed`] if one has died, or has left the job without doing its part.
 /// - [`LimitReached`] if one has 65,536 in flight.
+/// - [`System`](crate::ErrorKind::System) if one has no memory for it. The group can be used again.
 /// - [`Aborted`].
 ///
 /// The memory of its result is then unspecified. Errors name ranks by their place in the job.

@@ -94,7 +94,7 @@ impl Work<'_> {
         match self.operation {
             Operation::Min => self.each(T::smaller),
             Operation::Max => self.each(T::larger),
-            _ => self.ordered(T::add, T::mul),
+            _ => self.ordered(T::sum, T::product),
         }
     }
 
@@ -102,8 +102,8 @@ impl Work<'_> {
         match self.operation {
             Operation::Min => T::each(self.vectors, f32::smaller),
             Operation::Max => T::each(self.vectors, f32::larger),
-            Operation::Sum => T::each(self.vectors, f32::add),
-            Operation::Product => T::each(self.vectors, f32::mul),
+            Operation::Sum => T::each(self.vectors, Float::sum),
+            Operation::Product => T::each(self.vectors, Float::product),
             _ => self.ordered(T::add, T::mul),
         }
     }
@@ -120,15 +120,15 @@ impl Work<'_> {
 
     fn complex<T>(self)
     where
-        T: Plain + Add<Output = T> + Sub<Output = T> + Mul<Output = T>,
+        T: Plain + Float + Sub<Output = T>,
         Complex<T>: Plain,
     {
         self.number(
-            |a: Complex<T>, b| Complex::new(a.real + b.real, a.imaginary + b.imaginary),
+            |a: Complex<T>, b| Complex::new(a.real.sum(b.real), a.imaginary.sum(b.imaginary)),
             |a, b| {
                 Complex::new(
-                    a.real * b.real - a.imaginary * b.imaginary,
-                    a.real * b.imaginary + a.imaginary * b.real,
+                    (a.real * b.real - a.imaginary * b.imaginary).canonical(),
+                    (a.real * b.imaginary + a.imaginary * b.real).canonical(),
                 )
             },
         );

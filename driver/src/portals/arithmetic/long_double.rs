@@ -34,6 +34,11 @@ impl Float for LongDouble {
         portcullis_long_double_extreme(&mut self, &other, true);
         self
     }
+
+    /// It is never vectorised, so one function computes it on every member.
+    fn canonical(self) -> Self {
+        self
+    }
 }
 
 impl Add for LongDouble {

@@ -202,6 +202,20 @@ fn minimum_and_maximum_propagate_a_nan_and_order_the_zeros_whichever_side_has_th
 }
 
 #[test]
+fn a_sum_or_a_product_of_any_nans_is_the_default_one() {
+    for (datatype, operation) in
+        [Datatype::F32, Datatype::F64].into_iter().flat_map(|it| [(it, Sum), (it, Product)])
+    {
+        let [_, nans] = special_floats(datatype.size());
+        for (old, new) in nans.iter().flat_map(|old| nans.iter().map(move |new| (old, new))) {
+            let mut target = old.repeat(37);
+            apply(operation, datatype, &mut target, &new.repeat(37), &[]);
+            assert_eq!(target, nans[0].repeat(37), "{operation:?} of {datatype:?} {old:?} and {new:?}");
+        }
+    }
+}
+
+#[test]
 #[cfg(target_arch = "x86_64")]
 fn the_padding_of_a_long_double_does_not_reach_a_maximum() {
     let padded = |value| [&float(16, value)[..10], &[0xa5; 6]].concat();
