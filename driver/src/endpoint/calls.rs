@@ -222,6 +222,7 @@ impl Endpoint {
         mut then: impl FnMut(&mut Endpoints, &mut Portals<'_>, Status) -> Result<T>,
     ) -> Result<T> {
         let mut has_called = false;
+        self.domain.serve(|endpoints, _| endpoints.probed.extend(receive.source))?;
         let found =
             self.domain.wait(Topic::Other("a message to an endpoint"), timeout, |endpoints, portals| {
                 if let Some(id) = endpoints.find(receive) {
@@ -231,12 +232,15 @@ impl Endpoint {
                 let connections = portals.connections();
                 let peer = connections.peer(receive.source?.node());
                 let loss = match std::mem::replace(&mut has_called, true) {
-                    true => connections.failure(peer),
+                    true => connections.watch(peer),
                     false => reach(connections, peer).err(),
                 };
                 loss.map(Err)
-            })?;
-        found.unwrap_or_else(|| Err(error!(TimedOut, "no such message came to {} in time", self.address())))
+            });
+        self.domain.serve(|Endpoints { probed, .. }, _| {
+            probed.iter().position(|&it| Some(it) == receive.source).map(|place| probed.swap_remove(place))
+        })?;
+        found?.unwrap_or_else(|| Err(error!(TimedOut, "no such message came to {} in time", self.address())))
     }
 
     /// Lets peers that know the offer's key read or write `buffer`, through any endpoint of this node. Keys are random.

@@ -95,6 +95,21 @@ impl Endpoints {
         self.outgoing.is_empty() && self.transits.is_empty()
     }
 
+    /// The process is exiting, and this says whether it may: a send whose payload was copied is over for the program,
+    /// but the copy may still wait here for its receive. The endpoints stay open for the hooks that run later. So that
+    /// two processes do not wait for each other, each tells the peers whose messages it has left unreceived.
+    pub(super) fn prepare_to_exit(&mut self, portals: &mut Portals<'_>) -> bool {
+        self.is_exiting = true;
+        let mut may_exit = true;
+        for (index, pair) in self.pairs.iter_mut().enumerate() {
+            if pair.headers > 0 && !std::mem::replace(&mut pair.knows_of_exit, true) {
+                portals.send_control(Peer(index as u32), [control::EXITING, 0, 0], &[]);
+            }
+            may_exit &= pair.copied_bytes == 0 || pair.is_exiting;
+        }
+        may_exit
+    }
+
     /// Ends the transfers that `is_meant` and that still wait behind a fence or for credit.
     fn drop_unlaunched(
         &mut self,

@@ -127,6 +127,8 @@ pub(super) struct QueueState {
     faults: VecDeque<Fault>,
     /// Whether the next wait that finds it empty ends at once.
     pub is_signalled: bool,
+    /// How often it has been signalled. Each time ends all the waits that are under way.
+    pub signals: u32,
     /// Whether the latest look found anything.
     pub was_fruitful: bool,
     pub is_open: bool,

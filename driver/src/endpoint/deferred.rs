@@ -39,7 +39,7 @@ pub(super) struct Deferred {
 
 #[derive(Default)]
 pub(super) struct Deferrals {
-    /// By the numbers of their triggers. Work that is cancelled goes from here, and its trigger fires in vain.
+    /// By the numbers of their triggers. Work that is cancelled goes from here, and its trigger is swept up later.
     pub waiting: BTreeMap<u64, Deferred>,
     last_number: u64,
 }
@@ -51,6 +51,8 @@ impl Endpoints {
         {
             transfer.payload = transfer.payload.snapshot(&[]);
         }
+        let waiting = &self.deferrals.waiting;
+        portals.sweep_work(waiting.len(), |number| waiting.contains_key(&number));
         self.deferrals.last_number += 1;
         portals.trigger_work(deferred.counter, deferred.threshold, self.deferrals.last_number)?;
         self.deferrals.waiting.insert(self.deferrals.last_number, deferred);

@@ -228,12 +228,16 @@ impl Domain {
             #[inline(always)]
             |worker| worker.service::<Endpoints>().queues[key].take(most, may_wait, &mut take),
         ) {
-            None => runner.wait_further(
-                worker,
-                || Topic::Completion(queue.0),
-                timeout,
-                move |worker| worker.service::<Endpoints>().queues[key].take(most, may_wait, &mut take),
-            )?,
+            None => {
+                let signals = worker.service::<Endpoints>().queues[key].signals;
+                let ready = move |worker: &mut Worker| {
+                    let state = &mut worker.service::<Endpoints>().queues[key];
+                    state
+                        .take(most, may_wait, &mut take)
+                        .or((state.signals != signals).then_some(Found::Nothing))
+                };
+                runner.wait_further(worker, || Topic::Completion(queue.0), timeout, ready)?
+            }
             found => found,
         };
         Ok(found.unwrap_or(Found::Nothing))
@@ -244,10 +248,11 @@ impl Domain {
         self.serve(|endpoints, _| endpoints.queues[queue.0 as usize].take_failure())
     }
 
-    /// Ends one wait for a queue, now or later.
+    /// Ends the waits for a queue, or else the next.
     pub fn signal(&self, queue: Queue) -> Result<()> {
         self.serve(|endpoints, portals| {
-            endpoints.queues[queue.0 as usize].is_signalled = true;
+            let state = &mut endpoints.queues[queue.0 as usize];
+            (state.is_signalled, state.signals) = (true, state.signals.wrapping_add(1));
             portals.core.mark_ready();
         })
     }

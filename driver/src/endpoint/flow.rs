@@ -37,6 +37,11 @@ pub(super) struct Pair {
     pub offered: usize,
     /// Our reads, writes and atomics that are unfinished.
     pub accesses: usize,
+    /// The cost of the payloads that we have copied for it, and still hold.
+    pub copied_bytes: usize,
+    /// Whether it has said that its process is exiting, and whether we have said so of ours.
+    pub is_exiting: bool,
+    pub knows_of_exit: bool,
     /// Our messages that wait for credit, in order.
     pub starved: VecDeque<usize>,
     /// Of its share: what is free again and it does not know, and what we withhold.
@@ -48,8 +53,19 @@ pub(super) struct Pair {
 
 impl Default for Pair {
     fn default() -> Self {
-        let (is_full, offered, accesses, starved, owed, withheld, headers) = Default::default();
-        Self { credit: SHARE, is_full, offered, accesses, starved, owed, withheld, headers }
+        Self {
+            credit: SHARE,
+            is_full: false,
+            offered: 0,
+            accesses: 0,
+            copied_bytes: 0,
+            is_exiting: false,
+            knows_of_exit: false,
+            starved: VecDeque::new(),
+            owed: 0,
+            withheld: 0,
+            headers: 0,
+        }
     }
 }
 
@@ -77,7 +93,9 @@ impl Endpoints {
         read_from: Option<usize>,
     ) -> Option<Protocol> {
         let length = transfer.payload.len();
-        let is_short = length <= WHOLE_PAYLOAD || length < read_from.unwrap_or(0).min(LONGEST_EAGER);
+        // What is eager on some link is so before there is one. And a copy would only wait here to be read.
+        let read_from = read_from.filter(|_| !transfer.is_copied()).unwrap_or(LONGEST_EAGER);
+        let is_short = length <= WHOLE_PAYLOAD || length < read_from.min(LONGEST_EAGER);
         if is_short && transfer.level != Level::Matched {
             if let Some(left) = pair.credit.checked_sub(cost(length)) {
                 pair.credit = left;

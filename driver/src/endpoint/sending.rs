@@ -27,6 +27,7 @@ use crate::{Buffer, Error, Result};
 const MOST_TRANSFERS: usize = 1 << 22;
 const MOST_ACCESSES: usize = 4096;
 const MOST_COPIED_BYTES: usize = 64 << 20;
+const OWN_COPIED_BYTES: usize = 64 << 10;
 const MOST_WAITING_COPIES: usize = 64;
 
 pub(super) struct Outgoing {
@@ -117,13 +118,15 @@ impl Endpoints {
     }
 
     /// Waiting messages that stay in the program's memory cost little, and refusing them could end in a deadlock.
-    /// Copies and accesses take memory here or at the target, and their queues drain with no call of the peer's.
+    /// Copies and accesses take memory here or at the target. A peer that receives nothing may use up the room for
+    /// copies, so each has a little of its own besides.
     fn has_room_for(&mut self, portals: &Portals<'_>, peer: Peer, transfer: &Transfer) -> bool {
         let (transfers, copied_bytes, pair) = (self.outgoing.len(), self.copied_bytes, self.pair(peer));
         let waiting = pair.starved.len() + portals.core.active.backlog(peer);
+        let has_room_to_copy = copied_bytes < MOST_COPIED_BYTES || pair.copied_bytes < OWN_COPIED_BYTES;
         transfers < MOST_TRANSFERS
             && (transfer.is_message() || pair.accesses < MOST_ACCESSES)
-            && (!transfer.is_copied() || waiting < MOST_WAITING_COPIES && copied_bytes < MOST_COPIED_BYTES)
+            && (!transfer.is_copied() || waiting < MOST_WAITING_COPIES && has_room_to_copy)
     }
 
     pub(super) fn enqueue(&mut self, portals: &mut Portals<'_>, peer: Peer, transfer: Transfer) {
@@ -161,8 +164,14 @@ impl Endpoints {
         let outgoing = &mut self.outgoing[key];
         if outgoing.transfer.is_copied() && !std::mem::replace(&mut outgoing.is_owned, true) {
             outgoing.transfer.payload = outgoing.transfer.payload.snapshot(&[]);
-            self.copied_bytes += cost(outgoing.transfer.payload.len());
+            self.count_copy(key);
         }
+    }
+
+    fn count_copy(&mut self, key: usize) {
+        let (peer, cost) = (self.outgoing[key].peer, cost(self.outgoing[key].transfer.payload.len()));
+        self.copied_bytes += cost;
+        self.pair(peer).copied_bytes += cost;
     }
 
     /// Takes a transfer on that no fence holds.
@@ -225,8 +234,8 @@ impl Endpoints {
         active.send(to, &header, (payload.clone(), protocol), Some(outgoing_token(key)));
         // Frames mostly leave at once, and then need no copy.
         if outgoing.transfer.is_copied() && !std::mem::replace(&mut outgoing.is_owned, true) {
-            self.copied_bytes += cost(payload.len());
             active.copy_latest(outgoing.peer, outgoing_token(key));
+            self.count_copy(key);
         }
     }
 
@@ -322,10 +331,10 @@ impl Endpoints {
     /// Forgets a transfer, and reports how it ended.
     pub(super) fn end(&mut self, portals: &mut Portals<'_>, key: usize) {
         let Outgoing { transfer, peer, is_owned, fault, .. } = self.outgoing.remove(key);
-        if is_owned {
-            self.copied_bytes -= cost(transfer.payload.len());
-        }
+        let copied = if is_owned { cost(transfer.payload.len()) } else { 0 };
+        self.copied_bytes -= copied;
         let pair = self.pair(peer);
+        pair.copied_bytes = pair.copied_bytes.saturating_sub(copied);
         pair.accesses = pair.accesses.saturating_sub(usize::from(!transfer.is_message()));
         if let Some(Fault::Other(cause)) = &fault {
             self.announce(portals, peer);

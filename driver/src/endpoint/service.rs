@@ -94,6 +94,9 @@ pub(crate) struct Endpoints {
     /// Whether the cause of a loss goes to standard error, for programs that print only a code.
     pub(super) announces_losses: bool,
     pub(super) is_winding_down: bool,
+    pub(super) is_exiting: bool,
+    /// The sources that probes are waiting for.
+    pub(super) probed: Vec<Address>,
 }
 
 /// A token is the key of an [`Outgoing`] or of a [`Transit`], above a bit that says which.
@@ -123,6 +126,8 @@ impl Endpoints {
             scratch: Vec::new(),
             announces_losses: false,
             is_winding_down: false,
+            is_exiting: false,
+            probed: Vec::new(),
         };
         node.runner().lock().start_service(limits, |_| Ok(endpoints))
     }
@@ -230,6 +235,10 @@ impl Service for Endpoints {
         match control.words {
             [control::CREDIT, bytes, is_full] => self.on_credit(portals, control.peer, bytes, is_full != 0),
             [control::WITHDRAW, number, _] => self.on_withdrawal(portals, control.peer, number as u16),
+            [control::EXITING, ..] => {
+                self.pair(control.peer).is_exiting = true;
+                portals.core.mark_ready();
+            }
             _ => wire::reject(portals.connections(), control.peer),
         }
     }
@@ -242,10 +251,15 @@ impl Service for Endpoints {
         self.close_all(portals)
     }
 
+    fn on_exit(&mut self, portals: &mut Portals<'_>) -> bool {
+        self.prepare_to_exit(portals)
+    }
+
     fn needs_link(&self, core: &Core, peer: Peer) -> bool {
         let node = core.active.connections.id_of(peer);
         self.pairs.get(peer.0 as usize).is_some_and(|pair| pair.headers > 0 || pair.withheld > 0)
             || self.outgoing.iter().any(|(_, it)| it.peer == peer)
+            || self.probed.iter().any(|source| source.node() == node)
             || self.posted.iter().any(|(_, it)| it.source.is_some_and(|source| source.node() == node))
     }
 

@@ -124,6 +124,9 @@ impl Endpoints {
             envelope(message, wire::source_of(portals.connections(), peer, message), rendezvous.length);
         let is_copied = message.interface & flag::COPIED != 0;
         self.keep(envelope, Payload::AtSender { rendezvous, ticket: message.ticket, is_copied });
+        if self.is_exiting {
+            self.prepare_to_exit(portals);
+        }
     }
 
     /// The oldest message that a receive matches.
@@ -209,7 +212,9 @@ impl Endpoints {
             return Err(error!(InUse, "a message is claimed under that context already"));
         }
         let Some(id) = self.find(receive) else {
-            self.fail(portals, notice, receive.to_posted(None).unmatched(), Fault::NoMessage);
+            let death = receive.source.and_then(|source| self.death_of(portals, source));
+            let fault = death.map_or(Fault::NoMessage, Fault::Other);
+            self.fail(portals, notice, receive.to_posted(None).unmatched(), fault);
             return Ok(());
         };
         self.succeed(portals, notice, self.unexpected.messages[id].value.envelope);
@@ -223,6 +228,16 @@ impl Endpoints {
             Look::Discard => self.discard(portals, id, None),
         }
         Ok(())
+    }
+
+    /// A program may look for a peer's message until it comes, so it must hear if that peer dies. One that has closed, or
+    /// has yet to start, is no error: the program may only be asking.
+    fn death_of(&mut self, portals: &mut Portals<'_>, source: Address) -> Option<Error> {
+        let peer = self.peer_of(portals, source);
+        let connections = portals.connections();
+        let death = connections.watch(peer).filter(|_| connections.has_failed(peer))?;
+        self.announce(portals, peer);
+        Some(death)
     }
 
     /// Receives the message that was claimed under the receive's context, or else discards it.

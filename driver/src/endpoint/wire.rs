@@ -7,6 +7,7 @@
 //!           ◀──────────────────────── Response(ticket), with any data, unless the ticket is 0
 //!           ◀──────────────────────── Credit(bytes, is full)
 //! Withdraw(endpoint) ───────────────▶ it declines the unreceived messages that wait in that endpoint's memory
+//!           ◀──────────────────────── Exiting: the headers that it keeps are not worth waiting for
 //! ```
 //!
 //! | Field | Holds |
@@ -46,6 +47,7 @@ pub(super) mod flag {
 pub(super) mod control {
     pub const CREDIT: u64 = 0;
     pub const WITHDRAW: u64 = 1;
+    pub const EXITING: u64 = 2;
 }
 
 #[inline(always)]

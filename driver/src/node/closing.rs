@@ -45,12 +45,19 @@ impl Core {
     }
 
     /// Whether the links have taken all that was sent, and the handlers have heard of all that was lost.
-    pub(super) fn is_flushed(&mut self) -> bool {
+    fn is_flushed(&mut self) -> bool {
         self.active.is_settled() && self.active.unflushed().is_none()
     }
 }
 
 impl Worker {
+    /// Tells the handlers that the process is exiting, and says whether all that was sent has left.
+    pub(super) fn prepare_to_exit(&mut self) -> bool {
+        let busy =
+            self.handlers.iter_mut().filter_map(|it| (!it.on_exit(&mut self.core)).then_some(())).count();
+        self.core.is_flushed() && busy == 0
+    }
+
     /// Takes closing as far as it can go now, and says whether the node has said goodbye.
     pub(super) fn wind_down(&mut self) -> bool {
         if self.core.connections().check_open().is_err() {

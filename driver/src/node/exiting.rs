@@ -42,7 +42,7 @@ extern "C" fn flush_nodes() {
     }
     let flush = || {
         let nodes = NODES.lock().unwrap_or_else(PoisonError::into_inner).clone();
-        let nodes: Vec<_> = nodes.iter().filter_map(Weak::upgrade).filter(|node| node.is_usable()).collect();
+        let nodes: Vec<_> = nodes.iter().filter_map(Weak::upgrade).filter(|node| node.start_exit()).collect();
         *HAS_ENTERED.0.lock().unwrap_or_else(PoisonError::into_inner) = true;
         HAS_ENTERED.1.notify_one();
         nodes.iter().for_each(|node| node.flush());

@@ -58,6 +58,11 @@ pub(crate) trait Handler: Any + Send {
         true
     }
 
+    /// The process is exiting with the node open. It runs until the handler says that no completed send depends on it.
+    fn on_exit(&mut self, _: &mut Core) -> bool {
+        true
+    }
+
     /// Whether it relies on the connection to a peer, which must then stay open however idle it is.
     fn needs_link(&self, _: &Core, _: Peer) -> bool {
         true

@@ -241,14 +241,16 @@ impl Settings {
 const CLOSING: Topic = Topic::Other("what it has sent to be delivered, before it closes");
 
 impl Inner {
-    fn is_usable(&self) -> bool {
-        self.runner.enter().is_ok_and(|worker| worker.aborted().is_none())
+    /// Says whether it can be flushed. All nodes hear of the exit before any is, since one may wait for another.
+    fn start_exit(&self) -> bool {
+        let worker = self.runner.enter().ok().filter(|worker| worker.aborted().is_none());
+        worker.map(|mut worker| worker.prepare_to_exit()).is_some()
     }
 
     /// Waits until the links have taken all that was sent.
     fn flush(&self) {
         let topic = || Topic::Other("what it has sent to leave, before the process exits");
-        let has_left = |worker: &mut Worker| worker.core.is_flushed().then_some(());
+        let has_left = |worker: &mut Worker| worker.prepare_to_exit().then_some(());
         if self.runner.wait_on(topic, None, has_left).is_ok() {
             warn_of_losses(&mut self.runner.lock());
         }

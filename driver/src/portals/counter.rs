@@ -88,6 +88,13 @@ impl CounterState {
         self.ascending.drain(..).chain(stragglers).map(|(.., trigger)| trigger).collect()
     }
 
+    /// Keeps the triggers that `is_kept`, in their order.
+    pub(super) fn retain_triggers(&mut self, mut is_kept: impl FnMut(Id) -> bool) {
+        let mut kept = Vec::from_iter(self.triggers().filter(|&(.., trigger)| is_kept(trigger)));
+        kept.sort_unstable();
+        (self.ascending, self.stragglers) = (kept.into(), BinaryHeap::new());
+    }
+
     #[inline(always)]
     fn set(&mut self, count: Count, due: &mut VecDeque<Id>) {
         self.count = count;

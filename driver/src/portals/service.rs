@@ -41,6 +41,10 @@ pub(crate) trait Service: Send + 'static {
         true
     }
 
+    fn on_exit(&mut self, _: &mut Portals<'_>) -> bool {
+        true
+    }
+
     fn needs_link(&self, _: &Core, _: Peer) -> bool {
         true
     }
@@ -120,6 +124,10 @@ impl<S: Service> Handler for Hosted<S> {
 
     fn wind_down(&mut self, core: &mut Core) -> bool {
         self.run(core, S::wind_down)
+    }
+
+    fn on_exit(&mut self, core: &mut Core) -> bool {
+        self.run(core, S::on_exit)
     }
 
     fn needs_link(&self, core: &Core, peer: Peer) -> bool {

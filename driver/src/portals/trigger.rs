@@ -6,7 +6,7 @@
 
 use super::entry::Stage;
 use super::limits::check_room;
-use super::state::Portals;
+use super::state::{Portals, State};
 use super::table::Id;
 use super::transfer::Request;
 use super::{
@@ -104,6 +104,21 @@ impl Portals<'_> {
         check_room(self.state.triggers.len(), self.state.limits.triggers, "triggers")?;
         self.defer(counter, threshold, Deferred::Work(work));
         Ok(())
+    }
+
+    /// Removes the triggers of work that is no longer `wanted`, of which there are `count`. It takes a look at every
+    /// trigger, so it waits until those are the greater part, or their room is needed.
+    pub(crate) fn sweep_work(&mut self, count: usize, wanted: impl Fn(u64) -> bool) {
+        let State { triggers, counters, limits, .. } = &mut *self.state;
+        if triggers.len() <= count || triggers.len() < limits.triggers.min(2 * count + counters.len()) {
+            return;
+        }
+        for counter in counters.select(|_| true) {
+            counters[counter].retain_triggers(|trigger| match triggers[trigger] {
+                Deferred::Work(work) if !wanted(work) => triggers.remove(trigger).is_none(),
+                _ => true,
+            });
+        }
     }
 
     #[inline]

@@ -82,7 +82,23 @@ static void a_remote_write_starts_deferred_work_unless_that_is_cancelled(void)
     OK(fi_close(&region->fid));
 }
 
+static void cancelled_work_takes_no_room(void)
+{
+    struct fi_op_cntr add = {b.done, 1};
+    struct fi_deferred_work never = {.threshold = 2, .triggering_cntr = b.remote, .op_type = FI_OP_CNTR_ADD, .op.cntr = &add};
+    struct fi_deferred_work kept = never;
+    kept.threshold = 1;
+    OK(fi_control(&b.domain->fid, FI_QUEUE_WORK, &kept));
+    for (int i = 0; i <= 1 << 20; i++) {
+        OK(fi_control(&b.domain->fid, FI_QUEUE_WORK, &never));
+        OK(fi_control(&b.domain->fid, FI_CANCEL_WORK, &never));
+    }
+    OK(fi_cntr_add(b.remote, 2));
+    CHECK(fi_cntr_read(b.done) == 1);
+}
+
 const struct test memory_tests[] = {
+    TEST(cancelled_work_takes_no_room),
     TEST(a_fenced_send_follows_a_long_write),
     TEST(a_wrong_key_fails_only_its_own_operation),
     TEST(each_element_is_compared_with_its_own_value),

@@ -1,5 +1,7 @@
 /* Sends and receives. */
 #include <pthread.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include "rig.h"
 
@@ -85,6 +87,74 @@ static void injected_messages_outlive_their_buffers_and_the_overflow_space(void)
     }
 }
 
+static void a_peer_that_receives_nothing_holds_up_no_other(void)
+{
+    struct end other;
+    fi_addr_t address;
+    open_end(&other);
+    CHECK(fi_av_insert(a.av, other.name, 1, &address, 0, NULL) == 1);
+    /* This nearly fills the receiver's room and the sender's, and the further tries fill the rest. */
+    for (int count = 0; count < 5000;) count += fi_tinject(a.ep, out, 16000, 0, 1) == 0;
+    for (int i = 0; i < 10000; i++) fi_tinject(a.ep, out, 16000, 0, 1), fi_cq_read(b.cq, NULL, 0);
+    OK(fi_trecv(other.ep, in, sizeof in, NULL, FI_ADDR_UNSPEC, 2, 0, in));
+    OK(fi_tinject(a.ep, out, 16000, address, 2));
+    CHECK(completion(&other, in).len == 16000);
+    close_end(&other);
+    close_end(&b);
+    open_end(&b);
+}
+
+/* The sender's domain is closed first, by the same thread. */
+static void a_first_inject_needs_no_receive(void)
+{
+    OK(fi_tinject(a.ep, out, 12 << 10, 0, 1));
+}
+
+enum { PAST_THE_OVERFLOW = 1200 };
+
+static void inject_past_the_overflow_space(struct end *end)
+{
+    for (int i = 0; i < PAST_THE_OVERFLOW; i++) {
+        while (fi_tinject(end->ep, out, 16000, 0, i) == -FI_EAGAIN) {}
+    }
+}
+
+static void injected_messages_outlive_exit(void)
+{
+    int injected[2], status;
+    OK(pipe(injected));
+    pid_t child = fork();
+    if (child == 0) {
+        struct end end;
+        open_end(&end);
+        CHECK(fi_av_insert(end.av, b.name, 1, NULL, 0, NULL) == 1);
+        inject_past_the_overflow_space(&end);
+        CHECK(write(injected[1], "", 1) == 1);
+        exit(0);
+    }
+    CHECK(read(injected[0], in, 1) == 1);
+    for (int i = 0; i < PAST_THE_OVERFLOW; i++) {
+        OK(fi_trecv(b.ep, in, sizeof in, NULL, FI_ADDR_UNSPEC, i, 0, in));
+        completion(&b, in);
+    }
+    CHECK(waitpid(child, &status, 0) == child && status == 0);
+}
+
+static void ends_that_have_flooded_each_other_can_exit(void)
+{
+    int status;
+    pid_t child = fork();
+    if (child == 0) {
+        alarm(TIMEOUT / 1000);
+        open_end(&a), open_end(&b);
+        CHECK(fi_av_insert(a.av, b.name, 1, NULL, 0, NULL) == 1 && fi_av_insert(b.av, a.name, 1, NULL, 0, NULL) == 1);
+        inject_past_the_overflow_space(&a);
+        inject_past_the_overflow_space(&b);
+        exit(0);
+    }
+    CHECK(waitpid(child, &status, 0) == child && status == 0);
+}
+
 enum { THREADS = 3, ROUNDS = 200 };
 
 static void *send_rounds(void *thread)
@@ -126,6 +196,10 @@ const struct test message_tests[] = {
     TEST(a_multi_receive_buffer_is_released_by_its_last_completion),
     TEST(a_cancelled_multi_receive_buffer_is_released_after_its_messages),
     TEST(injected_messages_outlive_their_buffers_and_the_overflow_space),
+    TEST(a_peer_that_receives_nothing_holds_up_no_other),
+    TEST(a_first_inject_needs_no_receive),
+    TEST(injected_messages_outlive_exit),
+    TEST(ends_that_have_flooded_each_other_can_exit),
     TEST(threads_share_an_endpoint),
     {0},
 };

@@ -97,6 +97,8 @@ static void a_dead_peer_is_an_explained_error(void)
     snprintf(words, sizeof words, "pid %d", child);
     failure(&a, large, FI_EHOSTUNREACH, words);
     failure(&a, name, FI_EHOSTUNREACH, words);
+    OK(fi_trecvmsg(a.ep, &(struct fi_msg_tagged){.addr = peer, .context = name}, FI_PEEK));
+    failure(&a, name, FI_EHOSTUNREACH, words);
     OK(fi_inject_write(a.ep, name, 1, peer, 0, 0));
     failure(&a, NULL, FI_EHOSTUNREACH, words);
     CHECK(fi_cntr_wait(a.done, 1, TIMEOUT) == -FI_EAVAIL && fi_cntr_readerr(a.done) == 1);
