@@ -134,9 +134,7 @@ impl<'a, M: Held> Request<'a, M> {
     /// The outcome, for the program.
     #[inline(always)]
     fn report(&mut self) -> Option<Result<Status>> {
-        let outcome = self.outcome()?.inspect_err(Death::note_reported);
-        self.key = REPORTED;
-        Some(outcome)
+        self.outcome().map(|outcome| outcome.map_err(Death::reported)).inspect(|_| self.key = REPORTED)
     }
 
     /// Waits for the end, and fails only if the wait does.
@@ -340,7 +338,7 @@ impl<M: Held> Waited for Request<'_, M> {
     #[inline(always)]
     fn report_failure(&mut self, _: Seal) -> Option<Error> {
         self.key = REPORTED;
-        self.failure.clone().inspect(Death::note_reported)
+        self.failure.clone().map(Death::reported)
     }
 }
 

@@ -40,10 +40,12 @@ pub(super) struct Death {
 impl Death {
     /// The program is being given `cause`.
     #[cold]
-    pub(super) fn note_reported(cause: &Error) {
+    #[inline(never)]
+    pub(super) fn reported(cause: Error) -> Error {
         if let Some(death) = cause.detail::<Self>() {
             death.is_reported.store(true, Relaxed);
         }
+        cause
     }
 
     fn is_unreported(cause: &Error) -> bool {
