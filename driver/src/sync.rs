@@ -1,12 +1,12 @@
 //! What the ring, the wake-up and the lease are built from. `tests/models/` compiles those same files
 //! against loom's versions of these, so they may use no others.
 
-pub(crate) use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, fence};
+pub(crate) use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, fence};
 pub(crate) use std::thread::yield_now;
 
 pub(crate) use parking_lot::{Mutex, MutexGuard};
 
-/// A number that no other running thread has.
+/// An even number that no other running thread has.
 #[inline(always)]
 pub fn this_thread() -> usize {
     // In a shared library, a thread-local variable costs a call. The thread pointer does not.
@@ -21,7 +21,7 @@ pub fn this_thread() -> usize {
     }
     #[cfg(not(target_arch = "x86_64"))]
     {
-        thread_local!(static MARK: u8 = const { 0 });
+        thread_local!(static MARK: u16 = const { 0 });
         MARK.with(|mark| std::ptr::from_ref(mark).addr())
     }
 }

@@ -38,7 +38,7 @@ impl Messages {
             if lingers && pattern.source.is_none() {
                 hope = hope.and_then(|()| self.watch_sources(portals, pattern));
             }
-            hope.err().map(Death::reported).map(Err)
+            hope.err().inspect(Death::note_reported).map(Err)
         })
     }
 }
@@ -163,7 +163,8 @@ impl Messenger {
             let found = found.or_else(|| look(messages, portals, pattern));
             match found.is_none().then(|| messages.check_sources(portals, pattern)) {
                 Some(Err(cause)) if pattern.source.is_none_or(|source| messages.pair(source).has_failed) => {
-                    Err(Death::reported(cause))
+                    Death::note_reported(&cause);
+                    Err(cause)
                 }
                 _ => Ok(found),
             }

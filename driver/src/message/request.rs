@@ -134,7 +134,7 @@ impl<'a, M: Held> Request<'a, M> {
     /// The outcome, for the program.
     #[inline(always)]
     fn report(&mut self) -> Option<Result<Status>> {
-        self.outcome().map(|outcome| outcome.map_err(Death::reported)).inspect(|_| self.key = REPORTED)
+        self.outcome().inspect(|_| self.key = REPORTED)
     }
 
     /// Waits for the end, and fails only if the wait does.
@@ -287,7 +287,10 @@ fn let_go<M: Held>(messenger: &Messenger, remains: Remains<M>) {
         return messenger.detach(key, dropped);
     }
     messenger.serve(|messages, portals| match (key, failure) {
-        (REPORTED, _) => drop(messages.overlong.remove(&sequence)),
+        (REPORTED, failure) => {
+            failure.iter().for_each(Death::note_reported);
+            messages.overlong.remove(&sequence);
+        }
         (_, Some(cause)) if is_send => note_failed_send(portals, cause),
         (_, Some(cause)) if sequence == 0 => messages.pass_on(portals, dropped.context, cause),
         _ if sequence == 0 => {}
@@ -338,7 +341,7 @@ impl<M: Held> Waited for Request<'_, M> {
     #[inline(always)]
     fn report_failure(&mut self, _: Seal) -> Option<Error> {
         self.key = REPORTED;
-        self.failure.clone().map(Death::reported)
+        self.failure.clone()
     }
 }
 

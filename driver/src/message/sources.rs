@@ -38,14 +38,11 @@ pub(super) struct Death {
 }
 
 impl Death {
-    /// The program is being given `cause`.
-    #[cold]
-    #[inline(never)]
-    pub(super) fn reported(cause: Error) -> Error {
+    /// The program has been given `cause`.
+    pub(super) fn note_reported(cause: &Error) {
         if let Some(death) = cause.detail::<Self>() {
             death.is_reported.store(true, Relaxed);
         }
-        cause
     }
 
     fn is_unreported(cause: &Error) -> bool {

@@ -4,7 +4,7 @@
 //! enters by setting a flag and checking that the lease is still its own. Any other thread takes
 //! the mutex, ends the lease, runs a heavy [`barrier`], and waits for the flag to clear.
 //!
-//! One thread at a time holds the lease, and each has a [`Seat`] of its own for good. With one flag for
+//! One thread at a time holds the lease, and each has its flag in a *seat* of its own for good. With one flag for
 //! all, a former holder could clear its successor's: it may be delayed for any time between its two checks.
 
 use std::cell::{Cell, UnsafeCell};
@@ -14,7 +14,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
 pub use crate::sync::this_thread;
-use crate::sync::{AtomicBool, AtomicUsize, Mutex, MutexGuard, yield_now};
+use crate::sync::{AtomicUsize, Mutex, MutexGuard, yield_now};
 use crate::{barrier, clock};
 
 const NOBODY: usize = 0;
@@ -26,64 +26,43 @@ const HIGHEST_PRICE: u32 = 1 << 16;
 const PAID_FOR: Duration = Duration::from_micros(200);
 
 /// How many different threads can ever hold the lease.
-const SEATS: usize = 8;
+const SEATS: usize = 64;
 
-/// The way in that is no seat.
-const MUTEX: u8 = SEATS as u8;
+/// A seat holds its owner's number, which is even, and this more while that is using the value.
+const INSIDE: usize = 1;
 
 pub(super) struct Lease<T> {
-    seats: [Seat; SEATS],
-    turns: Mutex<Turns>,
-    /// The seat by which the present guard has entered, or [`MUTEX`]. Only that guard touches it, and leaves it at 0.
-    /// So a guard is one pointer, and the first seat's holder writes nothing here.
-    way: Cell<u8>,
     value: UnsafeCell<T>,
-}
-
-struct Seat {
-    /// Its owner, while that holds the lease.
+    turns: Mutex<Turns>,
+    /// Whether the present guard has the mutex. Only that guard touches this, so a guard is one pointer.
+    is_locked: Cell<bool>,
+    /// The thread that holds the lease, and the seat of the latest that did.
     holder: AtomicUsize,
-    /// Whether its owner is using the value. Nobody else writes this.
-    inside: AtomicBool,
-}
-
-impl Seat {
-    #[inline(always)]
-    fn admits(&self, thread: usize) -> bool {
-        if self.holder.load(Relaxed) == thread && !self.inside.load(Relaxed) {
-            self.inside.store(true, Relaxed);
-            barrier::light();
-            if self.holder.load(Acquire) == thread {
-                return true;
-            }
-            self.inside.store(false, Release);
-        }
-        false
-    }
+    place: AtomicUsize,
+    /// Only its owner writes one.
+    seats: [AtomicUsize; SEATS],
 }
 
 struct Turns {
     latest: usize,
     in_a_row: u32,
     price: u32,
-    owners: [usize; SEATS],
-    /// The seat that has the lease, and since when.
-    granted: Option<(usize, Duration)>,
+    /// Since when the lease has been held, if it is.
+    granted: Option<Duration>,
 }
 
-// SAFETY: a guard gives one thread at a time the value and `way`.
+// SAFETY: a guard gives one thread at a time the value and `is_locked`.
 unsafe impl<T: Send> Sync for Lease<T> {}
 
 impl<T> Lease<T> {
     pub(super) fn new(value: T) -> Self {
-        let turns =
-            Turns { latest: NOBODY, in_a_row: 0, price: FIRST_PRICE, owners: [NOBODY; _], granted: None };
-        let seat = |_| Seat { holder: AtomicUsize::new(NOBODY), inside: AtomicBool::new(false) };
         Self {
-            seats: std::array::from_fn(seat),
-            turns: Mutex::new(turns),
-            way: Cell::new(0),
             value: UnsafeCell::new(value),
+            turns: Mutex::new(Turns { latest: NOBODY, in_a_row: 0, price: FIRST_PRICE, granted: None }),
+            is_locked: Cell::new(false),
+            holder: AtomicUsize::new(NOBODY),
+            place: AtomicUsize::new(0),
+            seats: std::array::from_fn(|_| AtomicUsize::new(NOBODY)),
         }
     }
 
@@ -93,29 +72,42 @@ impl<T> Lease<T> {
         self.enter_quickly().unwrap_or_else(|| self.enter_slowly())
     }
 
-    /// Enters if the calling thread holds the lease in the first seat.
+    /// Enters if the calling thread holds the lease.
     #[inline(always)]
     pub(super) fn enter_quickly(&self) -> Option<Guard<'_, T>> {
-        self.seats[0].admits(this_thread()).then(|| Guard(self))
+        let (thread, seat) = (this_thread(), self.seat());
+        if seat.load(Relaxed) == thread {
+            seat.store(seat.load(Relaxed) + INSIDE, Relaxed);
+            barrier::light();
+            if self.holder.load(Acquire) == thread {
+                return Some(Guard(self));
+            }
+            seat.store(thread, Release);
+        }
+        None
+    }
+
+    #[inline(always)]
+    fn seat(&self) -> &AtomicUsize {
+        // SAFETY: nothing but the position of a seat is ever stored there.
+        unsafe { self.seats.get_unchecked(self.place.load(Relaxed)) }
+    }
+
+    #[inline(always)]
+    fn leave_seat(&self) {
+        let seat = self.seat();
+        seat.store(seat.load(Relaxed) - INSIDE, Release);
     }
 
     /// Makes [`Self::enter_quickly`] fail from here on. It is for a forked child, which has one thread.
     pub(super) fn revoke(&self) {
-        self.seats[0].holder.store(NOBODY, Relaxed);
+        self.holder.store(NOBODY, Relaxed);
     }
 
     /// Enters in any other case.
-    #[inline]
+    #[inline(never)]
     pub(super) fn enter_slowly(&self) -> Guard<'_, T> {
         let thread = this_thread();
-        if let Some(place) = (1..SEATS).find(|&place| self.seats[place].admits(thread)) {
-            return self.guard_by(place as u8);
-        }
-        self.enter_by_mutex(thread)
-    }
-
-    #[inline(never)]
-    fn enter_by_mutex(&self, thread: usize) -> Guard<'_, T> {
         let (mut turns, ended) = self.take_turn(thread);
         if let Some(since) = ended {
             let has_paid = clock::now() - since >= PAID_FOR;
@@ -125,18 +117,14 @@ impl<T> Lease<T> {
             return self.guard_with(turns);
         }
         // Seats are taken in order, so a thread's own comes before any that is free.
-        let Some(place) = turns.owners.iter().position(|owner| [thread, NOBODY].contains(owner)) else {
+        let Some(place) = self.seats.iter().position(|seat| [thread, NOBODY].contains(&seat.load(Relaxed)))
+        else {
             return self.guard_with(turns);
         };
-        (turns.owners[place], turns.granted) = (thread, Some((place, clock::now())));
-        let seat = &self.seats[place];
-        seat.inside.store(true, Relaxed);
-        seat.holder.store(thread, Relaxed);
-        self.guard_by(place as u8)
-    }
-
-    fn guard_by(&self, way: u8) -> Guard<'_, T> {
-        self.way.set(way);
+        turns.granted = Some(clock::now());
+        self.seats[place].store(thread + INSIDE, Relaxed);
+        self.place.store(place, Relaxed);
+        self.holder.store(thread, Relaxed);
         Guard(self)
     }
 
@@ -158,7 +146,7 @@ impl<T> Lease<T> {
 
     /// Whether the holder of the lease was using the value a moment ago.
     pub(super) fn is_in_use(&self) -> bool {
-        self.seats.iter().any(|seat| seat.inside.load(Relaxed))
+        self.seat().load(Relaxed) & INSIDE != 0
     }
 
     /// Enters without ever earning the lease, as the helper thread does.
@@ -169,27 +157,25 @@ impl<T> Lease<T> {
     /// The mutex stays locked until the guard is dropped. Holding no `MutexGuard` keeps that guard in registers.
     fn guard_with(&self, turns: MutexGuard<'_, Turns>) -> Guard<'_, T> {
         std::mem::forget(turns);
-        self.guard_by(MUTEX)
+        self.is_locked.set(true);
+        Guard(self)
     }
 
     /// Takes the mutex, and ends the lease if there is one. It then returns when that was granted.
     fn take_turn(&self, thread: usize) -> (MutexGuard<'_, Turns>, Option<Duration>) {
         let mut turns = self.turns.lock();
-        if let Some((place, _)) = turns.granted {
-            let seat = &self.seats[place];
-            assert!(
-                turns.owners[place] != thread || !seat.inside.load(Relaxed),
-                "Portcullis was called from inside itself"
-            );
-            seat.holder.store(NOBODY, Relaxed);
+        if turns.granted.is_some() {
+            let seat = self.seat();
+            assert!(seat.load(Relaxed) != thread + INSIDE, "Portcullis was called from inside itself");
+            self.holder.store(NOBODY, Relaxed);
             barrier::heavy_in_process();
-            while seat.inside.load(Acquire) {
+            while seat.load(Acquire) & INSIDE != 0 {
                 yield_now();
             }
         }
         turns.in_a_row = if turns.latest == thread { turns.in_a_row.saturating_add(1) } else { 1 };
         turns.latest = thread;
-        let ended = turns.granted.take().map(|(_, since)| since);
+        let ended = turns.granted.take();
         (turns, ended)
     }
 }
@@ -202,23 +188,23 @@ unsafe impl<T: Sync> Sync for Guard<'_, T> {}
 impl<T> Guard<'_, T> {
     #[cfg(test)]
     pub(super) fn is_leased(&self) -> bool {
-        self.0.way.get() != MUTEX
+        !self.0.is_locked.get()
     }
 
-    /// Leaves at once, unless it has entered by a slow way or `has_business`.
+    /// Leaves at once, unless it has the mutex or `has_business`.
     #[inline(always)]
     pub(super) fn leave_unless(self, has_business: bool) -> Option<Self> {
-        if self.0.way.get() | u8::from(has_business) != 0 {
+        if self.0.is_locked.get() | has_business {
             return Some(self);
         }
-        ManuallyDrop::new(self).0.seats[0].inside.store(false, Release);
+        ManuallyDrop::new(self).0.leave_seat();
         None
     }
 
     /// Whether another thread may be waiting to enter. Only the holder of the lease can know that none is.
     #[inline]
     pub(super) fn is_wanted(&self) -> bool {
-        self.0.seats.get(usize::from(self.0.way.get())).is_none_or(|seat| seat.holder.load(Relaxed) == NOBODY)
+        self.0.holder.load(Relaxed) == NOBODY
     }
 }
 
@@ -243,22 +229,26 @@ impl<T> DerefMut for Guard<'_, T> {
 impl<T> Drop for Guard<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
-        match self.0.seats.get(usize::from(self.0.way.replace(0))) {
-            Some(seat) => seat.inside.store(false, Release),
+        if self.0.is_locked.replace(false) {
             // SAFETY: `guard_with` has forgotten the mutex's own guard.
-            None => unsafe { self.0.turns.force_unlock() },
+            unsafe { self.0.turns.force_unlock() }
+        } else {
+            self.0.leave_seat();
         }
     }
 }
 
 #[cfg(all(test, not(loom)))]
 mod tests {
+    use std::sync::atomic::AtomicBool;
+
     use super::*;
 
     #[test]
     fn the_lease_passes_to_whichever_thread_keeps_entering() {
         let lease = Lease::new(());
-        let earns = || (0..=HIGHEST_PRICE).any(|_| lease.enter().is_leased());
+        let earns =
+            || (0..=HIGHEST_PRICE).any(|_| lease.enter().is_leased()) && lease.enter_quickly().is_some();
         for _ in 0..3 {
             assert_eq!(earns(), barrier::available());
             assert_eq!(std::thread::scope(|scope| scope.spawn(earns).join().unwrap()), barrier::available());
@@ -274,7 +264,7 @@ mod tests {
                 (0_u64..).take_while(|_| !done.load(Relaxed)).map(|_| add_one(lease.enter())).count()
             });
             for _ in 0..300 {
-                while barrier::available() && lease.seats[0].holder.load(Relaxed) == NOBODY {
+                while barrier::available() && lease.holder.load(Relaxed) == NOBODY {
                     std::thread::yield_now();
                 }
                 add_one(lease.visit());

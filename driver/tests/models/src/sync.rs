@@ -115,7 +115,6 @@ macro_rules! shadowed {
 }
 
 shadowed! {
-    AtomicBool(bool, |word| word != 0);
     AtomicU32(u32, |word| word as u32);
     AtomicU64(u64, |word| word);
     AtomicUsize(usize, |word| word as usize);
@@ -124,7 +123,7 @@ shadowed! {
 pub fn this_thread() -> usize {
     let mut hasher = DefaultHasher::new();
     loom::thread::current().id().hash(&mut hasher);
-    hasher.finish() as usize
+    hasher.finish() as usize & !1
 }
 
 /// Loom's mutex, which here can also be unlocked after its guard is forgotten.
