@@ -1,5 +1,7 @@
 //! Threads that send to themselves, each on a worker and a core of its own. Rank 1 only lends its core.
 
+use std::sync::Barrier;
+
 use anyhow::{Context, Result};
 use nix::sched::{CpuSet, sched_getcpu, sched_setaffinity};
 use nix::unistd::Pid;
@@ -26,19 +28,31 @@ fn send_to_selves(run: &Run<'_>, threads: usize) -> Result<Samples> {
         (0..threads).map(|_| Ok(Messenger::new(&run.job.worker()?)?)).collect::<Result<Vec<_>>>()?;
     let (shape, leads) = ((run.window(), run.size), run.leads());
     let windows = (THREAD_BYTES / (run.window() * run.size.max(1))).clamp(1, THREAD_WINDOWS);
+    let placed = Barrier::new(threads);
     run.time(threads * windows * run.window(), || {
         std::thread::scope(|scope| {
-            let start = |(messenger, &core)| scope.spawn(move || stream(messenger, core, shape, windows));
+            // A thread starts on its parent's core, and could not leave it while another was at work there.
+            let placed = &placed;
+            let start = |(messenger, &core)| {
+                scope.spawn(move || {
+                    let moved = move_to(core);
+                    placed.wait();
+                    moved.and_then(|()| stream(messenger, shape, windows))
+                })
+            };
             let running = Vec::from_iter(workers.iter().zip(&cores).filter(|_| leads).map(start));
             running.into_iter().try_for_each(|thread| thread.join().ok().context("a thread panicked")?)
         })
     })
 }
 
-fn stream(messenger: &Messenger, core: usize, (window, size): (usize, usize), windows: usize) -> Result<()> {
+fn move_to(core: usize) -> Result<()> {
     let mut cores = CpuSet::new();
     cores.set(core)?;
-    sched_setaffinity(Pid::from_raw(0), &cores)?;
+    Ok(sched_setaffinity(Pid::from_raw(0), &cores)?)
+}
+
+fn stream(messenger: &Messenger, (window, size): (usize, usize), windows: usize) -> Result<()> {
     let (bytes, mut requests) = (pattern(Rank(0), size), Vec::with_capacity(window));
     let mut slots = (0..window).map(|_| Buffer::zeroed(size)).collect::<Result<Vec<_>, _>>()?;
     for _ in 0..windows {
