@@ -35,9 +35,9 @@ ring:
 	@tools/setup build $(NEEDS)
 	cargo build --release -p portcullis-tools -p portcullis --bin portcullis --example ring
 
-# The guests spend much of their time waiting, so the release is built meanwhile, with what they leave.
-test: check
-	nice -n 19 $(MAKE) build test-models & $(MAKE) -o test-native test-guest test-examples test-hosts; \
+# The tests spend much of their time waiting, so the release is built meanwhile, with what they leave.
+test: lint
+	nice -n 19 $(MAKE) build test-models & $(MAKE) test-native test-guest test-examples test-hosts; \
 		status=$$?; wait $$! && exit $$status
 	$(MAKE) test-c test-nccl test-ofi-quick test-install test-surface
 
