@@ -163,6 +163,9 @@ impl Window {
                 .ok_or_else(|| error!(PeerFailed, "a member gave a misaligned address, or a wrong length"))
         });
         let entries = entries.inspect_err(|cause| {
+            if !memory.data.is_allocated() {
+                super::leave::close_data(group.node(), place);
+            }
             runner.lock().serve(|windows: &mut Windows, portals| {
                 // If the cause is a death, some members may have made the window, and would wait for us.
                 windows.states[place].spread_fault(portals, cause);
@@ -172,9 +175,6 @@ impl Window {
                 }
                 // They may be using our keys too, so the memory stays open, as that of a dropped window does.
                 let state = &mut windows.states[place];
-                if !memory.data.is_allocated() {
-                    state.openings[Part::Data as usize].close(portals);
-                }
                 state.is_orphan = true;
                 state.begin_leaving(portals);
             });

@@ -212,14 +212,12 @@ impl Window {
         self.with(|context| {
             let mut deaths = context.portals.core.membership.deaths().iter();
             let death = deaths.find(|(rank, _)| self.group.members().contains(rank)).map(|(_, cause)| cause);
-            match death.or(context.state.fault.as_ref()) {
-                Some(cause) => {
-                    let target = self.group.members()[target.0 as usize];
-                    Err(error!(
-                        PeerFailed,
-                        "atomics on rank {target} are held up by a member that is lost: {cause}"
-                    ))
-                }
+            let (state, target) = (&context.state, context.state.in_job(target));
+            match death.or(state.fault.as_ref()).or(state.cut_off.get(&target)) {
+                Some(cause) => Err(error!(
+                    PeerFailed,
+                    "atomics on rank {target} are held up by a member that is lost: {cause}"
+                )),
                 None => Ok(()),
             }
         })

@@ -12,7 +12,7 @@ use super::state::{Opening, State};
 use super::{Context, Window};
 use crate::inspect::Topic;
 use crate::portals::state::Portals;
-use crate::{Group, Rank, Result};
+use crate::{Group, Node, Rank, Result};
 
 impl State {
     /// Tells the members that might be waiting for us that they would do so in vain. Whoever waits
@@ -33,6 +33,25 @@ impl Opening {
         self.registration = None;
         self.entry.take_if(|entry| portals.unlink(*entry).is_ok());
         self.entry.is_none()
+    }
+}
+
+/// Shuts others out of a window's data, and waits for those that are using it.
+pub(super) fn close_data(node: &Node, place: usize) {
+    fn opening(windows: &mut Windows, place: usize) -> &mut Opening {
+        &mut windows.states[place].openings[Part::Data as usize]
+    }
+    let close = |windows: &mut Windows, portals: &mut Portals<'_>| {
+        opening(windows, place).close(portals).then_some(())
+    };
+    let topic = || Topic::Other("other members to finish with the memory of a window that it drops");
+    while node.runner().wait_on(topic, None, |worker| worker.serve(close)).is_err() {
+        // The node is aborted, so each wait only polls.
+        node.runner().lock().serve(|windows: &mut Windows, portals| {
+            if let Some(entry) = opening(windows, place).entry {
+                portals.evict(entry, "it was using a window that was dropped after an abort");
+            }
+        });
     }
 }
 
@@ -101,18 +120,7 @@ impl Drop for Window {
         }
         // Nothing keeps such memory alive from here on, whoever is still using it.
         if !self.memory.is_allocated() {
-            let close = |context: &mut Context<'_, '_>| {
-                context.state.openings[Part::Data as usize].close(context.portals).then_some(())
-            };
-            let topic = || Topic::Other("other members to finish with the memory of a window that it drops");
-            while runner.wait_on(topic, None, |worker| self.within(worker, close)).is_err() {
-                // The node is aborted, so each wait only polls.
-                self.with(|context| {
-                    if let Some(entry) = context.state.openings[Part::Data as usize].entry {
-                        context.portals.evict(entry, "it was using a window that was dropped after an abort");
-                    }
-                });
-            }
+            close_data(self.group.node(), self.place);
         }
         runner.lock().serve(|windows: &mut Windows, portals| {
             let state = &mut windows.states[self.place];

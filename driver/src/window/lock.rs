@@ -106,7 +106,7 @@ impl Lock<'_> {
     ///
     /// # Errors
     ///
-    /// [`PeerFailed`](crate::ErrorKind::PeerFailed) if an operation has failed since the last flush.
+    /// [`PeerFailed`](crate::ErrorKind::PeerFailed) if an operation has failed, and no call has reported its target's loss since.
     pub fn flush_all(&self) -> Result<()> {
         self.window.drain_all(|target, _| self.covers(target)).map(|()| fence(SeqCst))
     }

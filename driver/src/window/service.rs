@@ -13,8 +13,8 @@ use super::control::Slot;
 use super::latch::Step;
 use super::members::Part;
 use super::software::SoftwareRma;
-use super::state::State;
-use crate::active::HandlerId;
+use super::state::{Opening, State};
+use crate::active::{HandlerId, Outcome};
 use crate::connection::Peer;
 use crate::error::error;
 use crate::inspect::{Report, Topic};
@@ -58,6 +58,8 @@ pub(super) enum ControlKind {
     /// The epoch that this fence opened will not end. Its data says why.
     AbandonedFence(u32),
     Latch(Step),
+    /// A member has lost this rank of the job. Its data says why.
+    CutOff(Rank),
 }
 
 impl ControlKind {
@@ -74,6 +76,7 @@ impl ControlKind {
             Self::AbandonedFence(fence) => (9, fence),
             Self::RoundInquiry(member, round) => (10, round << 16 | member.0),
             Self::Latch(step) => (11, step as u32),
+            Self::CutOff(rank) => (12, rank.0),
         };
         [window, u64::from(kind) << 32 | u64::from(argument), sender.0.into()]
     }
@@ -94,6 +97,7 @@ impl ControlKind {
             9 => Self::AbandonedFence(argument),
             10 => Self::RoundInquiry(Rank(argument & 0xffff), argument >> 16),
             11 => Self::Latch(*Step::ALL.get(argument as usize)?),
+            12 => Self::CutOff(Rank(argument)),
             _ => return None,
         };
         Some((kind, window, Rank(sender.try_into().ok()?)))
@@ -108,6 +112,8 @@ pub(super) struct Desk {
     pub bounces: Vec<Registered>,
     /// Where long accumulates are combined, likewise.
     pub copies: Vec<crate::Buffer>,
+    /// What is left of forgotten windows whose memory a software RMA was still using.
+    closing: Vec<Opening>,
     /// How many times a peer has been lost, or a window given up.
     pub losses: u64,
     /// How many windows this node has begun to make.
@@ -128,6 +134,7 @@ impl State {
         {
             let cause = match kind {
                 ControlKind::Fault => self.fault.as_ref(),
+                ControlKind::CutOff(rank) => self.cut_off.get(&rank),
                 ControlKind::AbandonedFence(_) => self.abandoned_fence.as_ref().map(|fence| &fence.cause),
                 _ => None,
             };
@@ -142,6 +149,16 @@ impl State {
         if self.fault.is_none() {
             self.fault = Some(cause.clone());
             self.partners.iter().for_each(|&partner| self.send(portals, partner, ControlKind::Fault));
+        }
+    }
+
+    /// Tells every member, likewise, that one has lost `rank`. Two that have lost only each other cannot release each
+    /// other's locks and latches, and nothing else would show that to those who wait there.
+    #[cold]
+    fn spread_loss(&mut self, portals: &mut Portals<'_>, rank: Rank, cause: &Error) {
+        if self.has_member(rank) && !self.cut_off.contains_key(&rank) {
+            self.cut_off.insert(rank, cause.clone());
+            self.partners.iter().for_each(|&partner| self.send(portals, partner, ControlKind::CutOff(rank)));
         }
     }
 }
@@ -163,6 +180,7 @@ impl Windows {
                 software_rmas: Slab::new(),
                 bounces: Vec::new(),
                 copies: Vec::new(),
+                closing: Vec::new(),
                 losses: 0,
                 begun: 0,
             };
@@ -172,11 +190,10 @@ impl Windows {
 
     /// Closes a window's memory to everyone, and forgets it.
     pub fn remove(&mut self, portals: &mut Portals<'_>, place: usize) {
-        let mut state = self.states.remove(place);
+        let state = self.states.remove(place);
         self.by_id.remove(&state.id);
-        for opening in &mut state.openings {
-            opening.close(portals);
-        }
+        self.desk.closing.extend(state.openings);
+        self.desk.closing.retain_mut(|opening| !opening.close(portals));
     }
 
     fn go_on_leaving(&mut self, portals: &mut Portals<'_>, place: usize) {
@@ -240,6 +257,7 @@ impl Windows {
             }
             ControlKind::RoundInquiry(_, round) => state.on_round_asked(portals, sender, round),
             ControlKind::Fault => state.spread_fault(portals, &reported(data)),
+            ControlKind::CutOff(rank) => state.spread_loss(portals, rank, &reported(data)),
         }
         Some(())
     }
@@ -270,6 +288,11 @@ impl Service for Windows {
         }
     }
 
+    fn on_done(&mut self, portals: &mut Portals<'_>, _: Peer, token: u64, outcome: Outcome) {
+        portals.end_transit(token, outcome);
+        self.desk.closing.retain_mut(|opening| !opening.close(portals));
+    }
+
     fn on_control(&mut self, portals: &mut Portals<'_>, control: &Control, data: &[u8]) {
         self.read_control(portals, control, data);
     }
@@ -278,8 +301,13 @@ impl Service for Windows {
         self.states.iter_mut().for_each(|(_, state)| state.review_latching(portals));
     }
 
-    fn on_peer_failure(&mut self, portals: &mut Portals<'_>, _: Peer, _: &Error) {
+    fn on_peer_failure(&mut self, portals: &mut Portals<'_>, peer: Peer, cause: &Error) {
         self.desk.losses += 1;
+        if let Some(rank) =
+            portals.connections().rank_of(peer).filter(|_| portals.connections().has_failed(peer))
+        {
+            self.states.iter_mut().for_each(|(_, state)| state.spread_loss(portals, rank, cause));
+        }
         let leaving = self.states.iter().filter(|(_, state)| state.is_leaving());
         for place in leaving.map(|(place, _)| place).collect::<Vec<_>>() {
             self.go_on_leaving(portals, place);

@@ -87,6 +87,8 @@ pub(super) struct State {
     pub left: BTreeSet<Rank>,
     /// Members that have been asked whether they left before we were connected.
     pub inquired: BTreeSet<Rank>,
+    /// The ranks in the job that some member has lost, and why. They may live, and reach all the others.
+    pub cut_off: BTreeMap<Rank, Error>,
     /// Why no step that needs every member can end any more.
     pub fault: Option<Error>,
     /// The time-out after which this rank gave the window up.
@@ -130,11 +132,16 @@ impl State {
             queued_at: BTreeSet::new(),
             left: BTreeSet::new(),
             inquired: BTreeSet::new(),
+            cut_off: BTreeMap::new(),
             fault: None,
             given_up: None,
             leaving: Rounds::default(),
             is_orphan: false,
         }
+    }
+
+    pub fn has_member(&self, in_job: Rank) -> bool {
+        self.members.contains(&in_job)
     }
 
     /// A member's rank in the job.

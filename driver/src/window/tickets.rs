@@ -141,7 +141,7 @@ impl Window {
     }
 
     /// Keeps a lock for good, and makes its waiters fail. A step of this fails only if the target
-    /// or this rank is lost to the window, which ends their waits too.
+    /// and this rank have lost each other, which ends their waits too.
     #[cold]
     pub(super) fn abandon_lock(&self, target: Rank, hold: Hold) {
         let _ = self.set_interest(target, Interest::Abandoned);
@@ -216,7 +216,7 @@ impl Window {
         }
     }
 
-    /// Fails if a member that holds or wants a target's lock is gone, or has abandoned it.
+    /// Fails if a member that holds or wants a target's lock is gone, is cut off from the target, or has abandoned it.
     #[cold]
     fn patrol(&self, target: Rank) -> Result<()> {
         let interested = || {
@@ -229,7 +229,14 @@ impl Window {
         }
         let members = (0..).map(Rank).zip(interests).filter(|&(_, byte)| byte != Interest::None as u8);
         let gone: Vec<_> = self.with(|context| {
-            members.filter_map(|(member, _)| Some((member, context.watch(member).err()?))).collect()
+            let mut cause_for = |member| {
+                let cut_off = |it| context.state.cut_off.get(&context.state.in_job(it));
+                let apart = cut_off(target)
+                    .and(cut_off(member))
+                    .filter(|_| ![target, context.state.rank].contains(&member));
+                apart.cloned().or_else(|| context.watch(member).err())
+            };
+            members.filter_map(|(member, _)| Some((member, cause_for(member)?))).collect()
         });
         for (member, cause) in gone {
             self.with(|context| context.state.check_kept())?;

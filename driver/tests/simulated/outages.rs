@@ -5,7 +5,7 @@ use std::time::Duration;
 use portcullis::message::{Messenger, Tag};
 use portcullis::portals::Operation;
 use portcullis::sim::{Cable, Pose, Process, Status, World};
-use portcullis::window::{Assertions, Window};
+use portcullis::window::{Assertions, LockKind, Window};
 use portcullis::{Buffer, ErrorKind, Job, Rank, Result, Settings};
 use portcullis_verbs::AsyncEvent;
 
@@ -177,6 +177,31 @@ fn a_windows_puts_and_gets_go_on_and_an_atomic_in_doubt_fails_by_name() {
             Ok(())
         });
     }
+}
+
+#[test]
+fn a_wait_for_a_lock_fails_once_its_holder_has_lost_the_target() {
+    let [target, holder, waiter] = [13, 14, 11].map(Rank);
+    let run = World::new(16, 0).with_ranks_per_host(1).run(|process| {
+        let job = Job::join().unwrap();
+        if [target, holder, waiter].contains(&job.rank()) {
+            let window = Window::allocate(&job.group(&[target, holder, waiter]).unwrap(), 8).unwrap();
+            let lock = || window.lock(Rank(0), LockKind::Exclusive, Assertions::empty());
+            if job.rank() == holder {
+                let lock = lock().unwrap();
+                process.spend(Duration::from_secs(2));
+                process.adapter().fail_request(0, Status::REMOTE_ACCESS);
+                lock.unlock().unwrap_err();
+            } else if job.rank() == waiter {
+                process.spend(Duration::from_secs(1));
+                let error = lock().map(drop).unwrap_err();
+                assert!(error.to_string().contains("cannot be had") && process.now() < MINUTE, "{error}");
+            }
+            process.spend(2 * MINUTE);
+        }
+        process.rendezvous();
+    });
+    run.unwrap();
 }
 
 #[test]
