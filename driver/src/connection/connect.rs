@@ -48,7 +48,8 @@ impl Call {
 impl Connections {
     /// When [`Self::attend`] must next be called, even if no alarm is raised.
     pub(crate) fn deadline(&self) -> Option<Duration> {
-        let redials = self.redials.iter().map(|&(due, _)| due);
+        let redials =
+            self.redials.iter().map(|&(due, _)| due).chain(self.streams_due.iter().map(|&(due, ..)| due));
         let redials = redials.chain(self.proofs.iter().filter_map(|proof| proof.due));
         let redials = redials.chain(self.next_mend()).chain(self.next_resumption());
         redials.chain(self.next_dismissal()).chain(self.handovers.due).chain(self.transports.deadline()).min()

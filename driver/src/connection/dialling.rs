@@ -11,7 +11,7 @@ use super::{Connections, Peer};
 use crate::error::error;
 use crate::{Error, Result};
 
-const REDIAL_AFTER: Duration = Duration::from_millis(50);
+pub(super) const REDIAL_AFTER: Duration = Duration::from_millis(50);
 
 /// Whether a link that is down would explain a failed call.
 pub(super) fn may_pass(cause: &io::Error) -> bool {
@@ -133,6 +133,7 @@ impl Connections {
     }
 
     pub(super) fn redial_if_due(&mut self, now: Duration) {
+        self.redial_streams_if_due(now);
         for (_, peer) in self.redials.extract_if(.., |(due, _)| *due <= now).collect::<Vec<_>>() {
             if let (Stage::Dialling { .. }, None) = (&self.peers[peer].stage, self.peers[peer].line)
                 && let Err(cause) = self.dial(peer)
@@ -174,7 +175,11 @@ impl Connections {
             _ if has_ended => self.part(peer, DIED, false),
             // A kernel that has given a silent line up resets it too, so only another call shows whether it lives.
             _ if can_resume && is_reset => self.fall_silent(peer, DIED.into(), None),
-            Stage::Joining if is_reset && self.patience() > self.timeout => self.start_afresh(peer),
+            Stage::Joining
+                if is_reset && self.patience() > self.timeout && self.now() > since + self.timeout =>
+            {
+                self.start_afresh(peer)
+            }
             _ if is_reset => self.part(peer, DIED, false),
             _ if can_resume && !self.outage.is_zero() => {
                 self.fall_silent(peer, silence(&cause), Some(self.outage))

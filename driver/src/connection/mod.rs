@@ -98,6 +98,8 @@ pub(crate) struct Connections {
     /// Lines that we have dialled, and that will be links over TCP.
     streams: FxHashMap<Line, streams::Stream>,
     redials: Vec<(Duration, Peer)>,
+    /// The same for links over TCP, each with its side channel.
+    streams_due: Vec<(Duration, Line, Peer)>,
     handovers: handover::Handovers,
     /// Our bell, if peers of this host are reached through shared memory.
     neighbourhood: Option<Bell>,
@@ -209,8 +211,10 @@ impl Connections {
     /// set it again for theirs.
     pub(crate) fn do_pending_work(&mut self) {
         // A timer counts, for the helper thread may not know of it.
-        self.transports.events.is_pending =
-            !self.redials.is_empty() || self.handovers.due.is_some() || !self.proofs.is_empty();
+        self.transports.events.is_pending = !self.redials.is_empty()
+            || !self.streams_due.is_empty()
+            || self.handovers.due.is_some()
+            || !self.proofs.is_empty();
         self.check_proofs();
         if !(self.mending.is_empty() && self.silent.is_empty()) {
             self.advance_mends();

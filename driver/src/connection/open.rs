@@ -87,6 +87,7 @@ impl Connections {
             calls: Default::default(),
             strangers: Default::default(),
             redials: Vec::new(),
+            streams_due: Vec::new(),
             handovers: Default::default(),
             neighbourhood: None,
             own_bell: None,

@@ -11,9 +11,10 @@
 //! Until its `Ready`, the new connection is a stranger's, and may be hung up on. The caller then makes another.
 
 use std::io;
+use std::time::Duration;
 
 use super::contact::{Heard, Line, LineEvent, Medium, Record, Step};
-use super::dialling::may_pass;
+use super::dialling::{REDIAL_AFTER, may_pass};
 use super::peer::Stage;
 use super::{Connections, Peer};
 use crate::error::error;
@@ -34,18 +35,27 @@ impl Connections {
     pub(super) fn dial_stream(&mut self, call: Line, peer: Peer, tries: u32) -> Result<()> {
         match self.manager.dial(self.peers[peer].id, Medium::Network) {
             Ok(line) => self.streams.insert(line, Stream { call, peer, tries }),
-            Err(cause) => return self.outlast(peer, cause),
+            Err(cause) => return self.outlast(call, peer, cause),
         };
         Ok(())
     }
 
-    /// The second connection has failed. If an outage explains that, the call starts again.
-    fn outlast(&mut self, peer: Peer, cause: io::Error) -> Result<()> {
-        if !may_pass(&cause) || self.patience() <= self.timeout {
+    /// The second connection has failed. If an outage explains that, it is dialled again. The side channel stays, for
+    /// the callee would take its end for our death.
+    fn outlast(&mut self, call: Line, peer: Peer, cause: io::Error) -> Result<()> {
+        let has_time = self.calls.get(&call).is_some_and(|call| self.now() < call.since + self.patience());
+        if !(may_pass(&cause) && self.patience() > self.timeout && has_time) {
             return Err(Error::system("reach it")(cause));
         }
-        self.start_afresh(peer);
+        self.streams_due.push((self.now() + REDIAL_AFTER, call, peer));
+        self.mark_pending();
         Ok(())
+    }
+
+    pub(super) fn redial_streams_if_due(&mut self, now: Duration) {
+        for (_, call, peer) in Vec::from_iter(self.streams_due.extract_if(.., |(due, ..)| *due <= now)) {
+            self.go_on(call, |this| this.dial_stream(call, peer, 0));
+        }
     }
 
     /// Serves an event if it belongs to a link that is being made, and otherwise gives it back.
@@ -79,7 +89,7 @@ impl Connections {
         match cause.filter(|cause| cause.kind() != io::ErrorKind::ConnectionReset) {
             // The side channel is about to say why it has gone.
             Some(cause) if cause.kind() == io::ErrorKind::ConnectionRefused => Ok(()),
-            Some(cause) => self.outlast(stream.peer, cause),
+            Some(cause) => self.outlast(stream.call, stream.peer, cause),
             None if stream.tries < MOST_TRIES => self.dial_stream(stream.call, stream.peer, stream.tries + 1),
             None => Err(error!(PeerFailed, "it keeps hanging up; it may be out of file descriptors")),
         }
@@ -126,6 +136,7 @@ impl Connections {
 
     /// Ends the connections that were dialled for a side channel.
     pub(super) fn hang_up_streams(&mut self, call: Line) {
+        self.streams_due.retain(|&(_, listed, _)| listed != call);
         for (line, _) in self.streams.extract_if(|_, stream| stream.call == call) {
             self.manager.hang_up(line);
         }
