@@ -32,12 +32,20 @@ struct Posted {
 #[derive(Default)]
 pub(super) struct CheckedReads {
     posted: VecDeque<Posted>,
+    /// A buffer of the link's own. The pool's may all be held by requests that wait behind a read.
+    spare: Option<Slot>,
     /// The number of the latest request that is the second of two, and of the latest whose first has brought the data.
     second: Option<u64>,
     needless: Option<u64>,
 }
 
 impl CheckedReads {
+    /// It leaves the pool's last buffer for frames.
+    pub(super) fn new(sends: &mut Pool) -> Self {
+        let has_plenty = sends.available() > 1 || sends.grow().is_ok();
+        Self { spare: has_plenty.then(|| sends.take()).flatten(), ..Self::default() }
+    }
+
     /// Gives the reads among `requests` their buffers, and says how many requests may be posted now, of the first
     /// `count`. They are numbered from `first`. `None` means that no buffer is to be had, nor waited for.
     pub(super) fn divert(
@@ -54,9 +62,8 @@ impl CheckedReads {
                 return Some(place);
             }
             let may_grow = sends.len() < SEND_BUFFERS || self.posted.is_empty();
-            let Some(slot) =
-                sends.take().or_else(|| (may_grow && sends.grow().is_ok()).then(|| sends.take())?)
-            else {
+            let grown = |sends: &mut Pool| (may_grow && sends.grow().is_ok()).then(|| sends.take())?;
+            let Some(slot) = self.spare.take().or_else(|| sends.take()).or_else(|| grown(sends)) else {
                 return Some(place).filter(|_| !self.posted.is_empty());
             };
             // SAFETY: the buffer was free, so no request names it.
@@ -87,16 +94,18 @@ impl CheckedReads {
             // SAFETY: the link holds a read's memory until the read is retired, and no reference points into it.
             unsafe { place.copy_from_nonoverlapping(data.as_ptr(), data.len()) };
         }
-        sends.give_back(read.slot);
+        if let Some(surplus) = self.spare.replace(read.slot) {
+            sends.give_back(surplus);
+        }
         if has_come && read.is_first_of_two {
             self.needless = Some(number + 1);
         }
         has_come || read.is_first_of_two || self.needless == Some(number)
     }
 
-    /// The buffers that the adapter may still write.
+    /// Its buffers, some of which the adapter may still write.
     pub(super) fn slots(&self) -> impl Iterator<Item = Slot> {
-        self.posted.iter().map(|read| read.slot)
+        self.posted.iter().map(|read| read.slot).chain(self.spare)
     }
 }
 

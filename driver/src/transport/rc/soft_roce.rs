@@ -155,7 +155,8 @@ impl Rc {
         }
         link.queue_pair.connect_tirelessly(peer, PAUSE)?;
         link.longest_packet = 1 << link.queue_pair.endpoint().mtu.min(peer.mtu).clamp(256, 4096).ilog2();
-        link.watchdog = Some(Box::default());
+        link.watchdog =
+            Some(Box::new(Watchdog { reads: CheckedReads::new(&mut self.sends), ..Watchdog::default() }));
         self.next_round.get_or_insert(Duration::ZERO);
         Ok(())
     }
