@@ -168,7 +168,7 @@ impl<'a, M: Held> Request<'a, M> {
     #[inline]
     pub fn test(&mut self) -> Result<Option<Status>> {
         self.settle(Some(Duration::ZERO))?;
-        self.report().transpose()
+        self.report().transpose().inspect_err(Death::note_reported)
     }
 
     /// Waits for the end, and gives the memory back.
@@ -178,7 +178,7 @@ impl<'a, M: Held> Request<'a, M> {
     /// As for [`Self::test`]. To keep the memory after an error, use [`Self::wait_timeout`].
     #[inline(always)]
     pub fn wait(mut self) -> Result<(Status, M)> {
-        let status = self.wait_timeout(None)?;
+        let status = self.await_report(None)?;
         let Ok(memory) = self.into_memory() else { panic!("a request gives its memory back once") };
         Ok((status, memory))
     }
@@ -191,7 +191,12 @@ impl<'a, M: Held> Request<'a, M> {
     /// for. After that, and after [`LimitReached`](ErrorKind::LimitReached), the operation goes on.
     #[inline(always)]
     pub fn wait_timeout(&mut self, timeout: impl Into<Option<Duration>>) -> Result<Status> {
-        let timeout = timeout.into();
+        self.await_report(timeout.into()).inspect_err(Death::note_reported)
+    }
+
+    /// A call that consumes the request leaves it to the drop to note a [`Death`], which keeps its own path short.
+    #[inline(always)]
+    fn await_report(&mut self, timeout: Option<Duration>) -> Result<Status> {
         self.settle(timeout)?;
         self.report().unwrap_or_else(|| Err(self.messenger.timed_out(timeout, Topic::Message(self.key))))
     }
@@ -239,7 +244,7 @@ impl<'a, M: Held> Request<'a, M> {
     /// The wait of a blocking call, after which the operation has ended, unless the node is aborted.
     #[inline(always)]
     pub(super) fn wait_or_cancel(mut self, timeout: Option<Duration>) -> Result<Status> {
-        match self.wait_timeout(timeout) {
+        match self.await_report(timeout) {
             Ok(status) => {
                 // It has ended well, and a blocking call's memory is borrowed.
                 std::mem::forget(self);
@@ -341,7 +346,7 @@ impl<M: Held> Waited for Request<'_, M> {
     #[inline(always)]
     fn report_failure(&mut self, _: Seal) -> Option<Error> {
         self.key = REPORTED;
-        self.failure.clone()
+        self.failure.clone().inspect(Death::note_reported)
     }
 }
 

@@ -131,7 +131,7 @@ fn a_death_that_a_dropped_wildcard_had_goes_to_the_next() {
                 let (unseen, mut next, other) = (start(), start(), start());
                 drop(unseen);
                 assert_blames(&next.test().unwrap_err(), 2);
-                drop((other, next));
+                drop(other);
                 assert_eq!(start().wait().unwrap().0.source, Rank(1));
             }
             1 => {
