@@ -9,6 +9,7 @@ use super::flow::{Pair, cost};
 use super::receiving::Posted;
 use super::sending::{Outgoing, Stage as Progress};
 use super::service::{Binding, Endpoints, Stage, Transit};
+use super::transfer::Level;
 use super::unexpected::Payload;
 use super::wire::{Refusal, control};
 use crate::Error;
@@ -100,14 +101,19 @@ impl Endpoints {
     /// two processes do not wait for each other, each tells the peers whose messages it has left unreceived.
     pub(super) fn prepare_to_exit(&mut self, portals: &mut Portals<'_>) -> bool {
         self.is_exiting = true;
-        let mut may_exit = true;
-        for (index, pair) in self.pairs.iter_mut().enumerate() {
-            if pair.headers > 0 && !std::mem::replace(&mut pair.knows_of_exit, true) {
-                portals.send_control(Peer(index as u32), [control::EXITING, 0, 0], &[]);
-            }
-            may_exit &= pair.copied_bytes == 0 || pair.is_exiting;
+        (0..self.pairs.len() as u32).for_each(|index| self.tell_of_exit(portals, Peer(index)));
+        let is_owed = |it: &Outgoing| {
+            let is_here = it.is_owned && (it.stage != Progress::Launched || it.is_offered);
+            is_here && it.transfer.level == Level::Buffered && !self.pairs[it.peer.0 as usize].is_exiting
+        };
+        !self.outgoing.iter().any(|(_, it)| is_owed(it))
+    }
+
+    pub(super) fn tell_of_exit(&mut self, portals: &mut Portals<'_>, peer: Peer) {
+        let (is_exiting, pair) = (self.is_exiting, self.pair(peer));
+        if is_exiting && pair.headers > 0 && !std::mem::replace(&mut pair.knows_of_exit, true) {
+            portals.send_control(peer, [control::EXITING, 0, 0], &[]);
         }
-        may_exit
     }
 
     /// Ends the transfers that `is_meant` and that still wait behind a fence or for credit.

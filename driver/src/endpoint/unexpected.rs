@@ -124,9 +124,7 @@ impl Endpoints {
             envelope(message, wire::source_of(portals.connections(), peer, message), rendezvous.length);
         let is_copied = message.interface & flag::COPIED != 0;
         self.keep(envelope, Payload::AtSender { rendezvous, ticket: message.ticket, is_copied });
-        if self.is_exiting {
-            self.prepare_to_exit(portals);
-        }
+        self.tell_of_exit(portals, peer);
     }
 
     /// The oldest message that a receive matches.

@@ -15,6 +15,8 @@ use super::Inner;
 /// thread, and given up if that one has not got the locks in this time.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(1);
 
+const TURN: Duration = Duration::from_millis(1);
+
 /// These are the standard library's locks, which work after a thread's locals are gone.
 static NODES: Mutex<Vec<Weak<Inner>>> = Mutex::new(Vec::new());
 static OPEN: AtomicUsize = AtomicUsize::new(0);
@@ -45,7 +47,9 @@ extern "C" fn flush_nodes() {
         let nodes: Vec<_> = nodes.iter().filter_map(Weak::upgrade).filter(|node| node.start_exit()).collect();
         *HAS_ENTERED.0.lock().unwrap_or_else(PoisonError::into_inner) = true;
         HAS_ENTERED.1.notify_one();
-        nodes.iter().for_each(|node| node.flush());
+        // One may wait for another, which with no helper thread moves only in its turn.
+        let takes_turns = nodes.len() > 1 && nodes.iter().any(|node| node.runner.helper_thread().is_none());
+        while nodes.iter().filter(|node| !node.flush(takes_turns.then_some(TURN))).count() > 0 {}
     };
     let Ok(flusher) = std::thread::Builder::new().spawn(flush) else { return };
     let has_entered = HAS_ENTERED.0.lock().unwrap_or_else(PoisonError::into_inner);

@@ -247,13 +247,16 @@ impl Inner {
         worker.map(|mut worker| worker.prepare_to_exit()).is_some()
     }
 
-    /// Waits until the links have taken all that was sent.
-    fn flush(&self) {
+    /// Waits until the links have taken all that was sent, or for one `turn`, and says whether the wait is over.
+    fn flush(&self, turn: Option<Duration>) -> bool {
         let topic = || Topic::Other("what it has sent to leave, before the process exits");
         let has_left = |worker: &mut Worker| worker.prepare_to_exit().then_some(());
-        if self.runner.wait_on(topic, None, has_left).is_ok() {
+        self.runner.lock().poll();
+        let waited = self.runner.wait_on(topic, turn, has_left);
+        if let Ok(Some(())) = waited {
             warn_of_losses(&mut self.runner.lock());
         }
+        !matches!(waited, Ok(None))
     }
 }
 
