@@ -111,7 +111,8 @@ impl Crew {
             let mut bytes = vec![0; usize::from_ne_bytes(length)];
             line.read_exact(&mut bytes).map(|()| bytes)
         };
-        for mut line in ranks.iter().filter_map(|rank| self.lines.get(rank)) {
+        // The first rank is told last, so it may stop another as soon as it has heard from that.
+        for mut line in ranks.iter().rev().filter_map(|rank| self.lines.get(rank)) {
             let _ = line.write_all(&[&ours.len().to_ne_bytes(), ours].concat());
         }
         let given = |rank| self.lines.get(rank).map_or(io::Result::Ok(ours.to_vec()), receive);
