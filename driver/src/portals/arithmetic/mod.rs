@@ -19,8 +19,8 @@ pub(crate) use vectors::Vectors;
 ///
 /// Integer arithmetic wraps. The logical operations take any value but zero as true, and leave 0 or 1.
 /// The minimum and the maximum are a NaN if either value is, and take -0.0 as less than 0.0, so their
-/// result has the same bits in any order. The conditional swaps compare the *operand* (on the left) with
-/// the target's value. They and the masked swap work on a single element.
+/// result has the same bits in any order. A sum or a product that is a NaN is the default one. The conditional swaps
+/// compare the *operand* (on the left) with the target's value. They and the masked swap work on a single element.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(u8)]
 #[non_exhaustive]
