@@ -7,7 +7,7 @@ RING := "$(RELEASE)/examples/ring"
 SCRIPTS = $(shell grep -rlE '^.!/.*sh$$' .ci benches driver tools)
 
 .PHONY: test-examples build demo demo-rxe ring test lint test-native test-guest test-hosts test-c test-nccl bench-nccl openmpi compare instructions setup
-.PHONY: test-ofi test-ofi-quick bench-ofi check test-models fuzz soak soak-sim soak-shm soak-verbs soak-build
+.PHONY: test-hosts-quick test-ofi test-ofi-quick bench-ofi check test-models fuzz soak soak-sim soak-shm soak-verbs soak-build
 .PHONY: install uninstall dist package deny test-install test-surface surface
 .NOTPARALLEL:
 
@@ -37,9 +37,10 @@ ring:
 
 # The tests spend much of their time waiting, so the release is built meanwhile, with what they leave.
 test: lint
-	nice -n 19 $(MAKE) build test-models & $(MAKE) test-native test-guest test-examples test-hosts; \
+	nice -n 19 $(MAKE) build & $(MAKE) test-native test-guest test-examples test-hosts-quick; \
 		status=$$?; wait $$! && exit $$status
-	$(MAKE) test-c test-nccl test-ofi-quick test-install test-surface
+	nice -n 19 $(MAKE) test-models & $(MAKE) test-c test-nccl test-ofi-quick test-install test-surface; \
+		status=$$?; wait $$! && exit $$status
 
 # All that needs neither a guest nor a release build.
 check: lint test-native
@@ -69,6 +70,10 @@ test-examples: test-native
 # One job on two guests with two ranks each, so that it uses both fabrics; then faults of their link.
 test-hosts: setup
 	cargo test --workspace --test launched --test diagnosis --test faults -- --ignored two_guests
+
+# Of those, the job and the outages.
+test-hosts-quick: setup
+	TEST_FAULT=outages cargo test --workspace --test launched --test faults -- --ignored two_guests
 
 # Open MPI's Portals components, and target/openmpi/mpirun, which selects them.
 openmpi: build
