@@ -62,8 +62,8 @@ impl CheckedReads {
                 return Some(place);
             }
             let may_grow = sends.len() < SEND_BUFFERS || self.posted.is_empty();
-            let grown = |sends: &mut Pool| (may_grow && sends.grow().is_ok()).then(|| sends.take())?;
-            let Some(slot) = self.spare.take().or_else(|| sends.take()).or_else(|| grown(sends)) else {
+            let free = self.spare.take().or_else(|| sends.take());
+            let Some(slot) = free.or_else(|| may_grow.then(|| sends.grow_and_take())?) else {
                 return Some(place).filter(|_| !self.posted.is_empty());
             };
             // SAFETY: the buffer was free, so no request names it.

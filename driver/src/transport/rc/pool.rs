@@ -77,6 +77,12 @@ impl Pool {
         self.free.pop()
     }
 
+    /// A buffer from a new chunk, unless the system refuses one.
+    #[cold]
+    pub(super) fn grow_and_take(&mut self) -> Option<Slot> {
+        self.grow().ok().and_then(|()| self.take())
+    }
+
     #[inline]
     pub(super) fn give_back(&mut self, slot: Slot) {
         self.free.push(slot);

@@ -188,7 +188,7 @@ impl Rc {
                 }
                 None if !link.credits.can_spend() || link.is_broken => return None,
                 None => {
-                    let slot = self.sends.take().or_else(|| grow_and_take(&mut self.sends, link))?;
+                    let slot = self.sends.take().or_else(|| grow_for(link, &mut self.sends))?;
                     link.seal(&mut self.sends);
                     (Filling { slot, used: 0 }, link.credits.spend())
                 }
@@ -308,9 +308,9 @@ impl Rc {
 }
 
 #[cold]
-fn grow_and_take(sends: &mut Pool, link: &Link) -> Option<Slot> {
+fn grow_for(link: &Link, sends: &mut Pool) -> Option<Slot> {
     // The other links may keep theirs through an outage, and so does the work that this one has yet to replay.
     let has_none =
         || link.filling.is_none() && !link.held.iter().any(|(_, it)| matches!(it, Held::Packet { .. }));
-    ((sends.len() < SEND_BUFFERS || has_none()) && sends.grow().is_ok()).then(|| sends.take())?
+    (sends.len() < SEND_BUFFERS || has_none()).then(|| sends.grow_and_take())?
 }
