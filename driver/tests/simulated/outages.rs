@@ -38,6 +38,16 @@ fn exchange(messenger: &Messenger, lengths: &[usize], mut between: impl FnMut(us
     sends.into_iter().try_for_each(|send| send.wait().map(drop))
 }
 
+/// Ranks 13 and 14 of 16 have no connection yet, and the one puts to the other.
+fn make_a_first_call(process: &Process, member: &Member) {
+    match process.rank() {
+        13 => assert_eq!(member.put(14, 8).failure, None, "{}", member.failure_of(14)),
+        14 => member.await_arrivals(1),
+        _ => {}
+    }
+    member.job.barrier().unwrap();
+}
+
 #[test]
 fn messages_arrive_once_and_in_order_through_a_minute_with_no_path() {
     let lengths = [8, 3000, 8192, 0, 300_000, 100, 20_000].repeat(6);
@@ -87,12 +97,7 @@ fn a_first_call_in_the_middle_of_a_job_survives_the_loss_of_each_of_its_steps() 
                 process.cut_after_records(records, Duration::from_secs(11));
             }
             process.rendezvous();
-            match process.rank() {
-                13 => assert_eq!(member.put(14, 8).failure, None, "{}", member.failure_of(14)),
-                14 => member.await_arrivals(1),
-                _ => {}
-            }
-            member.job.barrier().unwrap();
+            make_a_first_call(process, &member);
         });
         run.unwrap_or_else(|failure| panic!("after {records} records of rank {victim}, {failure}"));
     }
@@ -262,12 +267,7 @@ fn a_first_call_passes_over_an_adapter_that_has_failed() {
                 process.adapters()[rail].raise(AsyncEvent::DeviceFailed);
             }
             process.spend(MINUTE);
-            match process.rank() {
-                13 => assert_eq!(member.put(14, 8).failure, None, "{}", member.failure_of(14)),
-                14 => member.await_arrivals(1),
-                _ => {}
-            }
-            member.job.barrier().unwrap();
+            make_a_first_call(process, &member);
         });
         run.unwrap_or_else(|failure| panic!("without rail {rail} of rank {victim}, {failure}"));
     }
